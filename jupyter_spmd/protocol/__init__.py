@@ -1,0 +1,1 @@
+"""What both halves agree on: messages, stored formats, rank sets and errors."""

@@ -1,0 +1,109 @@
+"""What happens on the ranks. Events are journalled, so their names and fields are a stored format.
+
+A task is one piece of work for a set of ranks: a cell, a debugger or the packing of a pull.
+"""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass, field
+from typing import Any
+
+from .codec import Message
+from .ranks import Ranks
+
+JOURNAL_VERSION = 1
+
+
+class RankState(enum.Enum):
+    IDLE = "idle"
+    RUNNING = "running"
+    PAUSED = "paused"  # at a prompt
+    DONE = "done"
+    FAILED = "failed"
+    INTERRUPTED = "interrupted"
+    DEAD = "dead"
+
+    @property
+    def busy(self) -> bool:
+        return self in (RankState.RUNNING, RankState.PAUSED)
+
+
+class TaskKind(enum.Enum):
+    CELL = "cell"
+    DEBUG = "debug"
+    PULL = "pull"
+
+
+@dataclass(frozen=True)
+class Failure:
+    summary: str
+    traceback: str = ""
+    lines: tuple[int, ...] = ()  # the line of each frame, to tell tracebacks of one shape apart
+    time: float = field(default=0.0, compare=False)
+
+
+@dataclass(frozen=True)
+class JournalHeader(Message):
+    version: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Event(Message):
+    task: int = 0
+    ranks: Ranks = frozenset()
+
+
+@dataclass(frozen=True)
+class Started(Event):
+    kind: TaskKind
+    cell: int  # the number that the notebook shows beside the cell
+    source: str
+
+
+@dataclass(frozen=True)
+class Text(Event):
+    text: str
+
+
+@dataclass(frozen=True)
+class Display(Event):
+    data: dict[str, Any]
+    metadata: dict[str, Any]
+    display_id: str | None = None
+    update: bool = False
+
+
+@dataclass(frozen=True)
+class Cleared(Event):
+    wait: bool
+
+
+@dataclass(frozen=True)
+class Prompted(Event):
+    prompt: str
+    secret: bool = False
+
+
+@dataclass(frozen=True)
+class Answered(Event):
+    """The answer itself is left out, since it may be a password."""
+
+
+@dataclass(frozen=True)
+class Finished(Event):
+    state: RankState
+    failure: Failure | None = None
+    sizes: tuple[int, ...] = ()  # for a pull, the bytes of each packed variable
+
+
+@dataclass(frozen=True)
+class Died(Event):
+    cause: str
+
+
+@dataclass(frozen=True)
+class Notice(Event):
+    """A warning of our own, as opposed to a rank's output."""
+
+    text: str

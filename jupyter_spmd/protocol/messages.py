@@ -1,0 +1,190 @@
+"""Requests and replies between the notebook, the hub and the agents."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from .codec import Message
+from .events import RankState, TaskKind
+from .ranks import Ranks
+
+PROTOCOL_VERSION = 1
+
+
+@dataclass(frozen=True)
+class NodeInfo:
+    name: str
+    python: str
+    python_version: str
+    torch_version: str | None
+    cwd: str
+    devices: str
+
+
+@dataclass(frozen=True)
+class RankStatus:
+    """One rank: its `state`, resident `memory` in bytes, and where it is or why it failed."""
+
+    rank: int
+    node: str
+    state: RankState
+    pid: int | None = None
+    memory: int | None = None
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class Ping(Message):
+    """From the hub, which learns by sending it that a peer has gone."""
+
+
+# Notebook to hub, each followed by its reply.
+
+
+@dataclass(frozen=True)
+class Attach(Message):
+    """Take control of the allocation."""
+
+
+@dataclass(frozen=True)
+class Attached(Message):
+    nodes: tuple[NodeInfo, ...]
+
+
+@dataclass(frozen=True)
+class Run(Message):
+    """Start a task and follow it. `source` is code, or for a pull the names."""
+
+    kind: TaskKind
+    ranks: Ranks
+    source: str = ""
+    cell: int | None = None
+    same_python: bool = True  # whether bytecode can travel to the notebook
+
+
+@dataclass(frozen=True)
+class Follow(Message):
+    """Send the events of a task from a position in the journal, or from the task's start."""
+
+    task: int
+    position: int = 0
+
+
+@dataclass(frozen=True)
+class Page(Message):
+    """Its payload is journal lines. After a `last` page, a new Follow gets more."""
+
+    task: int
+    position: int
+    caught_up: bool
+    last: bool
+
+
+@dataclass(frozen=True)
+class FindCell(Message):
+    cell: int | None  # the latest if None
+
+
+@dataclass(frozen=True)
+class CellFound(Message):
+    tasks: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class GetStatus(Message):
+    pass
+
+
+@dataclass(frozen=True)
+class StatusReport(Message):
+    ranks: tuple[RankStatus, ...]
+
+
+@dataclass(frozen=True)
+class ReadChunk(Message):
+    rank: int
+    task: int
+    start: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Chunk(Message):
+    """Its payload is part of what a pull packed."""
+
+    rank: int
+    start: int
+
+
+@dataclass(frozen=True)
+class Release(Message):
+    pass
+
+
+@dataclass(frozen=True)
+class Ending(Message):
+    """The hub's last word to every notebook."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Refused(Message):
+    reason: str
+
+
+# Notebook to hub, with no reply.
+
+
+@dataclass(frozen=True)
+class Interrupt(Message):
+    task: int | None = None  # every running task if None
+
+
+@dataclass(frozen=True)
+class Answer(Message):
+    rank: int
+    text: str | None  # None is end-of-file
+
+
+# Between hub and agents. Events, and requests that the hub passes on, travel here too.
+
+
+@dataclass(frozen=True)
+class Join(Message):
+    node: int
+    info: NodeInfo
+    reachable: tuple[str, ...]  # which of the first node's addresses this node can connect to
+    store_port: int
+
+
+@dataclass(frozen=True)
+class Launch(Message):
+    master_addr: str
+    master_port: int
+
+
+@dataclass(frozen=True)
+class Launched(Message):
+    pass
+
+
+@dataclass(frozen=True)
+class Task(Message):
+    task: int
+    run: Run
+
+
+@dataclass(frozen=True)
+class Credit(Message):
+    """An agent asks to send more output, and the hub echoes this when it may."""
+
+
+@dataclass(frozen=True)
+class Stop(Message):
+    pass
+
+
+@dataclass(frozen=True)
+class Stopped(Message):
+    pass

@@ -1,0 +1,82 @@
+"""Rank sets, written `3`, `0,2`, `0-3,6`, `all` or `leaders`."""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections.abc import Iterable
+from itertools import groupby
+
+from .errors import SpmdError
+
+Ranks = frozenset[int]
+RankSelection = str | int | Iterable[int]
+
+_SPAN = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9}))?")
+_SPELLINGS = "Write ranks as 3, 0,2, 0-3,6, all or leaders."
+
+
+def format_ranks(ranks: Iterable[int]) -> str:
+    """`{0, 1, 2, 6}` becomes `0-2,6`."""
+    spans = []
+    for _, run in groupby(enumerate(sorted(ranks)), lambda pair: pair[1] - pair[0]):
+        first, *rest = (rank for _, rank in run)
+        spans.append(f"{first}-{rest[-1]}" if rest else str(first))
+    return ",".join(spans)
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """`rank 3` or `ranks 0-2`, for use in a sentence."""
+    text = format_ranks(ranks)
+    return f"rank {text}" if text.isdigit() else f"ranks {text}"
+
+
+def read_ranks(text: str) -> Ranks:
+    """The inverse of `format_ranks`."""
+    return frozenset(rank for span in _spans(text) for rank in span)
+
+
+def select_ranks(selection: RankSelection, world_size: int, per_node: int) -> Ranks:
+    """The ranks that a user means, checked against the size of the world."""
+    if isinstance(selection, str):
+        # Brackets are allowed so that a label or a printed list can be pasted.
+        text = re.sub(r"\s*([-,])\s*", r"\1", selection.strip("[]() \t").lower())
+        if text == "all":
+            return frozenset(range(world_size))
+        if text == "leaders":
+            return frozenset(range(0, world_size, per_node))
+        spans: Iterable[range] = _spans(text)
+    else:
+        numbers = selection if isinstance(selection, Iterable) else [selection]
+        spans = (range(rank, rank + 1) for rank in map(_as_rank, numbers))
+    selected: set[int] = set()
+    for span in spans:
+        for rank in (span[0], span[-1]):
+            if not 0 <= rank < world_size:
+                raise SpmdError(
+                    f"There is no rank {rank}: this allocation has {name_ranks(range(world_size))}."
+                )
+        selected.update(span)
+    if not selected:
+        raise SpmdError(f"No rank was selected. {_SPELLINGS}")
+    return frozenset(selected)
+
+
+def _as_rank(value: int) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise SpmdError(f"{value!r} is not a rank. Ranks are whole numbers.") from None
+
+
+def _spans(text: str) -> list[range]:
+    spans = []
+    for part in filter(None, text.split(",")):
+        match = _SPAN.fullmatch(part)
+        if not match:
+            raise SpmdError(f"{part[:40]!r} is not a rank or a range of ranks. {_SPELLINGS}")
+        first, last = int(match[1]), int(match[2] or match[1])
+        if last < first:
+            raise SpmdError(f"The range {part} runs backwards. Write {last}-{first}.")
+        spans.append(range(first, last + 1))
+    return spans

@@ -1,0 +1,77 @@
+"""The files in an allocation's folder, which the notebook and every node can read."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from .codec import from_fields
+from .errors import SpmdError
+from .messages import PROTOCOL_VERSION
+
+RECORD_VERSION = 1
+
+RECORD = "record.json"
+SECRETS = "secrets.json"  # exists for exactly as long as the allocation is wanted
+SCRIPT = "job.sh"
+LOG = "job.log"
+JOURNAL = "journal.jsonl"
+# Start-up reports through small files because NFS holds back a file that is still open, as the
+# log is.
+STAGE = "stage"
+NODES = "nodes"
+HUB = "hub.json"
+READY = "ready"
+ERROR_PREFIX = "error-"
+REASON = "reason"
+ENDED = "ended"
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Record:
+    id: str
+    owner: str
+    local: bool
+    nodes: int
+    gpus: int
+    procs: int
+    linger: float | None
+    start_timeout: float
+    options: dict[str, str]  # what was asked for, to recognise the same request again
+    job: str = ""
+    version: int = RECORD_VERSION
+
+    @property
+    def world_size(self) -> int:
+        return self.nodes * self.procs
+
+    def ranks_of(self, node: int) -> range:
+        return range(node * self.procs, (node + 1) * self.procs)
+
+
+@dataclass(frozen=True)
+class Secrets:
+    key: str = field(repr=False)
+    env: dict[str, str] = field(repr=False)  # may hold tokens
+    version: int = RECORD_VERSION
+
+
+@dataclass(frozen=True)
+class HubAddress:
+    hosts: tuple[str, ...]  # best first
+    port: int
+    protocol: int = PROTOCOL_VERSION
+    version: int = RECORD_VERSION
+
+
+def load(cls: type[T], text: str) -> T:
+    fields = json.loads(text)
+    if fields["version"] > RECORD_VERSION:
+        raise SpmdError(
+            f"An allocation's record has format {fields['version']}, which a newer jupyter_spmd "
+            "wrote. Upgrade jupyter_spmd, or pass another state_dir=."
+        )
+    return from_fields(cls, fields)

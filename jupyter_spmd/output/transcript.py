@@ -1,0 +1,98 @@
+"""What one task has shown so far, built from its events."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+from ..protocol import events
+from ..protocol.events import Failure, RankState
+from ..protocol.ranks import Ranks, format_ranks
+from .folding import fold, outline
+from .merging import Row, merge
+from .ranklog import RankLog
+
+_RANK_BUDGET = 450_000
+_SMALLEST_RANK_BUDGET = 20_000
+_CELL_BUDGET = 32 * _RANK_BUDGET
+
+
+class Transcript:
+    def __init__(self) -> None:
+        self.cell = 0
+        self.states: dict[int, RankState] = {}
+        self.logs: dict[int, RankLog] = {}
+        self.failures: dict[int, Failure] = {}
+        self.prompts: dict[int, events.Prompted] = {}
+        self.sizes: dict[int, tuple[int, ...]] = {}
+        self.notices: list[str] = []
+        self.revision = 0
+
+    def apply(self, event: events.Event) -> None:
+        self.revision += 1
+        if isinstance(event, events.Started):
+            self.cell = event.cell
+            share = _CELL_BUDGET // len(event.ranks)
+            for rank in sorted(event.ranks):
+                self.states[rank] = RankState.RUNNING
+                self.logs[rank] = RankLog(max(_SMALLEST_RANK_BUDGET, min(_RANK_BUDGET, share)))
+        elif isinstance(event, events.Notice):
+            self.notices.append(event.text)
+        else:
+            for rank in event.ranks:
+                self._apply_to(rank, event)
+
+    def _apply_to(self, rank: int, event: events.Event) -> None:
+        match event:
+            case events.Text():
+                self.logs[rank].write(event.text)
+            case events.Display():
+                self.logs[rank].display(event)
+            case events.Cleared():
+                self.logs[rank].clear(event.wait)
+            case events.Prompted():
+                self.states[rank], self.prompts[rank] = RankState.PAUSED, event
+            case events.Answered() if self.prompts.pop(rank, None):
+                self.states[rank] = RankState.RUNNING
+            case events.Finished():
+                self.prompts.pop(rank, None)
+                self.states[rank], self.sizes[rank] = event.state, event.sizes
+                if event.failure:
+                    self.failures[rank] = event.failure
+
+    def ranks_in(self, *states: RankState) -> Ranks:
+        return frozenset(rank for rank, state in self.states.items() if state in states)
+
+    @property
+    def busy(self) -> Ranks:
+        return self.ranks_in(RankState.RUNNING, RankState.PAUSED)
+
+    @property
+    def ended(self) -> bool:
+        return bool(self.states) and not self.busy
+
+    def rows(self, last: int | None = None) -> list[Row]:
+        return merge({rank: log.entries() for rank, log in self.logs.items()}, last)
+
+    def summary(self) -> str:
+        """`0-5,7 done · 6 failed`."""
+        groups = ((self.ranks_in(state), state) for state in RankState)
+        return " · ".join(f"{format_ranks(ranks)} {s.value}" for ranks, s in groups if ranks)
+
+    def root_causes_first(self) -> list[int]:
+        """A death or an error explains the errors that follow it on other ranks."""
+        order = {RankState.DEAD: 0, RankState.FAILED: 1, RankState.INTERRUPTED: 2}
+        return sorted(
+            self.failures, key=lambda r: (order[self.states[r]], self.failures[r].time, r)
+        )
+
+    def tracebacks(self) -> list[Row]:
+        """Each distinct failure once, the root cause first."""
+        ordered = self.root_causes_first()
+        alike: dict[Hashable, dict[int, str]] = {}
+        for rank in ordered:
+            failure = self.failures[rank]
+            text = failure.traceback or failure.summary
+            alike.setdefault((failure.lines, outline(text)), {})[rank] = text
+        place = {rank: at for at, rank in enumerate(ordered)}
+        rows = [Row(ranks, text) for texts in alike.values() for ranks, text in fold(texts)]
+        return sorted(rows, key=lambda row: min(place[rank] for rank in row.ranks))

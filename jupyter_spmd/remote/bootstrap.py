@@ -1,0 +1,38 @@
+"""The zip's `__main__`: checks this Python, then becomes one of the remote processes.
+
+Any Python has to be able to parse this file, so that a wrong one gets a clear message.
+"""
+
+import os
+import sys
+
+UNFIT = 78  # the exit status that tells the notebook that this Python ran but will not do
+
+
+def problem():  # type: () -> str | None
+    if sys.version_info < (3, 10):
+        found = (sys.executable, sys.version_info[0], sys.version_info[1])
+        return "%s is Python %d.%d, and the ranks need 3.10 or newer. Pass python=..." % found
+    from importlib.util import find_spec
+
+    if not all(map(find_spec, ("ipykernel", "IPython", "zmq"))):
+        return "%s has no ipykernel. Install it there, or pass python=..." % sys.executable
+    return None
+
+
+def main():  # type: () -> None
+    role, arguments = sys.argv[1], sys.argv[2:]
+    unfit = problem()
+    if unfit:
+        # The job script hands this line to the notebook.
+        print(unfit)
+        sys.exit(UNFIT)
+    if role != "check":
+        from importlib import import_module
+
+        sys.path[0] = os.path.abspath(sys.path[0])  # ranks change their working folder
+        import_module("jupyter_spmd.remote." + role).main(*arguments)
+
+
+if __name__ == "__main__":
+    main()

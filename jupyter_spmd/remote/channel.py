@@ -1,0 +1,142 @@
+"""Messages over a socketpair, between the processes of one node."""
+
+from __future__ import annotations
+
+import asyncio
+import select
+import socket
+import struct
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import cast
+
+from ..protocol.codec import Frame, Message, decode, encode
+
+_LENGTH = struct.Struct("!I")
+
+
+@dataclass(frozen=True)
+class Warm(Message):
+    """The template has finished its imports."""
+
+    torch_version: str | None
+    cuda_built: bool
+    gpus: int
+
+
+@dataclass(frozen=True)
+class ForkStore(Message):
+    """Comes with the socket to listen on."""
+
+
+@dataclass(frozen=True)
+class ForkEngine(Message):
+    """Comes with the output pipe, the task socket and the side socket."""
+
+    rank: int
+    env: dict[str, str]
+    cpus: tuple[int, ...]
+    gpu: int | None
+
+
+@dataclass(frozen=True)
+class EngineExited(Message):
+    rank: int
+    code: int
+
+
+@dataclass(frozen=True)
+class EngineReady(Message):
+    pid: int
+
+
+@dataclass(frozen=True)
+class Published(Message):
+    """The agent has put an event in its place among the rank's text."""
+
+
+@dataclass(frozen=True)
+class Locate(Message):
+    pass
+
+
+@dataclass(frozen=True)
+class Location(Message):
+    text: str
+
+
+def _framed(message: Message, number: int, payload: bytes) -> bytes:
+    frame = encode(message, number, payload)
+    return _LENGTH.pack(len(frame)) + frame
+
+
+class Channel:
+    """The blocking end, in templates and engines. Any thread may send; only one may receive."""
+
+    def __init__(self, fd: int) -> None:
+        self.socket = socket.socket(fileno=fd)
+        self.socket.set_inheritable(False)
+        self._sending = threading.Lock()
+        self._poll = select.poll()
+        self._poll.register(fd, select.POLLIN)
+
+    def send(self, message: Message, number: int = 0, payload: bytes = b"") -> None:
+        with self._sending:
+            self.socket.sendall(_framed(message, number, payload))
+
+    def wait(self, timeout_ms: int | None = None) -> bool:
+        """Whether a message has arrived. Unlike `receive`, this is safe to interrupt."""
+        return bool(self._poll.poll(timeout_ms))
+
+    def receive(self) -> Frame:
+        (length,) = _LENGTH.unpack(self._read(_LENGTH.size))
+        return decode(self._read(length))
+
+    def _read(self, size: int) -> bytes:
+        data = b""
+        while len(data) < size:
+            try:
+                part = self.socket.recv(size - len(data), socket.MSG_WAITALL)
+            except ConnectionResetError:
+                part = b""
+            if not part:
+                raise EOFError("the agent has gone")
+            data += part
+        return data
+
+
+class AsyncChannel(asyncio.Protocol):
+    """The agent's end."""
+
+    _transport: asyncio.Transport
+
+    def __init__(self, on_frame: Callable[[Frame], None]) -> None:
+        self._on_frame = on_frame
+        self._buffer = bytearray()
+
+    async def open(self) -> socket.socket:
+        """Returns the other end."""
+        ours, theirs = socket.socketpair()
+        await asyncio.get_running_loop().create_connection(lambda: self, sock=ours)
+        return theirs
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        self._buffer += data
+        while len(self._buffer) >= _LENGTH.size:
+            end = _LENGTH.size + _LENGTH.unpack_from(self._buffer)[0]
+            if len(self._buffer) < end:
+                break
+            frame = bytes(self._buffer[_LENGTH.size : end])
+            del self._buffer[:end]
+            self._on_frame(decode(frame))
+
+    def send(self, message: Message, number: int = 0) -> None:
+        if not self._transport.is_closing():
+            self._transport.write(_framed(message, number, b""))
+
+    def close(self) -> None:
+        self._transport.close()

@@ -1,0 +1,210 @@
+"""One rank: a loop that runs tasks in an IPython shell.
+
+The main thread runs tasks and is the only reader of the task socket. A side thread reads the side
+socket, and answers what must be answered while the user's code runs.
+"""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import faulthandler
+import getpass
+import io
+import json
+import os
+import sys
+import threading
+from importlib.util import find_spec
+from typing import Any
+
+from ..protocol.errors import SpmdError
+from ..protocol.events import Display, Event, Failure, Finished, Prompted, RankState, TaskKind
+from ..protocol.messages import Answer, Chunk, Interrupt, ReadChunk, Refused, Run, Task
+from . import debugger, packing
+from .channel import Channel, EngineReady, Locate, Location, Published
+from .environment import READ_ON_IMPORT
+from .interrupts import InterruptGate
+from .rendezvous import Rendezvous
+from .shell import RankShell, is_interrupt
+
+
+def main(tasks_fd: str, side_fd: str, gpu: str) -> None:
+    faulthandler.enable()
+    for stream in (sys.stdout, sys.stderr):
+        assert isinstance(stream, io.TextIOWrapper)
+        stream.reconfigure(
+            encoding="utf-8", errors="backslashreplace", line_buffering=True, write_through=False
+        )
+    engine = Engine(Channel(int(tasks_fd)), Channel(int(side_fd)), json.loads(gpu))
+    sys.argv = [""]
+    sys.path.insert(0, "")
+    with contextlib.suppress(EOFError, ConnectionError):  # the agent has gone
+        engine.serve()
+
+
+class Engine:
+    def __init__(self, tasks: Channel, side: Channel, gpu: int | None) -> None:
+        self._tasks, self._side = tasks, side
+        self._pid = os.getpid()
+        self._rank = int(os.environ["RANK"])
+        self._gate = InterruptGate()
+        self._publishing = threading.Lock()
+        self._published = threading.Semaphore(0)
+        self._error: BaseException | None = None
+        self._packed: dict[int, memoryview] = {}  # by task
+        self._rendezvous = Rendezvous()
+        device = self._prepare_torch(gpu) if find_spec("torch") else "cpu"
+        if "numpy.random" in sys.modules:
+            sys.modules["numpy.random"].seed()  # forked ranks would all draw the same numbers
+        self._shell = RankShell.create()
+        self._shell.publish = self._publish
+        self._shell.user_ns.update(
+            rank=self._rank,
+            local_rank=int(os.environ["LOCAL_RANK"]),
+            world_size=int(os.environ["WORLD_SIZE"]),
+            device=device,
+        )
+        self._streams = (sys.stdout, sys.stderr)
+        self._import_settings = {name: os.environ.get(name) for name in READ_ON_IMPORT}
+        builtins.input = lambda prompt="", /: self._ask(prompt, secret=False)
+        getpass.getpass = lambda prompt="Password: ", *_, **__: self._ask(prompt, secret=True)
+
+    def _prepare_torch(self, gpu: int | None) -> Any:
+        import torch
+
+        torch.default_generator.seed()
+        if torch.distributed.is_available():
+            self._rendezvous.install()
+        if gpu is None:
+            return torch.device("cpu")
+        # set_device makes a CUDA context at once, so it waits for the user's first use of CUDA.
+        torch.cuda._lazy_call(lambda: torch.cuda.set_device(gpu))
+        return torch.device("cuda", gpu)
+
+    def serve(self) -> None:
+        self._gate.install()
+        threading.Thread(target=self._serve_side, name="spmd-side", daemon=True).start()
+        self._tasks.send(EngineReady(self._pid))
+        while True:
+            # Anything else is an interrupt or an answer that came after its task had ended.
+            if isinstance(message := self._tasks.receive().message, Task):
+                finished = self._run_task(message)
+                self._flush()
+                if os.getpid() != self._pid:
+                    os._exit(0)  # the child of a bare os.fork() reached the end of the cell
+                self._tasks.send(finished)
+
+    def _run_task(self, task: Task) -> Finished:
+        self._packed.clear()
+        self._rendezvous.begin_task(task.task)
+        try:
+            try:
+                self._gate.open()
+                # A signal sent before the gate opened is lost, but its message is not.
+                if self._tasks.wait(0) and isinstance(self._tasks.receive().message, Interrupt):
+                    self._gate.fire()
+                return self._perform(task.task, task.run)
+            finally:
+                self._gate.close()
+        except KeyboardInterrupt:
+            self._gate.close()
+            return Finished(RankState.INTERRUPTED)
+        except SpmdError as error:
+            return Finished(RankState.FAILED, Failure(str(error)))
+        except SystemExit:  # typed at pdb's prompt
+            return Finished(RankState.DONE)
+        except Exception as error:  # noqa: BLE001 - reported; it must not cost the variables
+            return Finished(RankState.FAILED, self._shell.failure(error))
+
+    def _perform(self, task: int, run: Run) -> Finished:
+        match run.kind:
+            case TaskKind.CELL:
+                return self._run_cell(run.source, run.cell or task)
+            case TaskKind.DEBUG:
+                debugger.post_mortem(self._error, self._rank)
+                return Finished(RankState.DONE)
+            case TaskKind.PULL:
+                names = run.source.split()
+                self._packed[task], sizes = packing.pack(
+                    self._shell.user_ns, names, run.same_python
+                )
+                return Finished(RankState.DONE, sizes=sizes)
+
+    def _run_cell(self, code: str, cell: int) -> Finished:
+        self._error = None
+        self._shell.forget_failure()
+        self._error = self._shell.execute(code, cell)
+        self._gate.close()
+        self._warn_of_late_settings()
+        if self._error is None:
+            return Finished(RankState.DONE)
+        interrupted = self._gate.fired and is_interrupt(self._error)
+        state = RankState.INTERRUPTED if interrupted else RankState.FAILED
+        return Finished(state, self._shell.failure(self._error))
+
+    def _warn_of_late_settings(self) -> None:
+        for name, known in self._import_settings.items():
+            if (value := os.environ.get(name)) != known:
+                self._import_settings[name] = value
+                warning = (
+                    f"Warning: this rank read {name} as it started, so changing it now affects "
+                    f"only new processes. Pass env.{name}=... to %allocate.\n"
+                )
+                self._flush()
+                os.write(2, warning.encode())
+
+    def _flush(self) -> None:
+        for stream in self._streams:
+            with contextlib.suppress(ValueError, OSError):  # the user's code closed it
+                stream.flush()
+
+    def _publish(self, event: Event) -> None:
+        if os.getpid() != self._pid:  # a forked worker, which must not share our socket
+            if isinstance(event, Display):
+                print(event.data.get("text/plain", ""))
+            return
+        self._flush()
+        with self._gate.held(), self._publishing:
+            self._side.send(event)
+            self._published.acquire()  # or text printed after the event could overtake it
+
+    def _ask(self, prompt: object, secret: bool) -> str:
+        if os.getpid() != self._pid or threading.current_thread() is not threading.main_thread():
+            raise EOFError("only a rank's main thread can ask for input")
+        self._publish(Prompted(str(prompt)[-1000:], secret))
+        while True:
+            self._tasks.wait()
+            with self._gate.held():
+                answer = self._tasks.receive().message
+            if isinstance(answer, Answer):
+                if answer.text is None:
+                    raise EOFError("the notebook cannot answer a prompt")
+                return answer.text
+
+    def _serve_side(self) -> None:
+        with contextlib.suppress(EOFError, ConnectionError):  # the agent has gone
+            while True:
+                message, number, _ = self._side.receive()
+                match message:
+                    case Published():
+                        self._published.release()
+                    case Locate():
+                        self._side.send(
+                            Location(debugger.where_is_main_thread(self._shell)), number
+                        )
+                    case ReadChunk():
+                        self._send_chunk(message, number)
+
+    def _send_chunk(self, request: ReadChunk, number: int) -> None:
+        packed, end = self._packed.get(request.task), request.start + request.size
+        if packed is None:
+            self._side.send(
+                Refused(f"Rank {self._rank} has run other work since. Pull again."), number
+            )
+            return
+        if end >= len(packed):
+            self._packed.pop(request.task, None)
+        self._side.send(
+            Chunk(self._rank, request.start), number, bytes(packed[request.start : end])
+        )

@@ -1,0 +1,103 @@
+"""The environment variables of templates and ranks."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ..protocol.expansion import expand
+from ..protocol.records import Record
+
+# torch or its libraries read these once, as they load, which is before any cell runs.
+READ_ON_IMPORT = (
+    "LD_LIBRARY_PATH",
+    "LD_PRELOAD",
+    "MKL_NUM_THREADS",
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "TORCH_CPP_LOG_LEVEL",
+    "TORCH_DISTRIBUTED_DEBUG",
+    "TORCH_LOGS",
+)
+
+
+@dataclass(frozen=True)
+class NodeEnvironment:
+    record: Record
+    node: int
+    inherited: Mapping[str, str]
+    requested: Mapping[str, str]  # the user's `env`, not yet expanded
+    python: str
+
+    def for_template(self) -> dict[str, str]:
+        return self._with_requested(self._base())
+
+    def for_rank(self, rank: int, master: tuple[str, int], has_store: bool) -> dict[str, str]:
+        base = self._base() | self._torchrun(rank, master, has_store)
+        return self._with_requested(base if self.record.local else base | self._slurm(rank))
+
+    def _with_requested(self, base: dict[str, str]) -> dict[str, str]:
+        return base | {name: expand(value, base) for name, value in self.requested.items()}
+
+    def _base(self) -> dict[str, str]:
+        env = {
+            "PYTHONUNBUFFERED": "1",  # as under torchrun; it also unbuffers C's stdio
+            # torchrun's default, 1, kills a rank whose collective times out, and its variables.
+            "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+            "TORCH_NCCL_ENABLE_MONITORING": "0",
+            "MPLBACKEND": "module://matplotlib_inline.backend_inline",
+            **self.inherited,
+            "PAGER": "cat",
+            "GIT_PAGER": "cat",
+        }
+        if (self.record.world_size if self.record.local else self.record.procs) > 1:
+            env.setdefault("OMP_NUM_THREADS", "1")
+        # So that `!pip` and `!python` mean the ranks' own, in a venv that nobody activated.
+        path, programs = env.get("PATH", os.defpath), os.path.dirname(self.python)
+        if programs not in path.split(os.pathsep):
+            env["PATH"] = programs + os.pathsep + path
+        return env
+
+    def _torchrun(self, rank: int, master: tuple[str, int], has_store: bool) -> dict[str, str]:
+        record = self.record
+        values = {
+            "RANK": rank,
+            "LOCAL_RANK": rank % record.procs,
+            "GROUP_RANK": self.node,
+            "ROLE_RANK": rank,
+            "ROLE_NAME": "default",
+            "WORLD_SIZE": record.world_size,
+            "LOCAL_WORLD_SIZE": record.procs,
+            "GROUP_WORLD_SIZE": record.nodes,
+            "ROLE_WORLD_SIZE": record.world_size,
+            "MASTER_ADDR": master[0],
+            "MASTER_PORT": master[1],
+            "TORCHELASTIC_RESTART_COUNT": 0,
+            "TORCHELASTIC_MAX_RESTARTS": 0,
+            "TORCHELASTIC_RUN_ID": record.id,
+            "TORCHELASTIC_USE_AGENT_STORE": has_store,
+            "TORCHELASTIC_SIGNALS_TO_HANDLE": "SIGTERM,SIGINT,SIGHUP,SIGQUIT",
+            # Empty makes torch's `@record` log the error, where a path would hide it in a file.
+            "TORCHELASTIC_ERROR_FILE": "",
+        }
+        return {name: str(value) for name, value in values.items()}
+
+    def _slurm(self, rank: int) -> dict[str, str]:
+        """srun started one task per node, but libraries that read these mean one per rank."""
+        record = self.record
+        per_node = f"{record.procs}(x{record.nodes})" if record.nodes > 1 else record.procs
+        values = {
+            "SLURM_PROCID": rank,
+            "SLURM_LOCALID": rank % record.procs,
+            "SLURM_NTASKS": record.world_size,
+            "SLURM_NPROCS": record.world_size,
+            "SLURM_STEP_NUM_TASKS": record.world_size,
+            "SLURM_NTASKS_PER_NODE": record.procs,
+            "SLURM_TASKS_PER_NODE": per_node,
+            "SLURM_STEP_TASKS_PER_NODE": per_node,
+            "SLURM_CPUS_PER_TASK": max(
+                1, int(self.inherited.get("SLURM_CPUS_PER_TASK", 1)) // record.procs
+            ),
+        }
+        return {name: str(value) for name, value in values.items()}

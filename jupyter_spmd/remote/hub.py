@@ -1,0 +1,263 @@
+"""The hub: one per allocation. It owns the state, and outlives the notebook.
+
+One asyncio loop, and one ROUTER socket for notebooks and agents alike.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import signal
+import time
+import traceback
+from dataclasses import replace
+
+import zmq
+import zmq.asyncio
+from zmq.auth.asyncio import AsyncioAuthenticator
+
+from ..output.wording import duration
+from ..protocol import events, link, messages, records
+from ..protocol.codec import Frame, Message, decode, encode, to_json
+from ..protocol.errors import SpmdError
+from ..protocol.events import RankState
+from . import network
+from .feed import Feed
+from .fleet import Fleet
+from .folder import Folder
+from .journal import Journal
+from .lifetime import running_until
+from .world import TaskRecord, World
+
+_TICK_S = 1.0
+
+
+def main(path: str) -> None:
+    asyncio.run(Hub(Folder(path)).run())
+
+
+class _OneKey:
+    """Tells ZAP to let in only clients that hold the allocation's secret."""
+
+    def __init__(self, secret: str) -> None:
+        self._key = link.client_public_key(secret)
+
+    def callback(self, domain: str, key: bytes) -> bool:
+        return key == self._key
+
+
+class Hub:
+    def __init__(self, folder: Folder) -> None:
+        self._folder, self._record = folder, folder.record
+        self._world = World(folder.record.world_size)
+        self._journal = Journal(folder.path / records.JOURNAL)
+        self._feed = Feed(self._journal)
+        self._fleet = Fleet(folder, self._send)
+        self._controller: bytes | None = None
+        self._chunk_requests: dict[int, set[int]] = {}  # by rank; all are the controller's
+        self._reason: str | None = None
+        self._ending = asyncio.Event()
+        self._ended = asyncio.Event()
+
+    async def run(self) -> None:
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            asyncio.get_running_loop().add_signal_handler(number, self._end, "it was told to stop")
+        context = zmq.asyncio.Context()
+        authenticator = AsyncioAuthenticator(context)
+        authenticator.start()
+        authenticator.configure_curve_callback("*", _OneKey(self._folder.secrets.key))
+        self._socket = context.socket(zmq.ROUTER)
+        link.secure_server(self._socket, self._folder.secrets.key)
+        self._socket.bind(f"tcp://{network.LOOPBACK if self._record.local else '*'}:*")
+        port = int(self._socket.last_endpoint.rpartition(b":")[2])  # type: ignore[union-attr,arg-type]
+        hosts = [network.LOOPBACK] if self._record.local else network.own_addresses()
+        self._folder.write(records.HUB, to_json(records.HubAddress(tuple(hosts), port)))
+        async with running_until(self._ended) as self._spawn:
+            for part in (self._serve(), self._start(), self._shut_down()):
+                self._spawn(part)
+        authenticator.stop()
+        context.destroy()
+
+    def _end(self, reason: str) -> None:
+        self._reason = self._reason or reason
+        self._ending.set()
+
+    async def _start(self) -> None:
+        try:
+            await self._fleet.start()
+        except SpmdError as error:
+            self._folder.report_error("hub", str(error))
+            self._end("it could not start")
+            return
+        self._folder.write(records.READY, "")
+        await self._keep_watch()
+
+    async def _keep_watch(self) -> None:
+        linger, last_used = self._record.linger, time.monotonic()
+        while True:
+            await asyncio.sleep(_TICK_S)
+            self._fleet.broadcast(messages.Ping())
+            if self._controller:
+                self._send(self._controller, messages.Ping())
+            if self._controller or self._world.busy:
+                last_used = time.monotonic()
+            elif linger is not None and time.monotonic() - last_used > linger:
+                self._end(f"it was idle for {duration(linger)} with no notebook attached")
+
+    async def _shut_down(self) -> None:
+        await self._ending.wait()
+        assert self._reason is not None
+        await self._fleet.stop()
+        self._journal.close()
+        with contextlib.suppress(OSError):  # the job script tries again
+            (self._folder.path / records.SECRETS).unlink(missing_ok=True)
+            self._folder.write(records.REASON, self._reason)
+        if self._controller:
+            self._send(self._controller, messages.Ending(self._reason))
+        self._ended.set()
+
+    def _send(self, peer: bytes, message: Message, number: int = 0, payload: bytes = b"") -> bool:
+        frames = [peer, encode(message, number, payload)]
+        sent = asyncio.ensure_future(self._socket.send_multipart(frames, zmq.DONTWAIT))
+        if sent.done() and sent.exception():
+            asyncio.get_running_loop().call_soon(self._lose, peer)
+            return False
+        return True
+
+    def _lose(self, peer: bytes) -> None:
+        if peer == self._controller:
+            self._drop_controller()
+        elif peer in self._fleet.nodes:
+            node = self._fleet.remove(peer)
+            if not self._ending.is_set():
+                cause = f"was lost with the agent on {self._folder.node_names[node]}"
+                self._on_event(events.Died(cause, ranks=frozenset(self._record.ranks_of(node))))
+            if not self._fleet.nodes:
+                self._end("the agents on all of its nodes were lost")
+
+    def _drop_controller(self) -> None:
+        self._controller = None
+        self._chunk_requests.clear()
+        # Nobody is left to answer, and a rank at a prompt would hold the nodes for ever.
+        for rank in self._world.ranks_in(RankState.PAUSED):
+            self._answer(messages.Answer(rank, None))
+
+    async def _serve(self) -> None:
+        while True:
+            peer, data = (await self._socket.recv_multipart())[:2]
+            number = 0
+            try:
+                frame = decode(data)
+                number = frame.number
+                if peer in self._fleet.nodes or isinstance(frame.message, messages.Join):
+                    self._from_agent(peer, frame)
+                else:
+                    self._from_notebook(peer, frame)
+            except SpmdError as error:
+                self._send(peer, messages.Refused(str(error)), number)
+            except Exception as error:  # noqa: BLE001 - one bad message must not cost the allocation
+                traceback.print_exc()
+                log = self._folder.path / records.LOG
+                self._send(
+                    peer, messages.Refused(f"The hub failed with {error!r}. See {log}."), number
+                )
+            await asyncio.sleep(0)  # a full socket never suspends us, which would starve the rest
+
+    def _from_agent(self, peer: bytes, frame: Frame) -> None:
+        match message := frame.message:
+            case events.Event():
+                self._on_event(message)
+            case messages.Chunk() | messages.Refused():
+                if isinstance(message, messages.Chunk):
+                    self._chunk_requests.get(message.rank, set()).discard(frame.number)
+                if self._controller:
+                    self._send(self._controller, *frame)
+            case messages.Credit():
+                self._spawn(self._grant_credit(peer))
+            case messages.Stopped():
+                self._lose(peer)
+            case _:
+                self._fleet.receive(peer, message, frame.number)
+
+    def _on_event(self, event: events.Event) -> None:
+        for entry in self._world.apply(event):
+            self._feed.record(entry, self._world.tasks.get(entry.task))
+        if isinstance(event, events.Prompted) and not self._controller:
+            self._drop_controller()
+        if isinstance(event, events.Died) and self._controller:
+            for rank in event.ranks:
+                for number in self._chunk_requests.pop(rank, ()):
+                    self._send(self._controller, messages.Refused(self._cannot_pull(rank)), number)
+
+    def _cannot_pull(self, rank: int) -> str:
+        return f"Nothing was pulled: {self._world.explain_death(frozenset({rank}))}"
+
+    async def _grant_credit(self, peer: bytes) -> None:
+        await self._feed.wait_for_reader()
+        self._send(peer, messages.Credit())
+
+    def _from_notebook(self, peer: bytes, frame: Frame) -> None:
+        message, number, _ = frame
+        match message:
+            case messages.Attach():
+                self._drop_controller()
+                self._controller = peer
+                self._send(peer, messages.Attached(self._fleet.infos), number)
+            case messages.GetStatus():
+                self._spawn(self._report_status(peer, number))
+            case messages.FindCell():
+                self._send(
+                    peer, messages.CellFound(self._world.tasks_of_cell(message.cell)), number
+                )
+            case messages.Follow():
+                self._follow(peer, number, self._world.tasks[message.task], message.position)
+            case _ if peer != self._controller:
+                raise SpmdError(
+                    "Another notebook has taken control of this allocation. "
+                    "Run %allocate again to take it back."
+                )
+            case messages.Run():
+                task, run = self._world.begin(message)
+                self._on_event(
+                    events.Started(
+                        run.kind, task.cell, run.source, task=task.number, ranks=run.ranks
+                    )
+                )
+                self._fleet.send(run.ranks, messages.Task(task.number, run))
+                self._follow(peer, number, task, task.start)
+            case messages.Interrupt():
+                self._fleet.broadcast(message)
+            case messages.Answer():
+                self._answer(message)
+            case messages.ReadChunk():
+                if self._world.ranks[message.rank].state is RankState.DEAD:
+                    raise SpmdError(self._cannot_pull(message.rank))
+                self._chunk_requests.setdefault(message.rank, set()).add(number)
+                self._fleet.send([message.rank], message, number)
+            case messages.Release():
+                self._end("it was released")
+
+    def _follow(self, peer: bytes, number: int, task: TaskRecord, position: int) -> None:
+        def send(page: messages.Page, lines: bytes) -> bool:
+            return self._send(peer, page, number, lines)
+
+        self._spawn(self._feed.send(task, position, send))
+
+    def _answer(self, answer: messages.Answer) -> None:
+        rank = self._world.ranks[answer.rank]
+        if rank.task and rank.prompting:
+            self._on_event(events.Answered(task=rank.task.number, ranks=frozenset({answer.rank})))
+            self._fleet.send([answer.rank], answer)
+
+    async def _report_status(self, peer: bytes, number: int) -> None:
+        reported = await self._fleet.status()
+        ranks = []
+        for at, rank in enumerate(self._world.ranks):
+            node = self._folder.node_names[at // self._record.procs]
+            status = reported.get(at) or messages.RankStatus(
+                at, node, rank.state, detail="its node is not answering"
+            )
+            if rank.failure and not rank.task:
+                status = replace(status, detail=rank.failure.summary)
+            ranks.append(replace(status, state=rank.state))
+        self._send(peer, messages.StatusReport(tuple(ranks)), number)

@@ -1,0 +1,215 @@
+"""The IPython shell inside a rank."""
+
+from __future__ import annotations
+
+import asyncio
+import base64
+import contextlib
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+import traceback
+from collections.abc import Callable, Coroutine
+from pathlib import Path
+from typing import Any
+
+from IPython.core import page
+from IPython.core.async_helpers import get_asyncio_loop
+from IPython.core.displayhook import DisplayHook
+from IPython.core.displaypub import DisplayPublisher
+from IPython.core.error import UsageError
+from IPython.core.interactiveshell import InteractiveShell
+from traitlets.config import Config
+
+from ..output.wording import size, without_colour
+from ..protocol.events import Cleared, Display, Event, Failure
+from .processes import send_signal
+
+MAX_DISPLAY_BYTES = 16 * 2**20
+MAX_TRACEBACK_CHARS = 100_000
+_MAX_SUMMARY_CHARS = 300
+_OUR_CODE = str(Path(__file__).parent)
+
+
+class _ResultHook(DisplayHook):
+    def write_output_prompt(self) -> None:
+        pass
+
+    def write_format_data(self, format_dict: dict[str, Any], md_dict: Any = None) -> None:
+        self.shell.display_pub.publish(format_dict, md_dict)  # type: ignore[union-attr]
+
+    def log_output(self, format_dict: dict[str, Any]) -> None:
+        pass
+
+
+class _Publisher(DisplayPublisher):
+    def publish(self, data: Any, metadata: Any = None, *_: Any, **options: Any) -> None:
+        text = json.dumps([data, metadata or {}], default=_json_fallback)
+        if len(text) > MAX_DISPLAY_BYTES:
+            print(
+                f"A display of {size(len(text))} was not sent: the limit is "
+                f"{size(MAX_DISPLAY_BYTES)}. Save it to a file, or use %spmd_pull."
+            )
+            return
+        data, metadata = json.loads(text)
+        # A rank's widget has no front end, so only its text form can be shown.
+        data.pop("application/vnd.jupyter.widget-view+json", None)
+        display_id = (options.get("transient") or {}).get("display_id")
+        RankShell.instance().publish(
+            Display(data, metadata, display_id, bool(options.get("update")))
+        )
+
+    def clear_output(self, wait: bool = False) -> None:
+        RankShell.instance().publish(Cleared(wait))
+
+
+def _json_fallback(value: object) -> str:
+    return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
+
+
+def _run_async(cell: Coroutine[Any, Any, Any]) -> Any:
+    loop = get_asyncio_loop()
+    task = loop.create_task(cell)
+    while True:
+        try:
+            return loop.run_until_complete(task)
+        except KeyboardInterrupt:
+            # Left alone, the cell would wake up during the next one that awaits.
+            if not task.cancel():
+                raise
+
+
+class RankShell(InteractiveShell):
+    publish: Callable[[Event], None]  # set by the engine
+    _shown: tuple[BaseException, str] | None = None
+    _failed_at = 0.0
+
+    @classmethod
+    def create(cls) -> RankShell:
+        config = Config()
+        config.HistoryManager.enabled = False  # SQLite locks up on NFS
+        shell = cls.instance(
+            config=config, displayhook_class=_ResultHook, display_pub_class=_Publisher
+        )
+        shell.loop_runner = _run_async
+        return shell
+
+    def execute(self, code: str, cell: int) -> BaseException | None:
+        self.execution_count = cell  # so that tracebacks name the cell as the notebook does
+        result = self.run_cell(code, store_history=True)
+        error: BaseException | None = result.error_before_exec or result.error_in_exec
+        self.last_execution_result = None
+        return error
+
+    def failure(self, error: BaseException) -> Failure:
+        text = self._shown[1] if self._shown and self._shown[0] is error else ""
+        if not text:
+            self._failed_at = time.time()
+            bare = isinstance(error, UsageError)
+            text = f"UsageError: {error}" if bare else "".join(traceback.format_exception(error))
+        self._shown = None
+        if len(text) > MAX_TRACEBACK_CHARS:
+            half = MAX_TRACEBACK_CHARS // 2
+            text = f"{text[:half]}\n… (traceback cut) …\n{text[-half:]}"
+        summary = f"{type(error).__name__}: {_message(error)}".split("\n")[0].rstrip(": ")
+        lines = tuple(line for _, line in traceback.walk_tb(error.__traceback__))
+        return Failure(summary[:_MAX_SUMMARY_CHARS], text.rstrip(), lines, self._failed_at)
+
+    def forget_failure(self) -> None:
+        """A kept traceback holds its frames' tensors, such as those that ran out of memory."""
+        for name in ("last_exc", "last_type", "last_value", "last_traceback"):
+            vars(sys).pop(name, None)
+        self.InteractiveTB.tb = None
+        self.SyntaxTB.clear_err_state()
+
+    def showtraceback(self, *args: Any, **options: Any) -> None:
+        self._failed_at = time.time()  # formatting takes longer on some ranks than on others
+        error = sys.exc_info()[1]
+        if isinstance(error, SystemExit):
+            self._shown = (
+                error,
+                f"SystemExit: {error.code}\nThe rank lives on; only the cell ended.",
+            )
+            return
+        if error is not None:
+            _drop_our_frames(error)
+        super().showtraceback(*args, **options)
+
+    def _showtraceback(self, etype: Any, evalue: BaseException, stb: list[str]) -> None:
+        if re.fullmatch(r"-{20,}\s*", without_colour(stb[0]) if stb else ""):
+            stb = stb[1:]  # the rule above a traceback; the label takes its place
+        text = self.InteractiveTB.stb2text(stb)
+        if _magic_is_running():
+            print(text)  # %run or %tb is showing it, and may well carry on
+        self._shown = (evalue, text)
+
+    def show_usage_error(self, exc: BaseException) -> None:
+        pass  # it ends the cell, and `failure` reports it
+
+    def system(self, cmd: str) -> None:
+        """Unlike IPython's, this lets an interrupt end the cell and not just the command."""
+        command = ["bash", "-c", self.var_expand(cmd, depth=1)]
+        process = subprocess.Popen(command, start_new_session=True)
+        try:
+            self.user_ns["_exit_code"] = process.wait()
+        except KeyboardInterrupt:
+            send_signal(-process.pid, signal.SIGINT)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(1)
+            send_signal(-process.pid, signal.SIGKILL)
+            raise
+
+    def ask_exit(self) -> None:
+        raise UsageError("A rank cannot exit by itself. %deallocate ends them all.")
+
+    def enable_gui(self, gui: Any = None) -> None:
+        if gui not in (None, "inline"):
+            raise UsageError("Ranks have no screen. Use %matplotlib inline.")
+
+    def init_hooks(self) -> None:
+        super().init_hooks()
+        self.set_hook("show_in_pager", page.as_hook(page.display_page), 99)
+
+    def init_prompts(self) -> None:
+        """With sys.ps1 set, Lightning takes this for a notebook and refuses DDP."""
+
+    def init_virtualenv(self) -> None:
+        """The ranks' Python is the one that was asked for, whatever VIRTUAL_ENV says."""
+
+    # IPython 9 would keep a copy of all output, and format each traceback twice to keep that too.
+
+    def _tee(self, channel: str) -> contextlib.nullcontext[None]:  # type: ignore[override]
+        return contextlib.nullcontext()
+
+    def _format_exception_for_storage(self, *_: Any, **__: Any) -> dict[str, Any]:
+        return {}
+
+
+def is_interrupt(error: BaseException) -> bool:
+    return isinstance(error, KeyboardInterrupt | asyncio.CancelledError)
+
+
+def _message(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:  # noqa: BLE001 - the user's __str__ may raise anything
+        return "<unprintable>"
+
+
+def _magic_is_running() -> bool:
+    magics = os.path.join("IPython", "core", "magics")
+    return any(magics in frame.f_code.co_filename for frame, _ in traceback.walk_stack(None))
+
+
+def _drop_our_frames(error: BaseException) -> None:
+    """An interrupt is raised by our handler, but the user should see where their code was."""
+    link = error.__traceback__
+    while link and link.tb_next:
+        if link.tb_next.tb_frame.f_code.co_filename.startswith(_OUR_CODE):
+            link.tb_next = link.tb_next.tb_next
+        else:
+            link = link.tb_next

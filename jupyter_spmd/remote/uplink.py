@@ -1,0 +1,67 @@
+"""What an agent sends to the hub: events in batches, and no faster than the hub takes them."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Collection
+
+import zmq.asyncio
+
+from ..output.batching import Batch
+from ..protocol.codec import Frame, Message, encode
+from ..protocol.events import Event, Finished, Text
+from ..protocol.messages import Credit
+from .engine_handle import EngineHandle
+
+_BATCH_S = 0.03
+_CREDIT_BYTES = 2**18
+_CREDITS = 2
+
+
+class Uplink:
+    def __init__(self, socket: zmq.asyncio.Socket, engines: Collection[EngineHandle]) -> None:
+        self._socket, self._engines = socket, engines
+        self._batch = Batch()
+        self._timer: asyncio.TimerHandle | None = None
+        self._uncredited_bytes = 0
+        self._credits = _CREDITS
+        self.connected = False
+
+    def send(self, message: Message, number: int = 0, payload: bytes = b"") -> int:
+        frame = encode(message, number, payload)
+        if self.connected:
+            self._socket.send(frame)
+        return len(frame)
+
+    def relay(self, frame: Frame) -> None:
+        self.send(*frame)
+
+    def add(self, rank: int, event: Event) -> None:
+        self._batch.add(rank, event)
+        # Waiting lets the other ranks say the same, which is pointless once all have finished.
+        can_wait = isinstance(event, Text) or (
+            isinstance(event, Finished) and any(engine.busy for engine in self._engines)
+        )
+        if not can_wait or self._batch.characters > _CREDIT_BYTES:
+            self.flush()
+        elif self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(_BATCH_S, self.flush)
+
+    def flush(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+        self._uncredited_bytes += sum(map(self.send, self._batch.take()))
+        if self._uncredited_bytes > _CREDIT_BYTES:
+            self._uncredited_bytes = 0
+            self._credits -= 1
+            self.send(Credit())
+            if self._credits <= 0:  # full pipes now slow the ranks, as a terminal would
+                for engine in self._engines:
+                    engine.pause_reading()
+
+    def credit(self) -> None:
+        self._credits += 1
+        if self._credits == 1:
+            for engine in self._engines:
+                engine.resume_reading()

@@ -1,0 +1,1 @@
+"""Ways to reach the machine that jobs are submitted from."""

@@ -1,0 +1,1 @@
+"""Asking for nodes, watching the job, and ending it."""

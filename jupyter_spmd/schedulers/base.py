@@ -1,0 +1,41 @@
+"""What starts and ends jobs: SLURM, or this machine."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+from typing import Protocol
+
+from ..protocol.records import Record
+from .script import Plan
+
+
+class Phase(enum.Enum):
+    PENDING = "pending"
+    RUNNING = "running"
+    ENDED = "ended"
+    UNKNOWN = "unknown"
+
+
+@dataclass(frozen=True)
+class JobState:
+    phase: Phase
+    name: str = ""  # the scheduler's own word
+    reason: str = ""
+    start: str = ""
+    nodes: str = ""
+    limit: int | None = None  # in seconds, as is `left`
+    left: int | None = None
+    hopeless: str = ""  # for a job that would pend for ever, what to change
+
+
+class Scheduler(Protocol):
+    def command(self, plan: Plan) -> list[str]: ...
+
+    def submit(self, plan: Plan) -> str:
+        """Returns the job's id."""
+
+    def state(self, record: Record) -> JobState: ...
+
+    def cancel(self, record: Record) -> None:
+        """Also ends a job whose id never reached its record."""

@@ -1,0 +1,186 @@
+"""One allocation's job and folder: submitting it, finding it again, and ending it."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import os
+import secrets
+import shlex
+import sys
+from dataclasses import dataclass, replace
+from shlex import quote
+
+from ..protocol import records
+from ..protocol.codec import to_json
+from ..protocol.errors import SpmdError
+from ..protocol.records import HubAddress, Record, Secrets
+from .base import JobState, Phase
+from .bundle import UNFIT_PYTHON, bundle
+from .files import read_files, write_files
+from .request import Request
+from .script import Plan, choose_python, job_script
+from .site import Site
+
+START_TIMEOUT_S = 600.0  # importing torch from a cold network file system can take minutes
+_LINGER_ON_SLURM_S = 3600.0
+_LINGER_LOCALLY_S = 600.0
+_LOG_LINES = 15
+_END_WAIT_TENTHS = 150
+
+
+@dataclass(frozen=True)
+class Progress:
+    """What a job has reported in its folder."""
+
+    stage: str
+    ready: bool
+    ended: bool
+    errors: tuple[str, ...]
+    reason: str
+
+
+class Job:
+    def __init__(self, site: Site, record: Record) -> None:
+        self.site, self.record = site, record
+        self.folder = _folder(site, record.id)
+
+    @property
+    def id(self) -> str:
+        return self.record.job.partition(";")[0]
+
+    @property
+    def title(self) -> str:
+        return "The local allocation" if self.record.local else f"Job {self.id} on {self.site.name}"
+
+    def state(self) -> JobState:
+        return self.site.scheduler.state(self.record)
+
+    def progress(self) -> Progress:
+        names = (
+            records.STAGE,
+            records.READY,
+            records.ENDED,
+            records.REASON,
+            records.ERROR_PREFIX + "*",
+        )
+        files = read_files(self.site.shell, self.folder, " ".join(names))
+        errors = (
+            text for name, text in sorted(files.items()) if name.startswith(records.ERROR_PREFIX)
+        )
+        return Progress(
+            files.get(records.STAGE, ""),
+            records.READY in files,
+            records.ENDED in files,
+            tuple(filter(None, errors)),
+            files.get(records.REASON, ""),
+        )
+
+    def credentials(self) -> tuple[HubAddress, str] | None:
+        """Where the hub listens and the key to it, while the allocation lasts."""
+        files = read_files(self.site.shell, self.folder, f"{records.HUB} {records.SECRETS}")
+        if len(files) < 2:
+            return None
+        key = records.load(Secrets, files[records.SECRETS]).key
+        return records.load(HubAddress, files[records.HUB]), key
+
+    def log_tail(self) -> str:
+        """The end of the job's log under a heading, or nothing if the log is empty."""
+        log = f"{self.folder}/{records.LOG}"
+        tail = self.site.shell.run(f"tail -n {_LOG_LINES} {quote(log)} 2>/dev/null | cut -c -500")
+        return f"\nThe end of {log}:\n{tail.output.rstrip()}" if tail.output.strip() else ""
+
+    def end(self, hub_is_ending_it: bool = False) -> None:
+        """Afterwards there is no job and no secret."""
+        if hub_is_ending_it:  # give it time, so that SLURM records it as completed
+            self.site.shell.run(
+                f"cd {quote(self.folder)} && for _ in {{1..{_END_WAIT_TENTHS}}}; do "
+                f"ls | grep -qx {records.ENDED} && break; sleep 0.1; done"
+            )
+        self.site.scheduler.cancel(self.record)
+        self.forget()
+
+    def forget(self) -> None:
+        self.site.shell.run(f"rm -f {quote(self.folder)}/{records.SECRETS}*")
+
+    def submit(self, plan: Plan) -> None:
+        shipped = self.site.shell.run(f"test -f {quote(plan.bundle)}").status == 0
+        if not shipped:
+            write_files(self.site.shell, {plan.bundle: bundle().data})
+        self._check_python(plan)
+        keys = Secrets(secrets.token_hex(32), dict(plan.request.env))
+        texts = {
+            records.RECORD: to_json(self.record),
+            records.SCRIPT: job_script(plan),
+            records.SECRETS: to_json(keys),
+        }
+        self._write(texts)
+        self.record = replace(self.record, job=self.site.scheduler.submit(plan))
+        self._write({records.RECORD: to_json(self.record)})
+
+    def _write(self, texts: dict[str, str]) -> None:
+        write_files(
+            self.site.shell, {f"{self.folder}/{n}": text.encode() for n, text in texts.items()}
+        )
+
+    def _check_python(self, plan: Plan) -> None:
+        """Spare a wait in the queue if the login node can tell that it would be in vain."""
+        if plan.request.setup or not (plan.request.python or "/").startswith(("/", "~", "$")):
+            return  # which Python that is, only the job can tell
+        answer = self.site.shell.run(f'{choose_python(plan)}\n"$python" {quote(plan.bundle)} check')
+        if answer.status == UNFIT_PYTHON:
+            raise SpmdError(f"On {self.site.name}, {answer.output.strip().splitlines()[-1]}")
+
+
+def plan_job(site: Site, request: Request, owner: str) -> tuple[Job, Plan]:
+    """A job that is not yet submitted."""
+    allocation = f"{_owner_tag(owner)}-{secrets.token_hex(4)}"
+    default_linger = _LINGER_LOCALLY_S if site.local else _LINGER_ON_SLURM_S
+    linger = default_linger if request.linger is None else request.linger
+    record = Record(
+        allocation,
+        owner,
+        site.local,
+        request.nodes,
+        request.gpus.count,
+        request.ranks_per_node,
+        None if math.isinf(linger) else linger,
+        START_TIMEOUT_S,
+        request.fingerprint(),
+    )
+    zipped = f"{site.state_dir}/bundles/{bundle().name}"
+    folder = _folder(site, allocation)
+    plan = Plan(request, allocation, site.local, folder, zipped, sys.executable, os.getcwd())
+    site.scheduler.command(plan)  # refuses what this scheduler cannot run
+    return Job(site, record), plan
+
+
+def describe_plan(site: Site, plan: Plan) -> str:
+    command = shlex.join(site.scheduler.command(plan))
+    return f"{job_script(plan)}\n# Run on {site.name} as:\n# {command}"
+
+
+def held_jobs(site: Site, owner: str | None = None) -> list[Job]:
+    """Jobs that are queued or running. Clears away the secrets of any that ended unnoticed."""
+    root, tag = f"{site.state_dir}/allocations", f"{_owner_tag(owner)}-" if owner else ""
+    wanted = (
+        f"$(ls {tag}*/{records.SECRETS} 2>/dev/null | sed s/{records.SECRETS}/{records.RECORD}/)"
+    )
+    held = []
+    for text in read_files(site.shell, root, wanted).values():
+        job = Job(site, records.load(Record, text))
+        if job.record.local != site.local:
+            continue
+        if job.state().phase is not Phase.ENDED:
+            held.append(job)
+        elif owner:  # another owner's may be just about to be submitted
+            job.forget()
+    return held
+
+
+def _owner_tag(owner: str) -> str:
+    return hashlib.sha256(owner.encode()).hexdigest()[:12]
+
+
+def _folder(site: Site, allocation: str) -> str:
+    return f"{site.state_dir}/allocations/{allocation}"

@@ -1,0 +1,64 @@
+"""Jobs on this machine: the same job script, run by bash."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import subprocess
+
+import psutil
+
+from ..protocol import records
+from ..protocol.errors import SpmdError
+from ..protocol.records import Record
+from ..transport.local import start_detached
+from .base import JobState, Phase
+from .script import Plan
+
+MAX_LOCAL_NODES = 16  # each imports torch
+MAX_LOCAL_RANKS = 512
+_TERM_GRACE_S = 6  # longer than the agents take to end their ranks in good order
+
+
+class LocalScheduler:
+    def command(self, plan: Plan) -> list[str]:
+        request = plan.request
+        if (
+            request.nodes > MAX_LOCAL_NODES
+            or request.nodes * request.ranks_per_node > MAX_LOCAL_RANKS
+        ):
+            raise SpmdError(
+                f"One machine runs at most {MAX_LOCAL_NODES} nodes and {MAX_LOCAL_RANKS} ranks. "
+                "Ask for fewer, or pass host= to use a cluster."
+            )
+        return ["bash", f"{plan.folder}/{records.SCRIPT}"]
+
+    def submit(self, plan: Plan) -> str:
+        with open(os.path.join(plan.folder, records.LOG), "ab") as log:
+            return str(start_detached(self.command(plan), stdin=subprocess.DEVNULL, stdout=log))
+
+    def state(self, record: Record) -> JobState:
+        return JobState(Phase.RUNNING if _script_process(record) else Phase.ENDED)
+
+    def cancel(self, record: Record) -> None:
+        if not (script := _script_process(record)):
+            return
+        family = [script]
+        with contextlib.suppress(psutil.NoSuchProcess):
+            family += script.children(recursive=True)
+        for end in (psutil.Process.terminate, psutil.Process.kill):
+            for process in family:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    end(process)
+            family = psutil.wait_procs(family, _TERM_GRACE_S)[1]
+
+
+def _script_process(record: Record) -> psutil.Process | None:
+    """The bash that runs this allocation's script, and not a stranger that has reused its pid."""
+    script = f"{record.id}/{records.SCRIPT}"
+    for pid in [int(record.job)] if record.job else [p.pid for p in psutil.Process().children()]:
+        with contextlib.suppress(psutil.Error):
+            process = psutil.Process(pid)
+            if any(word.endswith(script) for word in process.cmdline()):
+                return process
+    return None

@@ -1,0 +1,133 @@
+"""Reading option values as people type them. Each reader raises ValueError with what it wants."""
+
+from __future__ import annotations
+
+import math
+import re
+import shlex
+from collections.abc import Callable
+from dataclasses import dataclass
+
+_UNIT_SECONDS = {
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
+    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600),
+    **dict.fromkeys(("d", "day", "days"), 86400),
+}
+_AMOUNT = r"([0-9]{1,9}(?:\.[0-9]+)?)\s*([a-z]+)\s*"
+_SLURM_TIME = re.compile(r"(?:([0-9]{1,9})-)?([0-9]{1,9})(?::([0-9]{1,9}))?(?::([0-9]{1,9}))?")
+_TIME_SPELLINGS = "a time such as 90m, 2h, 1h30m, 1d or 2:00:00"
+
+# sbatch flags that the allocation depends on, and the option to use instead.
+_OWN_FLAGS = {
+    **dict.fromkeys(("-N", "--nodes"), "use nodes="),
+    **dict.fromkeys(("-n", "--ntasks", "--ntasks-per-node"), "use procs="),
+    **dict.fromkeys(("-J", "--job-name"), "use name="),
+    **dict.fromkeys(("-o", "--output", "-e", "--error"), "the log is kept under state_dir="),
+    **dict.fromkeys(("-a", "--array", "-W", "--wait", "--wrap", "--requeue"), "leave it out"),
+}
+
+
+@dataclass(frozen=True)
+class Gpus:
+    count: int = 0
+    type: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.type}:{self.count}" if self.type else str(self.count)
+
+
+def whole_number(least: int, most: int) -> Callable[[str], int]:
+    def read(text: str) -> int:
+        if not re.fullmatch(r"\s*[0-9]{1,9}\s*", text) or not least <= int(text) <= most:
+            raise ValueError(f"a whole number from {least} to {most:,}")
+        return int(text)
+
+    return read
+
+
+def gpus(text: str) -> Gpus:
+    match = re.fullmatch(r"(?i:gpu:)?(?:([\w.-]+):)?([0-9]{1,2})", text.strip())
+    if not match:
+        raise ValueError("the number of GPUs on each node, such as 4 or h100:4")
+    return Gpus(int(match[2]), match[1] or "")
+
+
+def seconds(text: str) -> int:
+    """Units, or SLURM's forms, in which `30` is minutes and `1:30` is minutes and seconds."""
+    text = text.strip().lower()
+    if match := _SLURM_TIME.fullmatch(text):
+        days, *clock = match.groups()
+        units = (3600, 60, 1) if days or clock[2] else (60, 1, 0)
+        return int(days or 0) * 86400 + sum(
+            int(n or 0) * u for n, u in zip(clock, units, strict=True)
+        )
+    amounts = re.findall(_AMOUNT, text)
+    if not re.fullmatch(f"(?:{_AMOUNT})+", text) or any(u not in _UNIT_SECONDS for _, u in amounts):
+        raise ValueError(_TIME_SPELLINGS)
+    return math.ceil(sum(float(amount) * _UNIT_SECONDS[unit] for amount, unit in amounts))
+
+
+def time_limit(text: str) -> str:
+    """In the form that sbatch takes."""
+    if text.strip().lower() in ("unlimited", "infinite"):
+        return "UNLIMITED"
+    if not (total := seconds(text)):
+        raise ValueError(f"{_TIME_SPELLINGS}, or unlimited")
+    minutes, second = divmod(total, 60)
+    hours, minute = divmod(minutes, 60)
+    days, hour = divmod(hours, 24)
+    return f"{days}-" * bool(days) + f"{hour:02}:{minute:02}:{second:02}"
+
+
+def linger(text: str) -> float:
+    if text.strip().lower() == "job":
+        return math.inf
+    try:
+        return seconds(text)
+    except ValueError:
+        raise ValueError(f"{_TIME_SPELLINGS}, or job") from None
+
+
+def memory(text: str) -> str:
+    match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?)\s*(?:([KMGT])(?:I?B)?)?", text.strip().upper())
+    if not match:
+        raise ValueError("an amount such as 64G, or 0 for all of a node's")
+    amount, unit = match[1], match[2] or ""
+    if "." not in amount:
+        return amount + unit
+    # sbatch takes no fractions.
+    return f"{math.ceil(float(amount) * 1024 ** ('KMGT'.index(unit or 'M') - 1))}M"
+
+
+def switch(text: str) -> bool:
+    text = text.strip().lower()
+    if text not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise ValueError("true or false")
+    return text in ("true", "yes", "on", "1")
+
+
+def line(text: str) -> str:
+    if not text.strip() or re.search(r"[\0-\x1f]", text.strip()):
+        raise ValueError("one line of text")
+    return text.strip()
+
+
+def shell_lines(text: str) -> str:
+    return text.replace("\r\n", "\n").strip()
+
+
+def sbatch_flags(text: str) -> tuple[str, ...]:
+    try:
+        words = tuple(shlex.split(text))
+    except ValueError:
+        raise ValueError("flags whose quotes are all closed") from None
+    if words and not words[0].startswith("-"):
+        raise ValueError('flags, such as sbatch="--exclusive --reservation=lab"')
+    for word in words:
+        flag = word.partition("=")[0] if word.startswith("--") else word[:2]
+        if flag in _OWN_FLAGS:
+            raise ValueError(
+                f"flags other than {flag}, which jupyter_spmd controls: {_OWN_FLAGS[flag]}"
+            )
+    return words

@@ -1,0 +1,1 @@
+"""The Python API: an allocation, as seen from the notebook."""

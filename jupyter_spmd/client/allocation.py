@@ -1,0 +1,128 @@
+"""Ranks that are held, and what can be done with them."""
+
+from __future__ import annotations
+
+import platform
+from types import TracebackType
+from typing import Any
+
+from ..output.exact import ExactOutput
+from ..protocol import messages
+from ..protocol.errors import SpmdError
+from ..protocol.events import RankState, TaskKind
+from ..protocol.ranks import Ranks, RankSelection, name_ranks, select_ranks
+from . import frontend, reports, transfer
+from .attachment import Attachment
+from .following import replay, run_task
+from .results import CellResult, conclude
+
+MAX_CELL_CHARS = 4 * 2**20
+
+
+class Allocation:
+    """Made by `allocate()`. As a context manager, it releases the nodes on exit.
+
+    Wherever ranks are chosen, give a number, numbers, or text such as "0-3,6", "all" or "leaders".
+    """
+
+    def __init__(self, attachment: Attachment) -> None:
+        self._attachment = attachment
+        self._record = attachment.job.record
+
+    @property
+    def job(self) -> str:
+        """SLURM's id for the job. Locally, the process id of the job script."""
+        return self._attachment.job.id
+
+    @property
+    def world_size(self) -> int:
+        return self._record.world_size
+
+    def run(self, code: str, *, ranks: RankSelection = "all", quiet: bool = False) -> CellResult:
+        """Run a cell, and show its output as it comes unless `quiet`.
+
+        Raises `CellError` if it fails on any rank, and `CellInterrupted` if it is interrupted.
+        """
+        if len(code) > MAX_CELL_CHARS:
+            raise SpmdError(
+                f"The cell has {len(code):,} characters, and the limit is {MAX_CELL_CHARS:,}. "
+                "Put its data in a file that the ranks read."
+            )
+        run = messages.Run(TaskKind.CELL, self._select(ranks), code, frontend.active.cell_number())
+        with self._attachment.connected() as connection:
+            names = [node.name for node in self._attachment.nodes]
+            view = frontend.View() if quiet else frontend.active.view(self._record.procs, names)
+            return conclude(run_task(connection, run, view)[1])
+
+    def pull(self, name: str, *, rank: int | None = None) -> Any:
+        """A variable's values as a list by rank, or with `rank` that rank's value itself."""
+        return self.pull_many([name], rank=rank)[name]
+
+    def pull_many(self, names: list[str], *, rank: int | None = None) -> dict[str, Any]:
+        """Like `pull`, for several variables at once."""
+        ranks = self._select("all") if rank is None else self._select_one(rank)
+        with self._attachment.connected() as connection:
+            minors = {node.python_version.rpartition(".")[0] for node in self._attachment.nodes}
+            same_python = minors == {".".join(platform.python_version_tuple()[:2])}
+            values = transfer.pull(connection, list(dict.fromkeys(names)), ranks, same_python)
+        return values if rank is None else {name: only for name, (only,) in values.items()}
+
+    def debug(self, rank: int | None = None) -> None:
+        """Open pdb where a rank's last cell failed. With no rank, on the first that failed."""
+        ranks = frozenset[int]() if rank is None else self._select_one(rank)
+        run = messages.Run(TaskKind.DEBUG, ranks, cell=frontend.active.cell_number())
+        with self._attachment.connected() as connection:
+            view = frontend.DebuggerView()
+            transcript = run_task(connection, run, view)[1]
+        for number, failure in transcript.failures.items():
+            died = transcript.states[number] is RankState.DEAD
+            raise SpmdError(f"Rank {number} {failure.summary}." if died else failure.summary)
+        if view.had_no_input:
+            raise SpmdError(
+                "The debugger needs a prompt, and this front end cannot show one. "
+                "Run the cell in JupyterLab, Notebook or VS Code."
+            )
+
+    def output(self, *, ranks: RankSelection = "all", cell: int | None = None) -> dict[int, str]:
+        """The exact text of each rank so far, in the latest cell or in the one with that number."""
+        exact = ExactOutput(self._select(ranks))
+        with self._attachment.connected() as connection:
+            for task in connection.call(messages.FindCell(cell), messages.CellFound).tasks:
+                for event in replay(connection, task):
+                    exact.apply(event)
+        return exact.by_rank()
+
+    def interrupt(self) -> None:
+        """Interrupt whatever the ranks are running. Any thread may call this."""
+        with self._attachment.connected() as connection:
+            connection.send(messages.Interrupt())
+
+    def status(self) -> reports.Status:
+        with self._attachment.connected() as connection:
+            ranks = connection.call(messages.GetStatus(), messages.StatusReport).ranks
+        attachment = self._attachment
+        return reports.Status(self.job, attachment.time_left, ranks, reports.heading(attachment))
+
+    def release(self) -> None:
+        """Give the nodes back. Doing so again does nothing."""
+        self._attachment.release()
+
+    def __enter__(self) -> Allocation:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        self.release()
+
+    def __repr__(self) -> str:
+        ended = ", ended" if self._attachment.ended else ""
+        return f"<Allocation: job {self.job}, {name_ranks(range(self.world_size))}{ended}>"
+
+    def _select(self, ranks: RankSelection) -> Ranks:
+        return select_ranks(ranks, self.world_size, self._record.procs)
+
+    def _select_one(self, rank: int) -> Ranks:
+        if len(ranks := self._select(rank)) > 1:
+            raise SpmdError(f"Name one rank here, not {name_ranks(ranks)}.")
+        return ranks

@@ -1,0 +1,200 @@
+"""Getting an allocation, and knowing which one is held."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import uuid
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypedDict
+
+from ..protocol.errors import SpmdError
+from ..schedulers.job import Job, describe_plan, held_jobs, plan_job
+from ..schedulers.request import OPTIONS, Request, make_request
+from ..schedulers.site import open_site
+from ..schedulers.waiting import wait_until_ready
+from . import frontend, reports
+from .allocation import Allocation
+from .attachment import Attachment
+from .owner import lasting_owner
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+class Options(TypedDict, total=False):
+    nodes: int
+    gpus: int | str
+    procs: int
+    host: str
+    ssh_config: str | os.PathLike[str]
+    time: str
+    partition: str
+    account: str
+    qos: str
+    constraint: str
+    cpus: int
+    mem: str
+    sbatch: str
+    python: str | os.PathLike[str]
+    cwd: str | os.PathLike[str]
+    setup: str
+    env: Mapping[str, str]
+    state_dir: str | os.PathLike[str]
+    name: str
+    linger: str
+
+
+class AllocationCancelled(KeyboardInterrupt):
+    def _render_traceback_(self) -> list[str]:
+        return [f"\x1b[31mInterrupted\x1b[0m: {self}"]
+
+
+@dataclass(frozen=True)
+class _Held:
+    allocation: Allocation
+    attachment: Attachment
+    request: Request
+
+
+_held: _Held | None = None
+
+
+def allocate(**options: Unpack[Options]) -> Allocation:
+    """Get nodes and start the ranks, or re-attach to them. The options are those of `%allocate`.
+
+    A process holds one allocation at a time, which `current()` returns and the magics use.
+    """
+    request = make_request(options)
+    if request.dry_run:
+        raise SpmdError("dry_run is an option of the %allocate magic only.")
+    return allocate_request(request)
+
+
+def current() -> Allocation:
+    """The allocation that the magics use. Raises `SpmdError` if there is none."""
+    if _held is None or _held.attachment.ended:
+        raise SpmdError(
+            (_held and _held.attachment.ended)
+            or "There are no ranks yet. Run %allocate first, for example `%allocate gpus=4`. "
+            "After a kernel restart, the same %allocate line re-attaches."
+        )
+    return _held.allocation
+
+
+def release_current() -> str:
+    """Returns what happened, as a sentence."""
+    if _held is None or _held.attachment.ended:
+        return "Nothing is held. After a kernel restart, re-attach with %allocate first."
+    _held.allocation.release()
+    return f"{_held.attachment.job.title} was released."
+
+
+def dry_run(request: Request) -> str:
+    with contextlib.closing(open_site(request)) as site:
+        return describe_plan(site, plan_job(site, request, "dry run")[1])
+
+
+def allocate_request(request: Request) -> Allocation:
+    if _held:
+        _held.attachment.check_alive()
+    banner = ""
+    try:
+        held, reattached = (
+            _reattach(_held, request) if _held and not _held.attachment.ended else _acquire(request)
+        )
+        banner = reports.banner(held.attachment, reattached)
+    finally:
+        frontend.active.progress(banner, final=True)
+    return held.allocation
+
+
+def _acquire(request: Request) -> tuple[_Held, bool]:
+    owner = lasting_owner(request.name)
+    if request.host and request.host.lower() != "local":
+        frontend.active.progress(f"Connecting to {request.host}…")
+    with contextlib.ExitStack() as on_failure:
+        site = on_failure.enter_context(contextlib.closing(open_site(request)))
+        if owner and (found := held_jobs(site, owner)):
+            on_failure.pop_all()
+            # Held before it is compared, so that %deallocate can end one that is not wanted.
+            return _reattach(_hold(found[0], request), request)
+        job, plan = plan_job(site, request, owner or f"process {uuid.uuid4().hex}")
+        with _ended_on_failure(job):
+            job.submit(plan)
+            wait_until_ready(job, frontend.active.progress)
+        on_failure.pop_all()
+    held = _hold(job, request)
+    if owner is None:  # nothing could ever re-attach to it
+        atexit.register(_release_at_exit, held.allocation, os.getpid())
+    with _ended_on_failure(job, held.attachment):
+        held.attachment.take_control()
+    return held, False
+
+
+def _reattach(held: _Held, request: Request) -> tuple[_Held, bool]:
+    job = held.attachment.job
+    _check_same(held, request)
+    if started := bool(held.attachment.nodes) or job.progress().ready:
+        held.attachment.take_control()
+    else:
+        with _ended_on_failure(job, held.attachment):
+            wait_until_ready(job, frontend.active.progress)
+            held.attachment.take_control()
+    return held, started
+
+
+def _hold(job: Job, request: Request) -> _Held:
+    global _held
+    attachment = Attachment(job)
+    _held = _Held(Allocation(attachment), attachment, request)
+    return _held
+
+
+def _check_same(held: _Held, request: Request) -> None:
+    def places(of: Request) -> dict[str, Any]:
+        return {name: getattr(of, name) for name, option in OPTIONS.items() if option.locates}
+
+    had, asked = held.attachment.job.record.options, request.fingerprint()
+    if request.name and not asked:
+        asked = had  # a name alone re-attaches
+    had, asked = had | places(held.request), asked | places(request)
+    if changes := [
+        f"{name} is {had.get(name) or 'not set'}, not {asked.get(name) or 'unset'}"
+        if name != "setup" and not name.startswith("env.")
+        else f"{name} differs"
+        for name in sorted(had.keys() | asked.keys())
+        if had.get(name) != asked.get(name)
+    ]:
+        raise SpmdError(
+            f"{held.attachment.job.title} is still held, and this request is another: "
+            f"{'; '.join(changes)}. Nothing was changed. To replace it, run %deallocate first."
+        )
+
+
+@contextlib.contextmanager
+def _ended_on_failure(job: Job, attachment: Attachment | None = None) -> Iterator[None]:
+    """A job that nobody is waiting for any more must not stay in the queue."""
+    try:
+        yield
+    except BaseException as error:
+        try:
+            attachment.release() if attachment else job.end()
+        except SpmdError as failure:
+            if job.record.job:
+                raise SpmdError(
+                    f"{error}\n{job.title} could not be cancelled: {failure}\n"
+                    f"Run `scancel {job.id}` on the cluster.".lstrip()
+                ) from error
+        if isinstance(error, KeyboardInterrupt):
+            raise AllocationCancelled(
+                f"{job.title if job.id else 'The job'} was cancelled."
+            ) from None
+        raise
+
+
+def _release_at_exit(allocation: Allocation, pid: int) -> None:
+    if os.getpid() == pid:  # not in a forked child
+        allocation.release()

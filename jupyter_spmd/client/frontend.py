@@ -1,0 +1,95 @@
+"""Where progress and output are shown. Plain text, unless the notebook installs its own."""
+
+from __future__ import annotations
+
+import getpass
+import time
+
+from ..output.streaming import RowStream
+from ..output.transcript import Transcript
+from ..protocol.events import Event, Prompted, Text
+
+
+class View:
+    """Shows one task. This base shows nothing but prompts."""
+
+    def event(self, event: Event) -> None:
+        pass
+
+    def refresh(self, transcript: Transcript, hint: str, urgent: bool = False) -> None:
+        """Called often. `urgent` means that a prompt follows, so all output has to show now."""
+
+    def finish(self, transcript: Transcript) -> None:
+        pass
+
+    def ask(self, rank: int, prompt: Prompted) -> str:
+        return _read(f"[{rank}] {prompt.prompt}", prompt.secret)
+
+
+class TextView(View):
+    def __init__(self) -> None:
+        self._stream = RowStream()
+        self._said: set[str] = set()
+        self._due = 0.0
+
+    def refresh(self, transcript: Transcript, hint: str, urgent: bool = False) -> None:
+        if (now := time.monotonic()) < self._due and not urgent:
+            return
+        lines = [str(row) for row in self._stream.take(transcript, now, urgent)]
+        news = [text for text in (*transcript.notices, hint) if text and text not in self._said]
+        self._said.update(news)
+        if lines or news:
+            print("\n".join(lines + news), flush=True)
+        self._due = next_refresh(now)
+
+    def finish(self, transcript: Transcript) -> None:
+        self.refresh(transcript, "", urgent=True)
+
+
+class DebuggerView(View):
+    """One rank's text as it is, so that pdb looks as it does locally."""
+
+    had_no_input = False
+
+    def event(self, event: Event) -> None:
+        if isinstance(event, Text):
+            print(event.text, end="", flush=True)
+
+    def ask(self, rank: int, prompt: Prompted) -> str:
+        try:
+            return _read(prompt.prompt, prompt.secret)
+        except KeyboardInterrupt:
+            raise EOFError from None  # which makes pdb quit
+        except NotImplementedError:
+            self.had_no_input = True
+            raise
+
+
+class Frontend:
+    def __init__(self) -> None:
+        self._progress = ""
+
+    def cell_number(self) -> int | None:
+        return None
+
+    def view(self, ranks_per_node: int, node_names: list[str]) -> View:
+        return TextView()
+
+    def progress(self, text: str, final: bool = False) -> None:
+        """Show how `allocate` is getting on. The final text stays, and may be empty."""
+        if text and text != self._progress:
+            print(text, flush=True)
+        self._progress = "" if final else text
+
+
+def next_refresh(began: float) -> float:
+    """At most five a second, and at most a fifth of the time."""
+    now = time.monotonic()
+    return now + max(0.2, 4 * (now - began))
+
+
+def _read(prompt: str, secret: bool) -> str:
+    return getpass.getpass(prompt) if secret else input(prompt)
+
+
+active = Frontend()

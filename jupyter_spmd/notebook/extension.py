@@ -1,0 +1,44 @@
+"""What `%load_ext jupyter_spmd` does."""
+
+from __future__ import annotations
+
+from IPython.core.interactiveshell import InteractiveShell
+from IPython.display import DisplayHandle, display
+
+from ..client import frontend
+from .completion import complete_options
+from .magics import SpmdMagics
+
+
+class TerminalFrontend(frontend.Frontend):
+    def __init__(self, shell: InteractiveShell) -> None:
+        super().__init__()
+        self._shell = shell
+
+    def cell_number(self) -> int | None:
+        return int(self._shell.displayhook.prompt_count)
+
+
+class NotebookFrontend(TerminalFrontend):
+    _handle: DisplayHandle | None = None
+
+    def view(self, ranks_per_node: int, node_names: list[str]) -> frontend.View:
+        from .view import NotebookView  # ipywidgets is slow to import
+
+        return NotebookView(ranks_per_node, node_names)
+
+    def progress(self, text: str, final: bool = False) -> None:
+        if self._handle and text != self._progress:
+            self._handle.update({"text/plain": text}, raw=True)
+        elif text and not self._handle:
+            self._handle = display({"text/plain": text}, raw=True, display_id=True)
+        self._progress = text
+        if final:
+            self._handle = None
+
+
+def load(shell: InteractiveShell) -> None:
+    shell.register_magics(SpmdMagics)
+    if complete_options not in shell.Completer.custom_matchers:
+        shell.Completer.custom_matchers.append(complete_options)
+    frontend.active = (NotebookFrontend if hasattr(shell, "kernel") else TerminalFrontend)(shell)

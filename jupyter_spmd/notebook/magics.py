@@ -1,0 +1,195 @@
+"""The magics. They parse a line, call the Python API and print."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from IPython.core.magic import (
+    Magics,
+    line_cell_magic,
+    line_magic,
+    magics_class,
+    no_var_expand,
+)
+
+from ..client import api
+from ..output.wording import count
+from ..protocol.errors import SpmdError
+from ..protocol.ranks import name_ranks
+from ..schedulers import request
+from ..schedulers.request import ENV_PREFIX, OPTIONS
+from .options import read_options, split_words
+
+OPTION_NAMES = {
+    "allocate": (*OPTIONS, ENV_PREFIX),
+    "spmd": ("ranks",),
+    "spmd_pull": ("rank",),
+    "spmd_output": ("ranks", "cell"),
+}
+MAX_PRINTED_CHARS = 2_000_000  # Jupyter's server drops faster output
+_LEADING_RANKS = re.compile(
+    r"\s*(ranks=(?:all|leaders|[0-9][0-9,-]*|\{\w+\}))\s+(\S.*)", re.I | re.S
+)
+
+
+def _names_of(magic: str) -> Callable[[str], str]:
+    known = OPTION_NAMES.get(magic, ())
+
+    def name_of(key: str) -> str:
+        if (name := key.lstrip("-").lower()) not in known:
+            raise request.unknown_option(key, known, f"%{magic}")
+        return name
+
+    return name_of
+
+
+def _describe_options() -> str:
+    helps = {name: option.help for name, option in OPTIONS.items()}
+    helps[ENV_PREFIX + "NAME"] = "An environment variable for the ranks."
+    return "\n".join(f"          {name:<11} {text}" for name, text in helps.items()).lstrip()
+
+
+@magics_class
+class SpmdMagics(Magics):
+    @property
+    def _namespace(self) -> dict[str, Any]:
+        assert self.shell is not None
+        namespace: dict[str, Any] = self.shell.user_ns
+        return namespace
+
+    def _options(self, magic: str, line: str) -> dict[str, str]:
+        return read_options(line, self._namespace, _names_of(magic))
+
+    @no_var_expand
+    @line_cell_magic
+    def allocate(self, line: str, cell: str = "") -> None:
+        """Get nodes and start the ranks, or re-attach to them.
+
+          %allocate nodes=2 gpus=4 host=mycluster time=2h
+
+        As %%allocate, the cell's body is shell set-up, such as `module load`. Options are
+        key=value, and {name} in a value is the notebook's variable:
+
+          OPTIONS
+        """
+        options = read_options(
+            line,
+            self._namespace,
+            request.option_name,
+            is_switch=lambda name: name == "dry_run",
+            expands=lambda name: name not in OPTIONS or OPTIONS[name].expands,
+        )
+        options["setup"] = f"{options.get('setup', '')}\n{cell}"
+        wanted = request.make_request(options)
+        if wanted.dry_run:
+            print(api.dry_run(wanted))
+        else:
+            api.allocate_request(wanted)
+
+    allocate.__doc__ = str(allocate.__doc__).replace("OPTIONS", _describe_options())
+
+    @no_var_expand
+    @line_cell_magic
+    def spmd(self, line: str, cell: str | None = None) -> None:
+        """Run a cell, or one line, on the ranks.
+
+          %%spmd [ranks=0-3,6]
+          %spmd [ranks=0] CODE
+
+        ranks= takes numbers, ranges, all (the default) or leaders (one per node). The variables
+        rank, local_rank, world_size and device are predefined, and your own last between cells.
+        """
+        if cell is None:
+            leading = _LEADING_RANKS.fullmatch(line)
+            line, cell = leading.groups() if leading else ("", line)
+            if not cell.strip():
+                raise SpmdError(
+                    "%spmd needs code on its line. For a whole cell, start it with %%spmd."
+                )
+        options = self._options("spmd", line)
+        api.current().run(cell, ranks=options.get("ranks", "all"))
+
+    @no_var_expand
+    @line_magic
+    def debug_rank(self, line: str) -> None:
+        """Open pdb on a rank, in the frame where its last cell failed or was interrupted.
+
+          %debug_rank [N]
+
+        With no number, it opens on the rank that failed first. `q` leaves the debugger.
+        """
+        words = split_words(line)
+        if len(words) > 1 or (words and (words[0].key or "rank").lstrip("-").lower() != "rank"):
+            raise SpmdError("%debug_rank takes one rank, as in `%debug_rank 3`.")
+        api.current().debug(_number("rank", words[0].value(self._namespace)) if words else None)
+
+    @no_var_expand
+    @line_magic
+    def spmd_pull(self, line: str) -> None:
+        """Copy variables from the ranks into the notebook, under the same names.
+
+          %spmd_pull NAME... [rank=N]
+
+        Each becomes a list by rank or, with rank=N, that rank's value. Tensors arrive on the CPU.
+        """
+        names, rank = list[str](), None
+        for word in split_words(line):
+            value = word.value(self._namespace)
+            if word.key:
+                rank = _number(_names_of("spmd_pull")(word.key), value)
+            else:
+                names += filter(None, value.split(","))
+        if not names:
+            raise SpmdError("%spmd_pull needs a variable's name, as in `%spmd_pull loss rank=0`.")
+        self._namespace.update(api.current().pull_many(names, rank=rank))
+
+    @no_var_expand
+    @line_magic
+    def spmd_output(self, line: str) -> None:
+        """Show each rank's exact output in the last %%spmd cell, or in an earlier one.
+
+          %spmd_output [ranks=3] [cell=7]
+
+        cell= is the number that the notebook shows beside the cell.
+        """
+        options = self._options("spmd_output", line)
+        cell = _number("cell", options["cell"]) if "cell" in options else None
+        ranks_of: dict[str, list[int]] = {}
+        for rank, text in (
+            api.current().output(ranks=options.get("ranks", "all"), cell=cell).items()
+        ):
+            ranks_of.setdefault(text, []).append(rank)
+        shown = "".join(
+            f"── {name_ranks(ranks)} ──\n{text.removesuffix(chr(10)) or '(no output)'}\n"
+            for text, ranks in ranks_of.items()
+        )
+        print(shown[:MAX_PRINTED_CHARS] or "That cell did not run on those ranks.\n", end="")
+        if (rest := len(shown) - MAX_PRINTED_CHARS) > 0:
+            print(
+                f"\n… {count(rest, 'more character')}. Choose fewer ranks=, or get all of the text "
+                "from jupyter_spmd.current().output()."
+            )
+
+    @no_var_expand
+    @line_magic
+    def spmd_status(self, line: str) -> None:
+        """Show the job, its time left, and each rank's state, memory and (if busy) where it is."""
+        self._options("spmd_status", line)
+        print(api.current().status())
+
+    @no_var_expand
+    @line_magic
+    def deallocate(self, line: str) -> None:
+        """Give the nodes back. The ranks' variables go with them."""
+        self._options("deallocate", line)
+        print(api.release_current())
+
+
+def _number(name: str, text: str) -> int:
+    if not re.fullmatch(r"\[?-?[0-9]{1,9}\]?", text.strip()):
+        raise SpmdError(
+            f"{text[:40]!r} is not a {name}'s number. Give one whole number, such as 3."
+        )
+    return int(text.strip("[] "))

@@ -1,0 +1,166 @@
+"""Reading a magic's line: `key=value` words, shell-style quoting and the notebook's `{name}`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ..protocol.errors import SpmdError
+from ..protocol.expansion import literal
+
+MAX_LINE_CHARS = 200_000
+
+_PIECE = re.compile(
+    r"""(?P<space>\s+)
+      | '(?P<single>[^']*)'
+      | "(?P<double>(?:\\.|[^"\\])*)"
+      | (?P<bare>(?:\\[\s'"]|[^\s'"])+)
+      | (?P<unclosed>['"])""",
+    re.VERBOSE | re.DOTALL,
+)
+_KEY = re.compile(r"(-{0,2}[A-Za-z_][\w.-]*)=")
+# A backslash escapes only what would otherwise be special, so Windows paths need no doubling.
+_SPECIAL = re.compile(
+    r"""\\(?P<escaped>[\s'"$])|\{\{(?P<braced>\w+)\}\}|(?<!\$)\{(?P<name>[^\W\d]\w*)\}"""
+)
+
+
+@dataclass(frozen=True)
+class Piece:
+    text: str
+    quote: str  # "bare", "single" or "double"
+
+
+@dataclass(frozen=True)
+class Word:
+    key: str | None
+    pieces: tuple[Piece, ...]
+
+    def value(self, namespace: Mapping[str, Any], expands: bool = False) -> str:
+        """With `expands`, a template in which only what the user left unquoted will expand."""
+        return "".join(_render(piece, namespace, expands) for piece in self.pieces)
+
+
+def split_words(line: str) -> list[Word]:
+    if len(line) > MAX_LINE_CHARS:
+        raise SpmdError(f"A magic's line is limited to {MAX_LINE_CHARS:,} characters.")
+    words = [_with_key(pieces) for pieces in _join(_split(line))]
+    for at, word in enumerate(words[:-1]):  # `--time 2:00:00`
+        flag = word.pieces[0].text if word.key is None and word.pieces else ""
+        following = words[at + 1]
+        if (
+            flag.startswith("--")
+            and following.key is None
+            and not following.pieces[0].text.startswith("--")
+        ):
+            words[at : at + 2] = Word(flag, following.pieces), Word(None, ())
+    return [word for word in words if word.key or word.pieces]
+
+
+def read_options(
+    line: str,
+    namespace: Mapping[str, Any],
+    name_of: Callable[[str], str],
+    is_switch: Callable[[str], bool] = lambda _: False,
+    expands: Callable[[str], bool] = lambda _: False,
+) -> dict[str, str]:
+    """A line of nothing but options. `name_of` knows their spellings and refuses unknown ones."""
+    options: dict[str, str] = {}
+    for word in split_words(line):
+        if word.key:
+            name = name_of(word.key)
+            value = word.value(namespace, expands(name))
+        else:
+            name, value = _bare_option(word.value(namespace), options, name_of, is_switch), "true"
+        if options.setdefault(name, value) != value:
+            raise SpmdError(f"{name}= is given twice, with different values. Keep one.")
+    return options
+
+
+def _bare_option(
+    text: str,
+    earlier: Mapping[str, str],
+    name_of: Callable[[str], str],
+    is_switch: Callable[[str], bool],
+) -> str:
+    try:
+        name = name_of(text)
+    except SpmdError as error:
+        if not earlier:
+            raise
+        previous = list(earlier)[-1]
+        raise SpmdError(
+            f'{error} If it belongs to {previous}=, quote the value: {previous}="... {text[:40]}".'
+        ) from None
+    if not is_switch(name):
+        raise SpmdError(f"{name} needs a value: write {name}=...")
+    return name
+
+
+def _split(line: str) -> list[list[Piece]]:
+    words: list[list[Piece]] = [[]]
+    for match in _PIECE.finditer(line):
+        kind = str(match.lastgroup)
+        if kind == "unclosed":
+            raise SpmdError(
+                f"The quote {match[0]} is never closed, at: {line[match.start() :][:40]}"
+            )
+        if kind == "bare" and not words[-1] and match[0].startswith("#"):
+            break
+        if kind == "bare" and re.search("(^|=)[“”‘’]", match[0]):
+            raise SpmdError(
+                f"{match[0][:40]} has a typographic quote. Use a plain \" or ' instead."
+            )
+        if kind == "space":
+            words.append([])
+        else:
+            words[-1].append(Piece(match[kind], kind))
+    return [word for word in words if word]
+
+
+def _join(words: list[list[Piece]]) -> list[list[Piece]]:
+    """Mend `nodes = 2`, `ranks=0, 2`, and the commas of `nodes=2, gpus=4`."""
+    joined: list[list[Piece]] = []
+    for word in words:
+        end = joined[-1][-1].text if joined and joined[-1][-1].quote == "bare" else ""
+        start = word[0].text if word[0].quote == "bare" else ""
+        new_option = bool(_KEY.match(start)) or start.startswith("--")
+        continues = not new_option and (
+            end.endswith("=") or (end.endswith(",") and start[:1].isdigit())
+        )
+        if end and (start.startswith("=") or continues):
+            joined[-1][-1:] = [Piece(end + start, "bare"), *word[bool(start) :]]
+            continue
+        if end.endswith(","):
+            joined[-1][-1] = Piece(end[:-1], "bare")
+        joined.append(word)
+    return joined
+
+
+def _with_key(pieces: list[Piece]) -> Word:
+    if pieces[0].quote == "bare" and (match := _KEY.match(pieces[0].text)):
+        return Word(match[1], (Piece(pieces[0].text[match.end() :], "bare"), *pieces[1:]))
+    return Word(None, tuple(pieces))
+
+
+def _render(piece: Piece, namespace: Mapping[str, Any], expands: bool) -> str:
+    single = piece.quote == "single"
+
+    def replace(match: re.Match[str]) -> str:
+        if match["braced"]:
+            return f"{{{match['braced']}}}"
+        if match["escaped"]:
+            return (
+                match[0] if single else literal(match["escaped"]) if expands else match["escaped"]
+            )
+        if match["name"] not in namespace:
+            raise SpmdError(
+                f"{match[0]} names no variable of the notebook. "
+                f"Define {match['name']}, or write {{{match[0]}}} for the text itself."
+            )
+        return str(namespace[match["name"]])
+
+    text = _SPECIAL.sub(replace, piece.text)
+    return literal(text) if single and expands else text

@@ -20,7 +20,7 @@ import zmq.asyncio
 from ..protocol import link, messages, records
 from ..protocol.codec import Frame, Message, decode
 from ..protocol.errors import SpmdError
-from ..protocol.events import Event, RankState
+from ..protocol.events import Event, RankState, Text
 from ..protocol.records import HubAddress
 from . import network, pinning, processes
 from .channel import AsyncChannel, EngineExited, ForkEngine, ForkStore, Warm
@@ -77,9 +77,7 @@ class Agent:
             engine.stop()
         self._template_channel.close()
         if not self._warm.done():
-            processes.send_signal(
-                template.pid, signal.SIGKILL
-            )  # still importing; it has no children
+            processes.send_signal(template.pid, signal.SIGKILL)  # it has no children yet
         await template.wait()
         if self._uplink.connected:
             self._uplink.flush()
@@ -114,8 +112,8 @@ class Agent:
             case Warm():
                 self._warm.set_result(message)
             case EngineExited():
-                cause = f"{processes.describe_exit(message.code)} on {self._name}"
-                self._engines[message.rank].died(cause)
+                cause = processes.describe_exit(message.code)
+                self._engines[message.rank].died(f"{cause} on {self._name}")
                 if not self._launched:
                     self._fail_to_start(f"rank {message.rank} {cause} as it started.")
 
@@ -213,10 +211,10 @@ class Agent:
         self._uplink.send(messages.Launched())
 
     def _on_event(self, rank: int, event: Event) -> None:
-        if not self._launched:
-            print(f"rank {rank}:", getattr(event, "text", event), file=sys.stderr)  # to the log
-        elif not self._stopping.is_set():
+        if self._launched and not self._stopping.is_set():
             self._uplink.add(rank, event)
+        elif isinstance(event, Text):
+            print(event.text, end="", flush=True)  # to the job's log
 
     def _on_hub_frame(self, frame: Frame) -> None:
         match message := frame.message:

@@ -10,7 +10,6 @@ import builtins
 import contextlib
 import faulthandler
 import getpass
-import io
 import json
 import os
 import sys
@@ -31,11 +30,11 @@ from .shell import RankShell, is_interrupt
 
 def main(tasks_fd: str, side_fd: str, gpu: str) -> None:
     faulthandler.enable()
-    for stream in (sys.stdout, sys.stderr):
-        assert isinstance(stream, io.TextIOWrapper)
-        stream.reconfigure(
-            encoding="utf-8", errors="backslashreplace", line_buffering=True, write_through=False
-        )
+    for fd, name in ((1, "stdout"), (2, "stderr")):
+        # New objects, because the template's still take these descriptors for its log file.
+        stream = open(fd, "w", 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115
+        setattr(sys, name, stream)
+        setattr(sys, f"__{name}__", stream)
     engine = Engine(Channel(int(tasks_fd)), Channel(int(side_fd)), json.loads(gpu))
     sys.argv = [""]
     sys.path.insert(0, "")

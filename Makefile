@@ -1,0 +1,42 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+TORCH := torch==2.13.0
+# The test cluster installs its own packages.
+BROWSER_PACKAGES := chromium fonts-dejavu-core
+
+.PHONY: demo lab test lint system-packages
+
+demo: $(VENV)/demo.installed
+	$(BIN)/python examples/run_notebook.py examples/quickstart.ipynb
+
+lab: $(VENV)/lab.installed
+	$(BIN)/jupyter lab examples/quickstart.ipynb
+
+test: system-packages lint
+	$(BIN)/pytest $(ARGS)
+
+lint: $(VENV)/test.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+system-packages:
+	@if [ "$$(id -u)" = 0 ] && [ -f /etc/debian_version ] && ! command -v chromium >/dev/null; then \
+	    apt-get update -q && DEBIAN_FRONTEND=noninteractive \
+	    apt-get install -qy --no-install-recommends $(BROWSER_PACKAGES); \
+	fi
+
+$(VENV)/torch.installed:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet $(TORCH)
+	touch $@
+
+$(VENV)/demo.installed: pyproject.toml $(VENV)/torch.installed
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+$(VENV)/lab.installed $(VENV)/test.installed: $(VENV)/%.installed: pyproject.toml $(VENV)/torch.installed
+	$(BIN)/pip install --quiet --editable '.[$*]'
+	touch $@

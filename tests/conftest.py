@@ -1,0 +1,69 @@
+import os
+import shutil
+
+import hypothesis
+import pytest
+
+from .harness import cluster as testbed
+from .harness.kernel import Notebook
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        for name, marker in (("cluster", "cluster"), ("chromium", "browser")):
+            if name in item.fixturenames:
+                item.add_marker(marker)
+
+
+def unavailable(reason):
+    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    if reason := testbed.why_unavailable():
+        unavailable(reason)
+    cluster = testbed.Cluster()
+    yield cluster
+    cluster.close()
+
+
+@pytest.fixture(scope="session")
+def chromium():
+    return shutil.which("chromium") or unavailable("the browser tests need chromium on PATH")
+
+
+@pytest.fixture
+def open_notebook(tmp_path):
+    """Opens notebooks that share a home folder, and releases what they hold afterwards."""
+    opened = []
+
+    def open_one(*arguments, **options):
+        opened.append(Notebook(tmp_path, *arguments, **options))
+        return opened[-1]
+
+    yield open_one
+    for notebook in opened:
+        notebook.close()
+
+
+@pytest.fixture
+def notebook(open_notebook):
+    return open_notebook()
+
+
+@pytest.fixture(scope="session")
+def _eight_ranks(tmp_path_factory):
+    notebook = Notebook(tmp_path_factory.mktemp("shared"))
+    notebook.run("%allocate nodes=2 procs=4 host=local")
+    yield notebook
+    notebook.close()
+
+
+@pytest.fixture
+def eight(_eight_ranks):
+    """A notebook with eight local ranks on two nodes, shared by the tests that leave it whole."""
+    return _eight_ranks

@@ -1,0 +1,1 @@
+"""Real kernels, the test cluster and a browser, as the tests drive them."""

@@ -1,0 +1,22 @@
+"""Waiting for what gives no notice, such as a job leaving the queue."""
+
+import time
+
+import psutil
+
+PATIENCE_S = 180  # reached only by a test that is about to fail
+
+
+def eventually(condition):
+    deadline = time.monotonic() + PATIENCE_S
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.05)
+    return value
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

@@ -24,7 +24,7 @@ _PHASES = {
 _HOPELESS = {
     "PartitionTimeLimit": "Ask for less time=, or for another partition=.",
     "PartitionNodeLimit": "Ask for another number of nodes=, or for another partition=.",
-    "PartitionConfig": "Ask for less, or for another partition=.",
+    "PartitionConfig": "Ask for less time= or fewer nodes=, or for another partition=.",
     "InvalidAccount": "Pass an account= that you may use.",
     "InvalidQOS": "Pass a qos= that you may use.",
     "BadConstraints": "No nodes match the request; change it.",
@@ -37,7 +37,7 @@ _CLEAN_ENVIRONMENT = """for name in $(compgen -e); do case $name in
     SLURM_* | SRUN_* | PMIX_* | PMI_* | SQUEUE_* | SCANCEL_*) unset "$name" ;;
 esac; done
 """
-_ROW = "spmd-job|%i|%T|%S|%N|%l|%L|%r"
+_ROW = "spmd-job|%i|%T|%S|%N|%l|%L|%P|%r"
 
 
 def is_configured(shell: Shell) -> bool:
@@ -72,8 +72,10 @@ class Slurm:
         if answer.status == 127:
             raise SpmdError(f"{host} has no sbatch. Pass host= a login node of a SLURM cluster.")
         # sbatch can fail after the job has been queued, so ask instead of submitting again.
-        if rows := _rows(self._squeue(_by_name(plan.id))):
-            return rows[0][0]
+        # Some refusals also leave a job, which is listed as FAILED.
+        for job, state, *_ in _rows(self._squeue(_by_name(plan.id))):
+            if _PHASES.get(state) is not Phase.ENDED:
+                return job
         raise SpmdError(
             f"SLURM on {host} refused the job:\n{answer.output.strip()}\n"
             "Change the request; dry_run shows the whole sbatch command."
@@ -87,7 +89,7 @@ class Slurm:
             return JobState(
                 Phase.ENDED if forgotten else Phase.UNKNOWN, reason=answer.output.strip()
             )
-        _, name, start, nodes, limit, left, reason = rows[0]
+        _, name, start, nodes, limit, left, partitions, reason = rows[0]
         phase = _PHASES.get(name, Phase.UNKNOWN)
         hopeless = (
             "Ask for less." if _PER_JOB_LIMIT.fullmatch(reason) else _HOPELESS.get(reason, "")
@@ -100,7 +102,8 @@ class Slurm:
             nodes,
             _seconds(limit),
             _seconds(left),
-            hopeless if phase is Phase.PENDING else "",
+            # With several partitions, the reason is only one partition's.
+            hopeless if phase is Phase.PENDING and "," not in partitions else "",
         )
 
     def cancel(self, record: Record) -> None:
@@ -127,7 +130,7 @@ def _split(record: Record) -> tuple[str, list[str]]:
 
 def _rows(answer: Result) -> list[list[str]]:
     lines = answer.output.splitlines()
-    return [line.strip().split("|", 7)[1:] for line in lines if line.startswith("spmd-job|")]
+    return [line.strip().split("|", 8)[1:] for line in lines if line.startswith("spmd-job|")]
 
 
 def _seconds(text: str) -> int | None:

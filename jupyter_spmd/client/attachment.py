@@ -126,9 +126,10 @@ class Attachment:
                 return
             connection, orderly = self._connection, False
             if connection:
-                with contextlib.suppress(LinkLost):
-                    connection.send(messages.Release())
-                    connection.wait_until_lost(_RELEASE_TIMEOUT_S)
+                with contextlib.suppress(LinkLost), connection.exchange() as exchange:
+                    exchange.send(messages.Release())
+                    # The hub answers by ending, or refuses if another notebook is in control.
+                    exchange.wait(_RELEASE_TIMEOUT_S)
                 orderly = connection.ending is not None
                 connection.close()
             try:

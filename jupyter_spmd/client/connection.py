@@ -22,7 +22,7 @@ from ..protocol.errors import SpmdError
 from ..protocol.messages import Ending, Refused
 
 _WAKE_S = 0.2  # Windows delivers an interrupt only between waits
-_REPLY_TIMEOUT_S = 60.0
+_REPLY_TIMEOUT_S = 60
 
 Reply = TypeVar("Reply", bound=Message)
 
@@ -53,12 +53,16 @@ class Exchange:
             raise SpmdError(frame.message.reason)
         return frame
 
-    def receive(self, timeout: float = _REPLY_TIMEOUT_S) -> Frame:
+    def wait(self, timeout: float) -> Frame | None:
         deadline = time.monotonic() + timeout
-        while not (frame := self.poll(_WAKE_S)):
-            if time.monotonic() > deadline:
-                raise SpmdError(f"The allocation did not answer within {timeout:.0f} s. Try again.")
+        while not (frame := self.poll(_WAKE_S)) and time.monotonic() < deadline:
+            pass
         return frame
+
+    def receive(self) -> Frame:
+        if frame := self.wait(_REPLY_TIMEOUT_S):
+            return frame
+        raise SpmdError(f"The allocation did not answer within {_REPLY_TIMEOUT_S} s. Try again.")
 
     def wake(self) -> None:
         """Safe to call from a signal handler."""
@@ -106,9 +110,6 @@ class HubConnection:
             reply = exchange.receive().message
         assert isinstance(reply, expected)
         return reply
-
-    def wait_until_lost(self, timeout: float) -> None:
-        self._thread.join(timeout)
 
     def close(self) -> None:
         with self._sending:

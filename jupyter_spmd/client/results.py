@@ -58,7 +58,8 @@ def conclude(transcript: Transcript) -> CellResult:
         first = transcript.root_causes_first()[0]
         cause = transcript.failures[first].summary.rstrip(".")
         if dead:
-            sentences.append(f"{name_ranks(dead).capitalize()} died: rank {first} {cause}.")
+            others = f" So did {name_ranks(dead - {first})}." if len(dead) > 1 else ""
+            sentences.append(f"Rank {first} died: it {cause}.{others}")
         else:
             where = f", first on rank {first}" if len(failed) > 1 else ""
             sentences.append(f"The cell failed on {name_ranks(failed)}{where}: {cause}.")

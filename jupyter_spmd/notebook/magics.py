@@ -45,6 +45,18 @@ def _names_of(magic: str) -> Callable[[str], str]:
     return name_of
 
 
+def read_request(line: str, setup: str, namespace: dict[str, Any]) -> request.Request:
+    options = read_options(
+        line,
+        namespace,
+        request.option_name,
+        is_switch=lambda name: name == "dry_run",
+        expands=lambda name: name not in OPTIONS or OPTIONS[name].expands,
+    )
+    options["setup"] = f"{options.get('setup', '')}\n{setup}"
+    return request.make_request(options)
+
+
 def _describe_options() -> str:
     helps = {name: option.help for name, option in OPTIONS.items()}
     helps[ENV_PREFIX + "NAME"] = "An environment variable for the ranks."
@@ -74,15 +86,7 @@ class SpmdMagics(Magics):
 
           OPTIONS
         """
-        options = read_options(
-            line,
-            self._namespace,
-            request.option_name,
-            is_switch=lambda name: name == "dry_run",
-            expands=lambda name: name not in OPTIONS or OPTIONS[name].expands,
-        )
-        options["setup"] = f"{options.get('setup', '')}\n{cell}"
-        wanted = request.make_request(options)
+        wanted = read_request(line, cell, self._namespace)
         if wanted.dry_run:
             print(api.dry_run(wanted))
         else:

@@ -74,9 +74,9 @@ class Transcript:
         return merge({rank: log.entries() for rank, log in self.logs.items()}, last)
 
     def summary(self) -> str:
-        """`0-5,7 done · 6 failed`."""
+        """`[0-5,7] done · [6] failed`."""
         groups = ((self.ranks_in(state), state) for state in RankState)
-        return " · ".join(f"{format_ranks(ranks)} {s.value}" for ranks, s in groups if ranks)
+        return " · ".join(f"[{format_ranks(ranks)}] {s.value}" for ranks, s in groups if ranks)
 
     def root_causes_first(self) -> list[int]:
         """A death or an error explains the errors that follow it on other ranks."""

@@ -20,7 +20,7 @@ from typing import Any
 from ..protocol.errors import SpmdError
 from ..protocol.events import Display, Event, Failure, Finished, Prompted, RankState, TaskKind
 from ..protocol.messages import Answer, Chunk, Interrupt, ReadChunk, Refused, Run, Task
-from . import debugger, packing
+from . import debugger, packing, streams
 from .channel import Channel, EngineReady, Locate, Location, Published
 from .environment import READ_ON_IMPORT
 from .interrupts import InterruptGate
@@ -30,11 +30,7 @@ from .shell import RankShell, is_interrupt
 
 def main(tasks_fd: str, side_fd: str, gpu: str) -> None:
     faulthandler.enable()
-    for fd, name in ((1, "stdout"), (2, "stderr")):
-        # New objects, because the template's still take these descriptors for its log file.
-        stream = open(fd, "w", 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115
-        setattr(sys, name, stream)
-        setattr(sys, f"__{name}__", stream)
+    streams.install()
     engine = Engine(Channel(int(tasks_fd)), Channel(int(side_fd)), json.loads(gpu))
     sys.argv = [""]
     sys.path.insert(0, "")
@@ -64,7 +60,6 @@ class Engine:
             world_size=int(os.environ["WORLD_SIZE"]),
             device=device,
         )
-        self._streams = (sys.stdout, sys.stderr)
         self._import_settings = {name: os.environ.get(name) for name in READ_ON_IMPORT}
         builtins.input = lambda prompt="", /: self._ask(prompt, secret=False)
         getpass.getpass = lambda prompt="Password: ", *_, **__: self._ask(prompt, secret=True)
@@ -89,13 +84,14 @@ class Engine:
             # Anything else is an interrupt or an answer that came after its task had ended.
             if isinstance(message := self._tasks.receive().message, Task):
                 finished = self._run_task(message)
-                self._flush()
+                streams.flush()
                 if os.getpid() != self._pid:
                     os._exit(0)  # the child of a bare os.fork() reached the end of the cell
                 self._tasks.send(finished)
 
     def _run_task(self, task: Task) -> Finished:
         self._packed.clear()
+        streams.reopen_closed()
         self._rendezvous.begin_task(task.task)
         try:
             try:
@@ -131,8 +127,9 @@ class Engine:
                 return Finished(RankState.DONE, sizes=sizes)
 
     def _run_cell(self, code: str, cell: int) -> Finished:
-        self._error = None
-        self._shell.forget_failure()
+        if self._error is not None:
+            self._error = None
+            self._shell.forget_failure()
         self._error = self._shell.execute(code, cell)
         self._gate.close()
         self._warn_of_late_settings()
@@ -150,20 +147,15 @@ class Engine:
                     f"Warning: this rank read {name} as it started, so changing it now affects "
                     f"only new processes. Pass env.{name}=... to %allocate.\n"
                 )
-                self._flush()
+                streams.flush()
                 os.write(2, warning.encode())
-
-    def _flush(self) -> None:
-        for stream in self._streams:
-            with contextlib.suppress(ValueError, OSError):  # the user's code closed it
-                stream.flush()
 
     def _publish(self, event: Event) -> None:
         if os.getpid() != self._pid:  # a forked worker, which must not share our socket
             if isinstance(event, Display):
                 print(event.data.get("text/plain", ""))
             return
-        self._flush()
+        streams.flush()
         with self._gate.held(), self._publishing:
             self._side.send(event)
             self._published.acquire()  # or text printed after the event could overtake it

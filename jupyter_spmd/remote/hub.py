@@ -30,6 +30,7 @@ from .lifetime import running_until
 from .world import TaskRecord, World
 
 _TICK_S = 1.0
+_FIRST_ATTACH_GRACE_S = 30  # or a short linger could pass before the notebook has connected
 
 
 def main(path: str) -> None:
@@ -93,15 +94,15 @@ class Hub:
         await self._keep_watch()
 
     async def _keep_watch(self) -> None:
-        linger, last_used = self._record.linger, time.monotonic()
+        linger, self._last_used = self._record.linger, time.monotonic() + _FIRST_ATTACH_GRACE_S
         while True:
             await asyncio.sleep(_TICK_S)
             self._fleet.broadcast(messages.Ping())
             if self._controller:
                 self._send(self._controller, messages.Ping())
             if self._controller or self._world.busy:
-                last_used = time.monotonic()
-            elif linger is not None and time.monotonic() - last_used > linger:
+                self._last_used = time.monotonic()
+            elif linger is not None and time.monotonic() - self._last_used > linger:
                 self._end(f"it was idle for {duration(linger)} with no notebook attached")
 
     async def _shut_down(self) -> None:
@@ -201,7 +202,7 @@ class Hub:
         match message:
             case messages.Attach():
                 self._drop_controller()
-                self._controller = peer
+                self._controller, self._last_used = peer, time.monotonic()
                 self._send(peer, messages.Attached(self._fleet.infos), number)
             case messages.GetStatus():
                 self._spawn(self._report_status(peer, number))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import base64
 import contextlib
+import gc
 import json
 import os
 import re
@@ -125,6 +126,7 @@ class RankShell(InteractiveShell):
             vars(sys).pop(name, None)
         self.InteractiveTB.tb = None
         self.SyntaxTB.clear_err_state()
+        gc.collect()  # an exception and its frames refer to each other
 
     def showtraceback(self, *args: Any, **options: Any) -> None:
         self._failed_at = time.time()  # formatting takes longer on some ranks than on others

@@ -14,6 +14,7 @@ import signal
 import socket
 import sys
 import time
+import traceback
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
@@ -106,8 +107,12 @@ class Template:
 def _warm_up() -> Warm:
     warm = Warm(None, False, 0)
     if find_spec("torch"):
-        import torch
-
+        try:
+            import torch
+        except Exception as error:  # noqa: BLE001 - shown to the user, without our own frames
+            theirs = error.__traceback__ and error.__traceback__.tb_next
+            traceback.print_exception(error.with_traceback(theirs))
+            sys.exit(1)
         cuda_built = torch.backends.cuda.is_built()
         warm = Warm(str(torch.__version__), cuda_built, _count_gpus() if cuda_built else 0)
     RankShell.create()

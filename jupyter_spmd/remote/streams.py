@@ -1,0 +1,34 @@
+"""A rank's `sys.stdout` and `sys.stderr`, which write to the pipe that its agent reads."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+
+_DESCRIPTORS = {"stdout": 1, "stderr": 2}
+
+
+def install() -> None:
+    """The template's streams will not do: they still take these descriptors for its log file."""
+    for name in _DESCRIPTORS:
+        _open(name)
+
+
+def reopen_closed() -> None:
+    for name in _DESCRIPTORS:
+        if getattr(getattr(sys, name), "closed", False):
+            _open(name)
+
+
+def flush() -> None:
+    for name in _DESCRIPTORS:
+        with contextlib.suppress(ValueError, OSError):  # the user's code closed it
+            getattr(sys, f"__{name}__").flush()
+
+
+def _open(name: str) -> None:
+    stream = open(  # noqa: SIM115
+        _DESCRIPTORS[name], "w", 1, encoding="utf-8", errors="backslashreplace", closefd=False
+    )
+    setattr(sys, name, stream)
+    setattr(sys, f"__{name}__", stream)

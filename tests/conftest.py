@@ -1,10 +1,14 @@
 import os
 import shutil
+import sysconfig
+import venv
+from pathlib import Path
 
 import hypothesis
 import pytest
 
 from .harness import cluster as testbed
+from .harness.gate import Gate
 from .harness.kernel import Notebook
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -67,3 +71,26 @@ def _eight_ranks(tmp_path_factory):
 def eight(_eight_ranks):
     """A notebook with eight local ranks on two nodes, shared by the tests that leave it whole."""
     return _eight_ranks
+
+
+@pytest.fixture
+def python_without(tmp_path):
+    """Makes a real interpreter that has this one's packages, but for the one named."""
+
+    def make(package):
+        folder = tmp_path / f"without-{package}"
+        venv.create(folder, symlinks=True)
+        site = Path(sysconfig.get_path("purelib", "posix_prefix", {"base": folder}))
+        for entry in Path(sysconfig.get_path("purelib")).iterdir():
+            if not entry.name.removeprefix("_editable_impl_").lstrip("_").startswith(package):
+                (site / entry.name).symlink_to(entry)
+        return folder / "bin" / "python"
+
+    return make
+
+
+@pytest.fixture
+def gate(tmp_path):
+    gate = Gate(tmp_path)
+    yield gate
+    gate.open()  # or a failed test would leave shared ranks waiting

@@ -3,6 +3,7 @@
 import ast
 import os
 import textwrap
+import time
 
 import zmq
 from jupyter_client import KernelManager
@@ -19,6 +20,7 @@ class Cell:
         self._client, self._typed = client, list(typed)
         self._id = client.execute(code, allow_stdin=stdin, stop_on_error=False)
         self._idle = False
+        self._deadline = time.monotonic() + PATIENCE_S
         self._displays = {}
         self.outputs = []  # MIME bundles
         self.error_name = None
@@ -46,6 +48,10 @@ class Cell:
     def states(self):
         return self.snapshots[-1]["summary"] if self.snapshots else ""
 
+    def ranks_that_printed(self, text):
+        texts = self.snapshots[-1]["texts"] if self.snapshots else []
+        return {rank for ranks, printed in texts if text in printed for rank in ranks}
+
     def until(self, condition):
         while not condition(self):
             assert not self._idle, f"the cell ended first:\n{self.text}\n{self.error}"
@@ -59,8 +65,9 @@ class Cell:
 
     def _receive(self):
         iopub, stdin = self._client.iopub_channel, self._client.stdin_channel
-        ready = zmq.select([iopub.socket, stdin.socket], [], [], PATIENCE_S)[0]
-        assert ready, f"the kernel is silent:\n{self.text}\n{self.live}\n{self.states}"
+        left = self._deadline - time.monotonic()
+        ready = left > 0 and zmq.select([iopub.socket, stdin.socket], [], [], left)[0]
+        assert ready, f"the cell is stuck:\n{self.text}\n{self.live}\n{self.states}"
         if iopub.socket in ready:
             message = iopub.get_msg()
             if message["parent_header"].get("msg_id") == self._id:
@@ -133,7 +140,7 @@ class Notebook:
         return cell.error.removeprefix("SpmdError: ")
 
     def value(self, expression):
-        return ast.literal_eval(self.run(f"print(repr({expression}))").text)
+        return ast.literal_eval(self.run(f"print(repr(({expression})))").text)
 
     def by_rank(self, expression):
         self.run(f"%spmd _value = {expression}\n%spmd_pull _value")
@@ -152,7 +159,7 @@ class Notebook:
         if self.is_alive:
             try:
                 self.interrupt()  # in case a failed test has left a cell running
-                self.run("%deallocate")
+                self.start("%deallocate").finish()
             finally:
                 self.client.stop_channels()
                 self._manager.shutdown_kernel(now=True)

@@ -1,10 +1,13 @@
 """Waiting for what gives no notice, such as a job leaving the queue."""
 
+import os
 import time
 
 import psutil
 
-PATIENCE_S = 180  # reached only by a test that is about to fail
+PATIENCE_S = float(
+    os.environ.get("SPMD_TEST_PATIENCE", 180)
+)  # reached only by a test that is about to fail
 
 
 def eventually(condition):

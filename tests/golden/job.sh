@@ -1,0 +1,42 @@
+#!/bin/bash -l
+spmd_folder=/state/id
+spmd_bundle=/state/a.zip
+spmd_stage() { echo "$1" >"$spmd_folder/stage"; }
+spmd_fail() { printf '%s\n' "$1" >"$spmd_folder/error-script"; exit 1; }
+trap 'rm -f "$spmd_folder/secrets.json"; : >"$spmd_folder/ended"' EXIT
+
+cwd="${SCRATCH}"/run
+cd -- "$cwd" ||
+    spmd_fail "The working folder $cwd cannot be entered. Create it, or pass another cwd=."
+
+spmd_stage set-up
+# The first of these lines to fail ends the job. Files that they source may hold failing commands.
+spmd_check() {
+    ((${#BASH_SOURCE[@]} > 2)) ||
+        spmd_fail "The set-up failed with status $1. Correct it and run the cell again."
+}
+trap 'spmd_check $?' ERR
+eval 'module load cuda
+export A='"'"'it is'"'"''
+trap - ERR
+
+spmd_stage "the start of the ranks"
+python="${HOME}"'/my env/bin/python'
+on_node='
+    python=$1 bundle=$2 folder=$3 node=${4:-$SLURM_NODEID}
+    name=$(sed -n "$((node + 1))p" "$folder/nodes")
+    fail() { printf "%s\n" "$name: $1" >"$folder/error-$name"; exit 1; }
+    command -v "$python" >/dev/null || fail "there is no Python at $python. Pass python=..."
+    problem=$("$python" "$bundle" check) ||
+        fail "${problem:-$python does not run. Pass python=...}"
+    "$python" "$bundle" agent "$folder" "$node" || fail "the agent ended with status $?."
+'
+scontrol show hostnames "$SLURM_JOB_NODELIST" >"$spmd_folder/nodes"
+# One task per node holds all of the job's CPUs there, and divides them among its ranks.
+cpus=$(tr , '\n' <<<"$SLURM_JOB_CPUS_PER_NODE" | cut -d'(' -f1 | sort -n | head -n 1)
+unset SLURM_CPUS_PER_TASK SLURM_TRES_PER_TASK
+srun --nodes=2 --ntasks=2 --ntasks-per-node=1 --cpus-per-task="$cpus" \
+    --export=ALL --kill-on-bad-exit=0 --wait=0 \
+    sh -c "$on_node" sh "$python" "$spmd_bundle" "$spmd_folder"
+
+# sbatch --parsable --job-name=spmd-id --output=/state/id/job.log --no-requeue --nodes=2 --ntasks-per-node=4 --gpus-per-node=h100:4 --cpus-per-task=8 --mem=64G --time=02:00:00 --partition=gpu '--constraint=a|b' '--comment=two words' /state/id/job.sh

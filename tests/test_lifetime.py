@@ -1,0 +1,116 @@
+"""Who holds an allocation, when it ends, and what it leaves."""
+
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+
+import psutil
+
+from .harness.waiting import eventually, is_alive
+
+
+def family_of(notebook):
+    script = psutil.Process(int(notebook.value("jupyter_spmd.current().job")))
+    return [script, *script.children(recursive=True)]
+
+
+def test_loading_and_using_the_extension_imports_no_torch(notebook):
+    notebook.run("%allocate\n%spmd 1\n%spmd_status")
+    assert notebook.value("'torch' in __import__('sys').modules") is False
+
+
+def test_the_same_line_re_attaches_also_after_a_kernel_restart(open_notebook):
+    first = open_notebook()
+    first.run("%allocate procs=2\n%spmd kept = rank + 10")
+    assert "The variables were kept" in first.run("%allocate procs=2").text
+    first.kill()
+
+    second = open_notebook()
+    assert "procs is 2, not 3" in second.refuse("%allocate procs=3")
+    assert "The variables were kept" in second.run("%allocate --procs 2").text
+    assert second.by_rank("kept") == [10, 11]
+
+
+def test_a_name_hands_an_allocation_to_another_notebook(open_notebook):
+    first, second = open_notebook("first.ipynb"), open_notebook("second.ipynb")
+    first.run("%allocate procs=2 name=shared\n%spmd kept = 1")
+    second.run("%allocate name=shared")
+    assert second.by_rank("kept") == [1, 1]
+    for code in ("%spmd 1", "%deallocate"):
+        assert "Another notebook has taken control" in first.refuse(code)
+    assert second.by_rank("kept") == [1, 1]
+
+
+def test_two_notebooks_get_their_own_ranks_though_port_29500_is_taken(open_notebook):
+    with socket.socket() as squatter:
+        with suppress(OSError):  # someone else has taken it for us
+            squatter.bind(("127.0.0.1", 29500))
+            squatter.listen()
+        notebooks = [open_notebook(name) for name in ("first.ipynb", "second.ipynb")]
+        for notebook in notebooks:
+            notebook.run("%allocate procs=2")
+            notebook.run("%spmd import torch.distributed as dist; dist.init_process_group()")
+    notebooks[0].run("%deallocate")
+    assert notebooks[1].run("%spmd dist.barrier(); dist.get_world_size()").text == "[0-1] 2"
+
+
+def test_deallocate_ends_all_that_the_ranks_started_and_nothing_else(notebook):
+    bystander = subprocess.Popen(["sleep", "999"])
+    try:
+        notebook.run("%allocate procs=2")
+        notebook.run("""
+            %%spmd
+            import atexit, pathlib, subprocess
+            daemon = "trap '' TERM; setsid sleep 999 >/dev/null 2>&1 & echo $!"
+            pid = int(subprocess.check_output(daemon, shell=True))
+            atexit.register(pathlib.Path(f"exited{rank}").touch);
+        """)
+        ours = family_of(notebook) + list(map(psutil.Process, notebook.by_rank("pid")))
+        notebook.run("%deallocate")
+        assert not list(filter(is_alive, ours))
+        assert bystander.poll() is None
+        assert len(list(notebook.home.glob("exited*"))) == 2
+        assert "was released" in notebook.refuse("%spmd 1")
+    finally:
+        bystander.kill()
+        bystander.wait()
+
+
+def test_after_a_killed_kernel_linger_ends_it_but_not_in_mid_cell(notebook, gate):
+    notebook.run("%allocate procs=2 linger=1s")
+    ours = family_of(notebook)
+    cell = notebook.start(f"%%spmd\nprint('in')\n{gate.wait}\n!sleep 4; touch finished$RANK")
+    cell.until(lambda cell: cell.live == "[0-1] in")
+    notebook.kill()
+    gate.open()
+    eventually(lambda: not any(map(is_alive, ours)))
+    assert len(list(notebook.home.glob("finished*"))) == 2
+    assert not list(notebook.home.rglob("secrets.json*"))
+
+
+def test_a_rank_that_dies_is_named_and_the_others_keep_their_variables(notebook):
+    notebook.run("%allocate procs=3\n%spmd kept = rank")
+    cell = notebook.fail("%%spmd\nimport ctypes\nif rank == 1: ctypes.string_at(0)")
+    assert "Rank 1 died: it was killed by SIGSEGV on local0" in cell.error
+    assert "in string_at" in cell.text
+    assert "ranks=0,2" in notebook.refuse("%spmd 1")
+    assert notebook.run("%spmd ranks=0,2 kept").text == "[0,2] 0…2"
+
+
+def test_the_command_lists_and_cancels(notebook):
+    def command(*arguments):
+        state = ["--host=local", f"--state-dir={notebook.home}/.jupyter_spmd"]
+        line = [sys.executable, "-m", "jupyter", "spmd", *arguments, *state]
+        done = subprocess.run(line, capture_output=True, text=True)
+        return done.stdout + done.stderr
+
+    notebook.run("%allocate procs=2 name=forgotten")
+    ours = family_of(notebook)
+    assert command("list") == f"{ours[0].pid}  running  2 ranks  name forgotten\n"
+    assert "No allocation has" in command("cancel", "other")
+    assert "was cancelled" in command("cancel", "forgotten")
+    assert not list(filter(is_alive, ours))
+    assert "No allocations" in command("list")
+    assert "has ended" in notebook.refuse("%spmd 1")
+    notebook.run("%allocate")

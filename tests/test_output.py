@@ -1,0 +1,131 @@
+"""What a cell shows, while it runs and once it has ended."""
+
+import json
+
+WIDGET = "application/vnd.jupyter.widget-view+json"
+
+
+def test_output_shows_while_the_cell_runs(eight, gate):
+    cell = eight.start(f"%%spmd\nprint('before')\n{gate.wait}\nprint('after')")
+    cell.until(lambda cell: cell.live == "[0-7] before" and cell.outputs)
+    assert cell.states == "[0-7] running"
+    assert WIDGET in cell.outputs[0]
+    gate.open()
+    assert cell.finish().text == "[0-7] before\n[0-7] after"
+    assert [output.keys() for output in cell.outputs] == [{"text/plain", "text/html"}]
+
+
+def test_what_differs_is_kept_apart(eight):
+    cell = eight.run("""
+        %%spmd
+        print("loading")
+        if rank == 3:
+            print("retrying")
+        print("loss", float("nan") if rank == 5 else rank / 10)
+        rank < 4
+    """)
+    assert cell.text.split("\n") == [
+        "[0-7] loading",
+        "[3] retrying",
+        "[0-4,6-7] loss 0.0…0.7",
+        "[5] loss nan",
+        "[0-3] True",
+        "[4-7] False",
+    ]
+    assert "<summary>rank 3</summary>" in cell.html
+
+
+def test_printing_then_raising_keeps_the_text_and_shows_one_traceback(eight):
+    cell = eight.fail("%%spmd\nprint('so far')\nraise ValueError(f'bad shard {rank}')")
+    assert cell.text == "[0-7] so far"
+    assert cell.error_name == "CellError"
+    assert cell.error.startswith("[0-7] ValueError")
+    assert cell.error.count("Traceback") == 1
+    assert f"Cell In[{cell.number}], line 2" in cell.error
+    assert "ValueError: bad shard 0…7" in cell.error
+
+
+def test_the_first_failure_comes_first(eight, gate):
+    cell = eight.start(f"%%spmd\nif rank == 5: raise KeyError('cause')\n{gate.wait}\n1 / 0")
+    cell.until(lambda cell: "[5] failed" in cell.states)
+    assert "KeyError: 'cause'" in cell.snapshots[-1]["tracebacks"][0][1]
+    gate.open()
+    error = cell.finish().error
+    assert error.index("[5] KeyError") < error.index("[0-4,6-7] ZeroDivisionError")
+    assert error.endswith("%debug_rank 5")
+
+
+def test_output_from_workers_children_and_c_lands_under_its_rank(eight):
+    cell = eight.run("""
+        %%spmd ranks=2
+        import ctypes, os, subprocess, torch
+        class Data(torch.utils.data.Dataset):
+            def __len__(self): return 1
+            def __getitem__(self, index): print("from a worker"); return index
+        list(torch.utils.data.DataLoader(Data(), num_workers=1))
+        subprocess.run(["echo", "from a child"])
+        os.write(2, b"raw \\xff\\xfe bytes\\n")
+        ctypes.CDLL(None).puts(b"from C")
+        print("lone \\udc80 surrogate")
+    """)
+    assert cell.text.split("\n") == [
+        "[2] from a worker",
+        "[2] from a child",
+        "[2] raw \ufffd\ufffd bytes",
+        "[2] from C",
+        "[2] lone \\udc80 surrogate",
+    ]
+
+
+def test_a_megabyte_on_stderr_blocks_nobody_and_is_kept(eight):
+    cell = eight.run("%%spmd\nimport sys\nsys.stderr.write('é' * 2**20 + '\\n')\nprint('end')")
+    assert cell.text.endswith("(line cut)\n[0-7] end")
+    exact = "set(jupyter_spmd.current().output().values()) == {'é' * 2**20 + '\\nend\\n'}"
+    assert eight.value(exact)
+
+
+def test_a_flood_is_bounded_in_the_cell_and_whole_in_the_journal(eight):
+    cell = eight.run("%%spmd\nfor i in range(30_000): print('line', i, 'of rank', rank)")
+    lines = cell.text.split("\n")
+    assert (lines[0], lines[-1]) == ("[0-7] line 0 of rank 0…7", "[0-7] line 29999 of rank 0…7")
+    assert sum("%spmd_output" in line for line in lines) == 1
+    assert all(line.startswith("[0-7] ") for line in lines)
+    assert len(json.dumps(cell.outputs, ensure_ascii=False).encode()) < 1_000_000
+    whole = "''.join(f'line {i} of rank 7\\n' for i in range(30_000))"
+    assert eight.value(f"jupyter_spmd.current().output(ranks=7)[7] == {whole}")
+
+
+def test_a_progress_bar_is_one_line(eight):
+    cell = eight.run("%%spmd\nfor i in range(101): print(f'\\r{i}%', end='', flush=True)")
+    assert cell.text == "[0-7] 100%"
+
+
+def test_printed_markup_stays_text(eight):
+    html = eight.run("%spmd print(f'<img src=x onerror=alert({rank})>')").html
+    assert "<img" not in html
+    assert "&lt;img src=x onerror=alert(0…7)&gt;" in html
+
+
+def test_equal_rich_output_shows_once_in_its_place(eight):
+    cell = eight.run("""
+        %%spmd ranks=0-1
+        import matplotlib.pyplot as plt
+        print("before")
+        plt.plot([1, 2])
+        plt.show()
+        print("after")
+    """)
+    before, image, after = cell.outputs
+    assert before["text/plain"].startswith("[0-1] before\n[0-1]")
+    assert image["image/png"].startswith("iVBOR")
+    assert after["text/plain"] == "[0-1] after\n"
+
+
+def test_spmd_output_gives_an_earlier_cell_exactly(eight):
+    number = eight.run("%spmd print('value', rank % 2)").number
+    eight.run("%spmd print('later')")
+    assert eight.run("%spmd_output").text == "── ranks 0-7 ──\nlater"
+    assert eight.run(f"%spmd_output cell={number} ranks=0-2").text == (
+        "── ranks 0,2 ──\nvalue 0\n── rank 1 ──\nvalue 1"
+    )
+    assert "ran nothing on the ranks" in eight.refuse("%spmd_output cell=99999")

@@ -1,0 +1,39 @@
+"""Files that a release wrote must open in every later one. Never edit those in golden/v1."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from jupyter_spmd import SpmdError
+from jupyter_spmd.output.transcript import Transcript
+from jupyter_spmd.protocol import records
+from jupyter_spmd.protocol.codec import decode
+from jupyter_spmd.protocol.events import JournalHeader
+
+V1 = Path(__file__).parents[1] / "golden" / "v1"
+
+
+def test_a_journal():
+    header, *events = (decode(line).message for line in (V1 / "journal.jsonl").open("rb"))
+    assert header == JournalHeader(1)
+    transcript = Transcript()
+    for event in events:
+        if event.task == 1:
+            transcript.apply(event)
+    assert list(map(str, transcript.rows())) == ["[0-2] rank 0…2", "[0-2] 'shown'"]
+    assert transcript.summary() == "[0] done · [1] failed · [2] dead"
+    assert transcript.failures[1].summary == "ValueError: typed"
+
+
+def test_records():
+    record = records.load(records.Record, (V1 / "record.json").read_text())
+    assert (record.world_size, record.linger, record.owner) == (3, 600, "name golden")
+    assert records.load(records.HubAddress, (V1 / "hub.json").read_text()).hosts == ("127.0.0.1",)
+    assert records.load(records.Secrets, (V1 / "keys.json").read_text()).env == {"A": "b"}
+
+
+def test_a_record_from_a_later_release_is_refused_by_name():
+    later = json.loads((V1 / "record.json").read_text()) | {"version": 999}
+    with pytest.raises(SpmdError, match="Upgrade jupyter_spmd"):
+        records.load(records.Record, json.dumps(later))

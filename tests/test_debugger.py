@@ -63,7 +63,7 @@ def test_nothing_to_debug(failed):
     assert "not a rank's number" in failed.refuse("%debug_rank six")
     failed.run("%spmd 1")
     assert "nothing to debug" in failed.refuse("%debug_rank")
-    failed.fail("%spmd (")
+    assert "%debug_rank" not in failed.fail("%spmd (").error
     assert "no frames to debug" in failed.refuse("%debug_rank 0")
 
 

@@ -27,7 +27,7 @@ def test_the_same_line_re_attaches_also_after_a_kernel_restart(open_notebook):
     first.kill()
 
     second = open_notebook()
-    assert "procs is 2, not 3" in second.refuse("%allocate procs=3")
+    assert "it has procs=2 where this has procs=3" in second.refuse("%allocate procs=3")
     assert "The variables were kept" in second.run("%allocate --procs 2").text
     assert second.by_rank("kept") == [10, 11]
 
@@ -95,6 +95,7 @@ def test_a_rank_that_dies_is_named_and_the_others_keep_their_variables(notebook)
     assert "Rank 1 died: it was killed by SIGSEGV on local0" in cell.error
     assert "in string_at" in cell.text
     assert "ranks=0,2" in notebook.refuse("%spmd 1")
+    assert "[1] dead" in notebook.run("%allocate procs=3").text
     assert notebook.run("%spmd ranks=0,2 kept").text == "[0,2] 0…2"
 
 

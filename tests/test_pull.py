@@ -21,6 +21,11 @@ def test_tensors_and_classes_from_cells_travel(eight):
     assert eight.value("torch.equal(doubler(large), torch.arange(0, 10_000_000, 2))")
 
 
+def test_a_slice_comes_without_the_rest_of_its_tensor(eight):
+    eight.run("%spmd ranks=0 import torch; part = torch.arange(10**6)[5:7]\n%spmd_pull part rank=0")
+    assert eight.value("part.tolist(), part.untyped_storage().nbytes()") == ([5, 6], 16)
+
+
 def test_a_failed_pull_names_the_variable_and_changes_nothing(eight):
     eight.run("%%spmd\nimport threading\nfine, lock = 1, threading.Lock()\nif rank < 2: rare = 1")
     eight.run("fine = 'untouched'")

@@ -70,6 +70,27 @@ def test_ranks_chooses_where_a_cell_runs(eight):
     ]  # fmt: skip
 
 
+@pytest.mark.parametrize(
+    "option", ["--ranks=0,2", "--ranks 0,2", "ranks = 0,2", "ranks=[0, 2]", "Ranks='0,2'"]
+)
+def test_spellings_of_ranks_before_one_line_of_code(eight, option):
+    assert eight.run(f"%spmd {option} print(1)").text == "[0,2] 1"
+
+
+def test_a_variable_may_be_called_ranks(eight):
+    assert eight.run("%spmd ranks = [0, 2]; ranks").text == "[0-7] [0, 2]"
+
+
+def test_reset_keeps_the_predefined_variables(eight):
+    eight.run("%spmd %reset -f")
+    assert eight.by_rank("rank") == list(range(8))
+
+
+def test_an_environment_that_was_activated_in_vain_is_pointed_out(notebook, python_without):
+    activate = python_without("nothing").with_name("activate")
+    assert "add python=python" in notebook.run(f"%%allocate\nsource {activate}").text
+
+
 def test_code_is_never_expanded_from_the_notebook(eight):
     cell = eight.run("loss = 'notebook'\n%spmd loss = 'rank'; print(f'{loss} $loss')")
     assert cell.text == "[0-7] rank $loss"
@@ -98,6 +119,9 @@ def test_a_rank_is_an_ipython_shell(eight, code, expected):
         ("exit()", "A rank cannot exit by itself"),
         ("%no_such_magic", "not found"),
         ("def deep(): deep()\ndeep()", "RecursionError"),
+        ("%%capture\n1 / 0", "ZeroDivisionError"),
+        ("open(f'f{rank}.py', 'w').write('1 / 0')\n%run f{rank}.py", "ZeroDivisionError"),
+        ("%debug", "%debug_rank in a plain cell"),
         ("raise KeyboardInterrupt", "KeyboardInterrupt"),
         ("raise ValueError('x' * 10**7)", "ValueError"),
         ("class Odd(Exception):\n  def __str__(self): 1 / 0\nraise Odd", "Odd"),

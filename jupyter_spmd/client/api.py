@@ -87,7 +87,10 @@ def current() -> Allocation:
 def release_current() -> str:
     """Returns what happened, as a sentence."""
     if _held is None or _held.attachment.ended:
-        return "Nothing is held. After a kernel restart, re-attach with %allocate first."
+        return (
+            "Nothing is held by this kernel. To end an allocation from before a restart, run its "
+            "%allocate line first, or use `jupyter spmd list` and `jupyter spmd cancel`."
+        )
     _held.allocation.release()
     return f"{_held.attachment.job.title} was released."
 
@@ -105,7 +108,7 @@ def allocate_request(request: Request) -> Allocation:
         held, reattached = (
             _reattach(_held, request) if _held and not _held.attachment.ended else _acquire(request)
         )
-        banner = reports.banner(held.attachment, reattached)
+        banner = reports.banner(held.attachment, held.allocation.status() if reattached else None)
     finally:
         frontend.active.progress(banner, final=True)
     return held.allocation
@@ -162,16 +165,20 @@ def _check_same(held: _Held, request: Request) -> None:
         asked = had  # a name alone re-attaches
     had, asked = had | places(held.request), asked | places(request)
     if changes := [
-        f"{name} is {had.get(name) or 'not set'}, not {asked.get(name) or 'unset'}"
+        f"it has {_setting(name, had)} where this has {_setting(name, asked)}"
         if name != "setup" and not name.startswith("env.")
         else f"{name} differs"
         for name in sorted(had.keys() | asked.keys())
         if had.get(name) != asked.get(name)
     ]:
         raise SpmdError(
-            f"{held.attachment.job.title} is still held, and this request is another: "
+            f"{held.attachment.job.title} is still held, and this request differs: "
             f"{'; '.join(changes)}. Nothing was changed. To replace it, run %deallocate first."
         )
+
+
+def _setting(name: str, options: Mapping[str, Any]) -> str:
+    return f"{name}={options[name]}" if options.get(name) else f"no {name}="
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from ..protocol import messages
 from ..protocol.errors import SpmdError
-from ..protocol.records import HubAddress
+from ..protocol.records import JOURNAL, HubAddress
 from ..schedulers.base import JobState, Phase
 from ..schedulers.job import Job
 from ..transport.base import TransportError
@@ -115,7 +115,7 @@ class Attachment:
         how = f": SLURM says {state.name}" if by_slurm else f": {reason}" if reason else ""
         self.ended = (
             f"{self.job.title} has ended{how}. Its variables are gone; run %allocate for new ranks."
-            + self.job.log_tail()
+            f" Its output is in {self.job.folder}/{JOURNAL}.{self.job.log_tail()}"
         )
         self.job.forget()
         self.job.site.close()

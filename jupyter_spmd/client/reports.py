@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ..output.wording import count, duration, size
+from ..protocol.events import RankState
 from ..protocol.messages import NodeInfo, RankStatus
 from ..protocol.ranks import format_ranks
 from .attachment import Attachment
@@ -58,11 +59,12 @@ def heading(attachment: Attachment) -> str:
     return f"{job.title}: {ranks} on {nodes} ({attachment.state.nodes or attachment.nodes[0].name})"
 
 
-def banner(attachment: Attachment, reattached: bool) -> str:
+def banner(attachment: Attachment, found: Status | None) -> str:
+    """`found` is the state of the ranks, if they were there already."""
     record, nodes = attachment.job.record, attachment.nodes
     limit, left = attachment.state.limit, attachment.time_left
     granted = "no time limit" if limit is None else f"{duration(limit)} granted"
-    if reattached and left is not None:
+    if found and left is not None:
         granted += f", {duration(left)} left"
     ending = "at %deallocate"
     if record.linger is not None:
@@ -74,7 +76,23 @@ def banner(attachment: Attachment, reattached: bool) -> str:
         f"  Folder   {_per_node(nodes, lambda node: node.cwd)}",
         f"  Ends     {ending}",
     ]
-    return "\n".join(["Re-attached. The variables were kept."] * reattached + lines)
+    if nodes[0].activated and "setup" in record.options and "python" not in record.options:
+        lines.append(
+            f"Warning: the set-up activated {nodes[0].activated}, which is not the ranks' Python. "
+            "To use it, %deallocate and add python=python."
+        )
+    return "\n".join([_reattached(found), *lines] if found else lines)
+
+
+def _reattached(found: Status) -> str:
+    ranks_in: dict[RankState, list[int]] = {}
+    for status in found.ranks:
+        if status.state not in (RankState.IDLE, RankState.DONE):
+            ranks_in.setdefault(status.state, []).append(status.rank)
+    whose = "The living ranks'" if RankState.DEAD in ranks_in else "The"
+    states = ", ".join(f"[{format_ranks(r)}] {state.value}" for state, r in ranks_in.items())
+    news = f" Last cell: {states}; see %spmd_status and %spmd_output." * bool(states)
+    return f"Re-attached. {whose} variables were kept.{news}"
 
 
 def _describe_python(node: NodeInfo) -> str:

@@ -71,9 +71,7 @@ def conclude(transcript: Transcript) -> CellResult:
             f"The cell was interrupted, but is still running on {busy}; %spmd_status shows where."
         )
     debuggable = [
-        r
-        for r in transcript.root_causes_first()
-        if r in failed and len(transcript.failures[r].lines) > 1
+        r for r in transcript.root_causes_first() if r in failed and transcript.failures[r].lines
     ]
     if debuggable and not dead:
         sentences.append(f"Inspect it with %debug_rank {debuggable[0]}")

@@ -20,7 +20,7 @@ from ..protocol.errors import SpmdError
 from ..protocol.ranks import name_ranks
 from ..schedulers import request
 from ..schedulers.request import ENV_PREFIX, OPTIONS
-from .options import read_options, split_words
+from .options import read_options, split_leading_ranks, split_words
 
 OPTION_NAMES = {
     "allocate": (*OPTIONS, ENV_PREFIX),
@@ -29,9 +29,6 @@ OPTION_NAMES = {
     "spmd_output": ("ranks", "cell"),
 }
 MAX_PRINTED_CHARS = 2_000_000  # Jupyter's server drops faster output
-_LEADING_RANKS = re.compile(
-    r"\s*(ranks=(?:all|leaders|[0-9][0-9,-]*|\{\w+\}))\s+(\S.*)", re.I | re.S
-)
 
 
 def _names_of(magic: str) -> Callable[[str], str]:
@@ -106,8 +103,7 @@ class SpmdMagics(Magics):
         rank, local_rank, world_size and device are predefined, and your own last between cells.
         """
         if cell is None:
-            leading = _LEADING_RANKS.fullmatch(line)
-            line, cell = leading.groups() if leading else ("", line)
+            line, cell = split_leading_ranks(line)
             if not cell.strip():
                 raise SpmdError(
                     "%spmd needs code on its line. For a whole cell, start it with %%spmd."

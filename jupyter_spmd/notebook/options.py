@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -24,6 +25,12 @@ _KEY = re.compile(r"(-{0,2}[A-Za-z_][\w.-]*)=")
 # A backslash escapes only what would otherwise be special, so Windows paths need no doubling.
 _SPECIAL = re.compile(
     r"""\\(?P<escaped>[\s'"$])|\{\{(?P<braced>\w+)\}\}|(?<!\$)\{(?P<name>[^\W\d]\w*)\}"""
+)
+_LEADING_RANKS = re.compile(
+    r"""\s*(?P<option>(?:--ranks?\s+|(?:--)?ranks?\s*=\s*)(?P<quote>['"]?)
+        (?:all|leaders|[0-9]+(?:[,-]\s*[0-9]+)*|\[[0-9, -]*\]|\{\w+\})(?P=quote))
+        (?P<code>[\s;].*|)""",
+    re.VERBOSE | re.IGNORECASE | re.DOTALL,
 )
 
 
@@ -59,6 +66,26 @@ def split_words(line: str) -> list[Word]:
     return [word for word in words if word.key or word.pieces]
 
 
+def split_leading_ranks(line: str) -> tuple[str, str]:
+    """The option and the code of a one-line `%spmd`, where `ranks=0` could be either."""
+    match = _LEADING_RANKS.fullmatch(line)
+    if not match or (re.match(r"\w+\s", match["option"]) and _is_python(line)):
+        return "", line
+    if match["code"].lstrip()[:1] in ("", ";"):
+        raise SpmdError(
+            f"`{match['option']}` could be an option or an assignment. To choose ranks, write "
+            "`%spmd ranks=0 CODE` with no semicolon. To assign, put spaces around the `=`."
+        )
+    return re.sub(r"(?<=,)\s+", "", match["option"]), match["code"].strip()
+
+
+def _is_python(line: str) -> bool:
+    try:
+        return bool(ast.parse(line.strip()))
+    except (SyntaxError, ValueError):
+        return False
+
+
 def read_options(
     line: str,
     namespace: Mapping[str, Any],
@@ -88,7 +115,7 @@ def _bare_option(
     try:
         name = name_of(text)
     except SpmdError as error:
-        if not earlier:
+        if not earlier or text.startswith("-") or is_switch(list(earlier)[-1]):
             raise
         previous = list(earlier)[-1]
         raise SpmdError(

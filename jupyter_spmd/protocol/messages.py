@@ -19,6 +19,7 @@ class NodeInfo:
     torch_version: str | None
     cwd: str
     devices: str
+    activated: str = ""  # an active venv or conda environment that `python` is not part of
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ from ..protocol.records import HubAddress
 from . import network, pinning, processes
 from .channel import AsyncChannel, EngineExited, ForkEngine, ForkStore, Warm
 from .engine_handle import EngineHandle
-from .environment import NodeEnvironment
+from .environment import NodeEnvironment, other_active_environment
 from .folder import Folder
 from .lifetime import running_until
 from .uplink import Uplink
@@ -163,6 +163,7 @@ class Agent:
             warm.torch_version,
             os.getcwd(),
             self._gpus.description,
+            other_active_environment(),
         )
         port = self._start_store(warm) if self._node == 0 else 0
         self._uplink.send(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 import threading
 import traceback
@@ -12,14 +11,11 @@ from IPython.core.debugger import Pdb
 from IPython.core.interactiveshell import InteractiveShell
 
 from ..protocol.errors import SpmdError
-
-_MACHINERY = (os.path.dirname(__file__), os.path.dirname(sys.modules["IPython"].__file__ or ""))
+from .tracebacks import users_frames
 
 
 def post_mortem(error: BaseException | None, rank: int) -> None:
-    frames = error.__traceback__ if error else None
-    while frames and frames.tb_frame.f_code.co_filename.startswith(_MACHINERY):
-        frames = frames.tb_next
+    frames = None if error is None else users_frames(error)
     if error is None or frames is None:
         raise SpmdError(
             "The cell failed before any of its code ran, so there are no frames to debug."

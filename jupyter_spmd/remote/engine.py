@@ -54,7 +54,7 @@ class Engine:
             sys.modules["numpy.random"].seed()  # forked ranks would all draw the same numbers
         self._shell = RankShell.create()
         self._shell.publish = self._publish
-        self._shell.user_ns.update(
+        self._shell.predefine(
             rank=self._rank,
             local_rank=int(os.environ["LOCAL_RANK"]),
             world_size=int(os.environ["WORLD_SIZE"]),

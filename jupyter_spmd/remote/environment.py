@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -20,6 +21,11 @@ READ_ON_IMPORT = (
     "TORCH_DISTRIBUTED_DEBUG",
     "TORCH_LOGS",
 )
+
+
+def other_active_environment() -> str:
+    prefix = os.environ.get("VIRTUAL_ENV") or os.environ.get("CONDA_PREFIX") or sys.prefix
+    return "" if os.path.realpath(prefix) == os.path.realpath(sys.prefix) else prefix
 
 
 @dataclass(frozen=True)

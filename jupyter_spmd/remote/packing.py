@@ -23,12 +23,20 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 f"Python {sys.version_info.major}.{sys.version_info.minor}"
             )
         torch = sys.modules.get("torch")
+        # A slice would bring all of its storage along.
+        if torch and type(value) is torch.Tensor and _is_small_view(value):
+            return value.detach().clone().requires_grad_(value.requires_grad).__reduce_ex__(5)
         # Every tensor is pickled through its storage, so this reaches those inside models too.
         if torch and isinstance(value, torch.TypedStorage | torch.UntypedStorage):
             storage = getattr(value, "_untyped_storage", value)
             if storage.device.type not in ("cpu", "meta"):
                 return value.cpu().__reduce__()
         return super().reducer_override(value)
+
+
+def _is_small_view(tensor: Any) -> bool:
+    dense = tensor.layout == sys.modules["torch"].strided and not tensor.is_nested
+    return bool(dense and tensor.untyped_storage().nbytes() > 2 * tensor.nbytes)
 
 
 def pack(

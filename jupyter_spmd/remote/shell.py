@@ -7,15 +7,14 @@ import base64
 import contextlib
 import gc
 import json
-import os
 import re
 import signal
 import subprocess
 import sys
 import time
 import traceback
-from collections.abc import Callable, Coroutine
-from pathlib import Path
+import warnings
+from collections.abc import Callable, Coroutine, Mapping
 from typing import Any
 
 from IPython.core import page
@@ -29,11 +28,11 @@ from traitlets.config import Config
 from ..output.wording import size, without_colour
 from ..protocol.events import Cleared, Display, Event, Failure
 from .processes import send_signal
+from .tracebacks import chain_of, drop_our_frames, users_frames
 
 MAX_DISPLAY_BYTES = 16 * 2**20
 MAX_TRACEBACK_CHARS = 100_000
 _MAX_SUMMARY_CHARS = 300
-_OUR_CODE = str(Path(__file__).parent)
 
 
 class _ResultHook(DisplayHook):
@@ -84,8 +83,13 @@ def _run_async(cell: Coroutine[Any, Any, Any]) -> Any:
                 raise
 
 
+def _refuse_debug(line: str) -> None:
+    raise UsageError("To debug a rank, run %debug_rank in a plain cell, right after the failure.")
+
+
 class RankShell(InteractiveShell):
     publish: Callable[[Event], None]  # set by the engine
+    _predefined: Mapping[str, object] = {}
     _shown: tuple[BaseException, str] | None = None
     _failed_at = 0.0
 
@@ -97,14 +101,26 @@ class RankShell(InteractiveShell):
             config=config, displayhook_class=_ResultHook, display_pub_class=_Publisher
         )
         shell.loop_runner = _run_async
+        shell.register_magic_function(_refuse_debug, "line", "debug")
+        warnings.filterwarnings("ignore", "To exit: use 'exit'")  # ranks refuse that too
         return shell
+
+    def predefine(self, **variables: object) -> None:
+        self._predefined = variables
+        self.user_ns.update(variables)
+
+    def init_user_ns(self) -> None:
+        super().init_user_ns()
+        self.user_ns.update(self._predefined)  # again after %reset
 
     def execute(self, code: str, cell: int) -> BaseException | None:
         self.execution_count = cell  # so that tracebacks name the cell as the notebook does
+        self._shown = None
         result = self.run_cell(code, store_history=True)
-        error: BaseException | None = result.error_before_exec or result.error_in_exec
         self.last_execution_result = None
-        return error
+        # %run and %%capture show an error and carry on, but the other ranks will not.
+        errors = (result.error_before_exec, result.error_in_exec, self._shown and self._shown[0])
+        return next((error for error in errors if error is not None), None)
 
     def failure(self, error: BaseException) -> Failure:
         text = self._shown[1] if self._shown and self._shown[0] is error else ""
@@ -117,7 +133,8 @@ class RankShell(InteractiveShell):
             half = MAX_TRACEBACK_CHARS // 2
             text = f"{text[:half]}\n… (traceback cut) …\n{text[-half:]}"
         summary = f"{type(error).__name__}: {_message(error)}".split("\n")[0].rstrip(": ")
-        lines = tuple(line for _, line in traceback.walk_tb(error.__traceback__))
+        frames = None if isinstance(error, UsageError) else users_frames(error)
+        lines = tuple(line for _, line in traceback.walk_tb(frames))
         return Failure(summary[:_MAX_SUMMARY_CHARS], text.rstrip(), lines, self._failed_at)
 
     def forget_failure(self) -> None:
@@ -137,17 +154,14 @@ class RankShell(InteractiveShell):
                 f"SystemExit: {error.code}\nThe rank lives on; only the cell ended.",
             )
             return
-        if error is not None:
-            _drop_our_frames(error)
+        for each in chain_of(error):
+            drop_our_frames(each)
         super().showtraceback(*args, **options)
 
     def _showtraceback(self, etype: Any, evalue: BaseException, stb: list[str]) -> None:
         if re.fullmatch(r"-{20,}\s*", without_colour(stb[0]) if stb else ""):
             stb = stb[1:]  # the rule above a traceback; the label takes its place
-        text = self.InteractiveTB.stb2text(stb)
-        if _magic_is_running():
-            print(text)  # %run or %tb is showing it, and may well carry on
-        self._shown = (evalue, text)
+        self._shown = (evalue, self.InteractiveTB.stb2text(stb))
 
     def show_usage_error(self, exc: BaseException) -> None:
         pass  # it ends the cell, and `failure` reports it
@@ -200,18 +214,3 @@ def _message(error: BaseException) -> str:
         return str(error)
     except Exception:  # noqa: BLE001 - the user's __str__ may raise anything
         return "<unprintable>"
-
-
-def _magic_is_running() -> bool:
-    magics = os.path.join("IPython", "core", "magics")
-    return any(magics in frame.f_code.co_filename for frame, _ in traceback.walk_stack(None))
-
-
-def _drop_our_frames(error: BaseException) -> None:
-    """An interrupt is raised by our handler, but the user should see where their code was."""
-    link = error.__traceback__
-    while link and link.tb_next:
-        if link.tb_next.tb_frame.f_code.co_filename.startswith(_OUR_CODE):
-            link.tb_next = link.tb_next.tb_next
-        else:
-            link = link.tb_next

@@ -76,7 +76,8 @@ class World:
             assert task is not None
             raise SpmdError(
                 f"Nothing was run: cell {task.cell} is still running on {name_ranks(busy)}. "
-                "%spmd_status shows where, and jupyter_spmd.current().interrupt() interrupts it."
+                "%spmd_status shows where. To interrupt it, run "
+                "`import jupyter_spmd; jupyter_spmd.current().interrupt()`."
             )
         if run.kind is TaskKind.DEBUG and not run.ranks <= (failed := self.ranks_in(*_DEBUGGABLE)):
             hint = (

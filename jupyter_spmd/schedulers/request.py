@@ -109,7 +109,7 @@ _DEFAULTS = Request()
 
 def option_name(key: str) -> str:
     """The declared name for a key in any of its spellings."""
-    key = key.lstrip("-")
+    flag, key = key, key.lstrip("-")
     if key.lower().startswith(ENV_PREFIX):
         return ENV_PREFIX + key[len(ENV_PREFIX) :]
     name = key.lower().replace("-", "_")
@@ -117,7 +117,8 @@ def option_name(key: str) -> str:
     if name == "env":
         raise SpmdError("Set each variable by itself, as env.NAME=value.")
     if name not in OPTIONS:
-        raise unknown_option(key, OPTIONS, "%allocate")
+        as_flag = f' Other flags of sbatch go in sbatch="{flag[:40]} ...".' * flag.startswith("-")
+        raise SpmdError(f"{unknown_option(key, OPTIONS, '%allocate')}{as_flag}")
     return name
 
 

@@ -114,6 +114,11 @@ def line(text: str) -> str:
 
 
 def shell_lines(text: str) -> str:
+    if re.search(r"^\s*#SBATCH\b", text, re.MULTILINE):
+        raise ValueError(
+            "no #SBATCH lines, which would have no effect there. "
+            'Give them as options, such as time=2h or sbatch="--exclusive"'
+        )
     return text.replace("\r\n", "\n").strip()
 
 

@@ -1,0 +1,38 @@
+"""The user's part of an exception."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from types import TracebackType
+
+import IPython
+
+OUR_CODE = os.path.dirname(__file__)
+_MACHINERY = (OUR_CODE, os.path.dirname(IPython.__file__))
+_LONGEST_CHAIN = 20  # a chain can be a circle
+
+
+def chain_of(error: BaseException | None) -> Iterator[BaseException]:
+    for _ in range(_LONGEST_CHAIN):
+        if error is None:
+            return
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def users_frames(error: BaseException) -> TracebackType | None:
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_code.co_filename.startswith(_MACHINERY):
+        frames = frames.tb_next
+    return frames
+
+
+def drop_our_frames(error: BaseException) -> None:
+    """An interrupt is raised by our handler, but the user should see where their code was."""
+    link = error.__traceback__
+    while link and link.tb_next:
+        if link.tb_next.tb_frame.f_code.co_filename.startswith(OUR_CODE):
+            link.tb_next = link.tb_next.tb_next
+        else:
+            link = link.tb_next

@@ -28,6 +28,8 @@ def wait_until_ready(job: Job, report: Callable[[str], None]) -> None:
                 next_query = time.monotonic() + query_gap
                 query_gap = min(query_gap * 2, _LONGEST_QUERY_GAP_S)
             progress = job.progress()
+            if progress.ended or progress.errors:  # files that were read first may be there now
+                progress = job.progress()
         except TransportError as error:  # the job keeps its place in the queue meanwhile
             report(f"{job.title}: reconnecting. {error}")
             time.sleep(_RECONNECT_GAP_S)

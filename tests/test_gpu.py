@@ -40,3 +40,46 @@ def test_nccl_reduces_and_the_result_arrives_on_the_cpu(gpus, notebook):
 def test_with_too_few_gpus_the_ranks_rehearse_on_the_cpu(gpus, notebook):
     assert "CPU, because this machine has" in notebook.run(f"%allocate gpus={gpus + 1}").text
     assert notebook.by_rank("device.type") == ["cpu"] * (gpus + 1)
+
+
+NCCL_MODEL = """
+    %%spmd
+    import torch, torch.distributed as dist
+    dist.init_process_group("nccl", device_id=device if eager else None)
+    subgroup = dist.new_group(list(range(world_size)))
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1).to(device))
+    def step():
+        model.zero_grad()
+        model(torch.ones(1, 4, device=device)).sum().backward()
+        dist.all_reduce(model.module.bias.grad, group=subgroup)
+        return model.module.bias.grad.item()
+    step()
+"""
+
+
+@pytest.mark.parametrize("eager", [False, True])
+def test_nccl_groups_are_aborted_and_made_again(gpus, notebook, eager):
+    """One GPU is enough: the error is one that NCCL's failures raise."""
+    notebook.run(f"%allocate gpus={gpus} host=local\n%spmd eager = {eager}")
+    notebook.run(NCCL_MODEL)
+    error = notebook.fail("%spmd raise dist.DistBackendError('injected')").error
+    assert "The process groups were healed" in error
+    assert notebook.by_rank("step()") == [gpus] * gpus
+
+
+@pytest.mark.parametrize("eager", [False, True])
+@pytest.mark.parametrize(
+    "code",
+    [
+        "assert rank != 1; step()",
+        "if rank != 1: dist.all_reduce(torch.ones(1, device=device));",
+        "if rank == 0: dist.recv(torch.ones(1, device=device), 1); torch.cuda.synchronize()",
+    ],
+)
+def test_ranks_that_wait_in_nccl_are_released(gpus, notebook, eager, code):
+    if gpus < 2 or (not eager and "recv" in code):
+        pytest.skip("needs two GPUs, and for recv a group that has connected")
+    notebook.run(f"%allocate gpus={gpus} host=local\n%spmd eager = {eager}")
+    notebook.run(NCCL_MODEL)
+    assert "rank 1 never called" in notebook.fail(f"%spmd {code}").error
+    assert notebook.by_rank("step()") == [gpus] * gpus

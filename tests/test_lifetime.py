@@ -93,7 +93,7 @@ def test_a_rank_that_dies_is_named_and_the_others_keep_their_variables(notebook)
     notebook.run("%allocate procs=3\n%spmd kept = rank")
     cell = notebook.fail("%%spmd\nimport ctypes\nif rank == 1: ctypes.string_at(0)")
     assert "Rank 1 died: it was killed by SIGSEGV on local0" in cell.error
-    assert "in string_at" in cell.text
+    assert "in string_at" in cell.error
     assert "ranks=0,2" in notebook.refuse("%spmd 1")
     assert "[1] dead" in notebook.run("%allocate procs=3").text
     assert notebook.run("%spmd ranks=0,2 kept").text == "[0,2] 0…2"

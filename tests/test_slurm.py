@@ -188,3 +188,18 @@ def test_the_users_own_address_and_interface_are_kept(notebook, allocate, cluste
     notebook.run(f"{allocate} nodes=2 env.MASTER_ADDR={address} env.GLOO_SOCKET_IFNAME=mine")
     settings = "[__import__('os').environ[n] for n in ('MASTER_ADDR', 'GLOO_SOCKET_IFNAME')]"
     assert notebook.by_rank(settings) == [[address, "mine"]] * 2
+
+
+def test_healing_and_restarting_across_nodes(notebook, allocate, cluster):
+    notebook.run(f"{allocate} nodes=2 gpus=2")
+    (job,) = cluster.jobs()
+    notebook.run(ALL_REDUCE)
+    error = notebook.fail("%spmd assert rank != 3; dist.barrier()").error
+    assert "[0-2] waited in barrier" in error
+    assert notebook.run("%spmd dist.all_reduce(total); total.item()").text == "[0-3] 16.0"
+
+    for options, nodes, expected in (("nodes=1", 1, "[0-1] 2.0"), ("cold nodes=2", 2, "[0-3] 4.0")):
+        notebook.run(f"%spmd_restart {options}")
+        assert notebook.run(ALL_REDUCE).text == expected
+        assert set(notebook.by_rank("os.environ['SLURM_NTASKS']")) == {str(2 * nodes)}
+    assert cluster.jobs() == [job]

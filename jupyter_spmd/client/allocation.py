@@ -11,6 +11,7 @@ from ..protocol import messages
 from ..protocol.errors import SpmdError
 from ..protocol.events import RankState, TaskKind
 from ..protocol.ranks import Ranks, RankSelection, name_ranks, select_ranks
+from ..schedulers.request import make_request
 from . import frontend, reports, transfer
 from .attachment import Attachment
 from .following import replay, run_task
@@ -27,7 +28,6 @@ class Allocation:
 
     def __init__(self, attachment: Attachment) -> None:
         self._attachment = attachment
-        self._record = attachment.job.record
 
     @property
     def job(self) -> str:
@@ -36,7 +36,7 @@ class Allocation:
 
     @property
     def world_size(self) -> int:
-        return self._record.world_size
+        return self._attachment.world_size
 
     def run(self, code: str, *, ranks: RankSelection = "all", quiet: bool = False) -> CellResult:
         """Run a cell, and show its output as it comes unless `quiet`.
@@ -51,8 +51,13 @@ class Allocation:
         run = messages.Run(TaskKind.CELL, self._select(ranks), code, frontend.active.cell_number())
         with self._attachment.connected() as connection:
             names = [node.name for node in self._attachment.nodes]
-            view = frontend.View() if quiet else frontend.active.view(self._record.procs, names)
-            return conclude(run_task(connection, run, view)[1])
+            view = frontend.View() if quiet else frontend.active.view(self._attachment.procs, names)
+            transcript = run_task(connection, run, view)[1]
+            if transcript.ended:
+                return conclude(transcript)
+            return conclude(
+                transcript, connection.call(messages.GetStatus(), messages.StatusReport).stacks
+            )
 
     def pull(self, name: str, *, rank: int | None = None) -> Any:
         """A variable's values as a list by rank, or with `rank` that rank's value itself."""
@@ -97,11 +102,23 @@ class Allocation:
         with self._attachment.connected() as connection:
             connection.send(messages.Interrupt())
 
+    def restart(
+        self, *, cold: bool = False, nodes: int | None = None, procs: int | None = None
+    ) -> None:
+        """Fresh ranks, with no variables, on the nodes that are held. `cold` imports torch again.
+
+        `nodes` and `procs` change the world, within what was allocated, until they are given again.
+        """
+        shape = make_request({"nodes": nodes, "procs": procs})
+        self._attachment.restart(
+            messages.Restart(cold, None if nodes is None else shape.nodes, shape.procs)
+        )
+
     def status(self) -> reports.Status:
         with self._attachment.connected() as connection:
-            ranks = connection.call(messages.GetStatus(), messages.StatusReport).ranks
-        attachment = self._attachment
-        return reports.Status(self.job, attachment.time_left, ranks, reports.heading(attachment))
+            report = connection.call(messages.GetStatus(), messages.StatusReport)
+        left, heading = self._attachment.time_left, reports.heading(self._attachment)
+        return reports.Status(self.job, left, report.ranks, heading, report.stacks)
 
     def release(self) -> None:
         """Give the nodes back. Doing so again does nothing."""
@@ -120,7 +137,7 @@ class Allocation:
         return f"<Allocation: job {self.job}, {name_ranks(range(self.world_size))}{ended}>"
 
     def _select(self, ranks: RankSelection) -> Ranks:
-        return select_ranks(ranks, self.world_size, self._record.procs)
+        return select_ranks(ranks, self.world_size, self._attachment.procs)
 
     def _select_one(self, rank: int) -> Ranks:
         if len(ranks := self._select(rank)) > 1:

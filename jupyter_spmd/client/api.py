@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypedDict
 
-from ..protocol.errors import SpmdError
+from ..protocol.errors import Interrupted, SpmdError
 from ..schedulers.job import Job, describe_plan, held_jobs, plan_job
 from ..schedulers.request import OPTIONS, Request, make_request
 from ..schedulers.site import open_site
@@ -45,11 +45,6 @@ class Options(TypedDict, total=False):
     state_dir: str | os.PathLike[str]
     name: str
     linger: str
-
-
-class AllocationCancelled(KeyboardInterrupt):
-    def _render_traceback_(self) -> list[str]:
-        return [f"\x1b[31mInterrupted\x1b[0m: {self}"]
 
 
 @dataclass(frozen=True)
@@ -196,9 +191,7 @@ def _ended_on_failure(job: Job, attachment: Attachment | None = None) -> Iterato
                     f"Run `scancel {job.id}` on the cluster.".lstrip()
                 ) from error
         if isinstance(error, KeyboardInterrupt):
-            raise AllocationCancelled(
-                f"{job.title if job.id else 'The job'} was cancelled."
-            ) from None
+            raise Interrupted(f"{job.title if job.id else 'The job'} was cancelled.") from None
         raise
 
 

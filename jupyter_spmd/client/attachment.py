@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 
 from ..protocol import messages
-from ..protocol.errors import SpmdError
+from ..protocol.errors import Interrupted, SpmdError
 from ..protocol.records import JOURNAL, HubAddress
 from ..schedulers.base import JobState, Phase
 from ..schedulers.job import Job
@@ -16,6 +16,7 @@ from ..transport.base import TransportError
 from .connection import HubConnection, LinkLost
 
 _RELEASE_TIMEOUT_S = 30
+_LAST_WORD_S = 1.0  # for the nodes to write down why the hub went, if it did
 
 
 class Attachment:
@@ -23,6 +24,7 @@ class Attachment:
         self.job = job
         self.ended: str | None = None  # a sentence that says how
         self.nodes: tuple[messages.NodeInfo, ...] = ()
+        self.procs = job.record.procs
         self.state = JobState(Phase.UNKNOWN)
         self._deadline: float | None = None
         self._connection: HubConnection | None = None
@@ -74,7 +76,7 @@ class Attachment:
             )
         connection = HubConnection(self._route(hub), key)
         try:
-            self.nodes = connection.call(messages.Attach(), messages.Attached).nodes
+            self._note_shape(connection.call(messages.Attach(), messages.Attached))
         except BaseException:
             connection.close()
             raise
@@ -95,7 +97,24 @@ class Attachment:
 
     def take_control(self) -> None:
         with self.connected() as connection:
-            connection.call(messages.Attach(), messages.Attached)
+            self._note_shape(connection.call(messages.Attach(), messages.Attached))
+
+    def restart(self, request: messages.Restart) -> None:
+        with self.connected() as connection:
+            try:
+                # The hub gives up by itself, and says why.
+                connection.call(request, messages.Attached, 3 * self.job.record.start_timeout)
+            except KeyboardInterrupt:
+                raise Interrupted("The restart carries on by itself.") from None
+            finally:  # after a failure or an interrupt too, the shape may be the new one
+                self._note_shape(connection.call(messages.GetShape(), messages.Attached))
+
+    def _note_shape(self, attached: messages.Attached) -> None:
+        self.nodes, self.procs = attached.nodes, attached.procs
+
+    @property
+    def world_size(self) -> int:
+        return (len(self.nodes) or self.job.record.nodes) * self.procs
 
     def check_alive(self) -> None:
         """Set `ended` if the job has. Not being able to tell leaves it held."""
@@ -105,6 +124,8 @@ class Attachment:
             said = self._connection.ending if self._connection else None
             self.job.site.close()  # a login that has slept can look alive
             with contextlib.closing(self.job.site.shell), contextlib.suppress(TransportError):
+                if self._connection and not said:
+                    time.sleep(_LAST_WORD_S)
                 state, progress = self.job.state(), self.job.progress()
                 reason = said or progress.reason
                 if state.phase is Phase.ENDED or progress.ended or reason:

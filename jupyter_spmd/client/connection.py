@@ -59,10 +59,10 @@ class Exchange:
             pass
         return frame
 
-    def receive(self) -> Frame:
-        if frame := self.wait(_REPLY_TIMEOUT_S):
+    def receive(self, timeout: float = _REPLY_TIMEOUT_S) -> Frame:
+        if frame := self.wait(timeout):
             return frame
-        raise SpmdError(f"The allocation did not answer within {_REPLY_TIMEOUT_S} s. Try again.")
+        raise SpmdError(f"The allocation did not answer within {timeout:.0f} s. Try again.")
 
     def wake(self) -> None:
         """Safe to call from a signal handler."""
@@ -104,10 +104,12 @@ class HubConnection:
         finally:
             self._exchanges.pop(number, None)
 
-    def call(self, request: Message, expected: type[Reply]) -> Reply:
+    def call(
+        self, request: Message, expected: type[Reply], timeout: float = _REPLY_TIMEOUT_S
+    ) -> Reply:
         with self.exchange() as exchange:
             exchange.send(request)
-            reply = exchange.receive().message
+            reply = exchange.receive(timeout).message
         assert isinstance(reply, expected)
         return reply
 

@@ -79,7 +79,7 @@ class _Follower:
                 and time.monotonic() > self._interrupts[1] + _GIVE_UP_GRACE_S
             ):
                 return
-            if self.transcript.busy:
+            if self.transcript.states and not self.transcript.ended:
                 self._view.refresh(self.transcript, self._hint())
             if frame := self._exchange.poll(_TICK_S):
                 caught_up = self._take_page(frame)
@@ -115,18 +115,26 @@ class _Follower:
         self._connection.send(messages.Answer(rank, text))
 
     def _hint(self) -> str:
-        failed = self.transcript.ranks_in(RankState.FAILED, RankState.DEAD)
-        if not (failed or self._interrupts):
-            return ""
+        transcript = self.transcript
+        waiting = transcript.ranks_in(RankState.WAITING)
+        if not (transcript.failures or waiting or self._interrupts):
+            return transcript.quiet
         self._trouble_since = self._trouble_since or time.monotonic()
         if time.monotonic() - self._trouble_since < _HINT_AFTER_S:
             return ""
-        busy = name_ranks(self.transcript.busy)
+        if not transcript.busy:
+            return "Healing the process groups…"
+        working = name_ranks(transcript.busy - waiting or transcript.busy)
         if self._interrupts:
-            return f"Waiting for {busy} to stop. Interrupt again to get the notebook back."
-        first = self.transcript.root_causes_first()[0]
-        cause = self.transcript.failures[first].summary
-        return f"Rank {first} failed ({cause}). Still running: {busy}. Interrupt to stop the cell."
+            return f"Waiting for {working} to stop. Interrupt again to get the notebook back."
+        sentences = [
+            f"Rank {first} failed ({transcript.failures[first].summary})."
+            for first in transcript.root_causes_first()[:1]
+        ]
+        sentences.append(f"Still at work: {working}.")
+        if waiting:
+            sentences.append(f"To be released after that: {name_ranks(waiting)}.")
+        return f"{' '.join(sentences)} Interrupt to stop the cell.\n{transcript.quiet}".strip()
 
 
 def _raise_interrupt() -> None:

@@ -22,6 +22,7 @@ class Status:
     time_left: float | None
     ranks: tuple[RankStatus, ...]
     _heading: str
+    _stacks: str
 
     def __repr__(self) -> str:
         groups: dict[object, list[RankStatus]] = {}
@@ -34,7 +35,7 @@ class Status:
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
         left = "no time limit" if self.time_left is None else f"{duration(self.time_left)} left"
-        return "\n".join((f"{self._heading}, {left}", *lines))
+        return "\n".join((f"{self._heading}, {left}", *lines, self._stacks)).rstrip()
 
 
 def _row(group: list[RankStatus]) -> tuple[str, ...]:
@@ -51,12 +52,13 @@ def _row(group: list[RankStatus]) -> tuple[str, ...]:
 
 def heading(attachment: Attachment) -> str:
     job, record = attachment.job, attachment.job.record
-    ranks, nodes = count(record.world_size, "rank"), count(record.nodes, "node")
+    used = len(attachment.nodes)
+    ranks, nodes = count(attachment.world_size, "rank"), count(used, "node")
     if record.local:
-        return f"This machine: {ranks}" + (
-            f" on {record.nodes} simulated nodes" * (record.nodes > 1)
-        )
-    return f"{job.title}: {ranks} on {nodes} ({attachment.state.nodes or attachment.nodes[0].name})"
+        return f"This machine: {ranks}" + f" on {used} simulated nodes" * (used > 1)
+    names = attachment.state.nodes or attachment.nodes[0].name
+    part = f" of the {record.nodes} held" * (used < record.nodes)
+    return f"{job.title}: {ranks} on {nodes}{part} ({names})"
 
 
 def banner(attachment: Attachment, found: Status | None) -> str:

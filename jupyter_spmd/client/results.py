@@ -6,7 +6,7 @@ from ..output.transcript import Transcript
 from ..output.wording import without_colour
 from ..protocol.errors import SpmdError
 from ..protocol.events import RankState
-from ..protocol.ranks import name_ranks
+from ..protocol.ranks import format_ranks, name_ranks
 
 _MAX_TRACEBACKS = 8
 _MAX_TRACEBACK_CHARS = 200_000
@@ -30,11 +30,11 @@ class CellResult:
 
 
 class _CellOutcome:
-    def __init__(self, message: str, transcript: Transcript) -> None:
+    def __init__(self, message: str, transcript: Transcript, stacks: str = "") -> None:
         super().__init__(message)  # type: ignore[call-arg]
         self.result = CellResult(transcript)
         self.failures = {r: transcript.failures[r].summary for r in transcript.root_causes_first()}
-        self._tracebacks = _tracebacks(transcript)
+        self._tracebacks = _tracebacks(transcript) + _aftermath(transcript, stacks)
         # For a plain Python program, whose own traceback prints notes.
         self.__notes__ = [without_colour(text) for text in self._tracebacks]
 
@@ -50,36 +50,60 @@ class CellInterrupted(_CellOutcome, KeyboardInterrupt):
     """A cell was interrupted. It has the attributes of `CellError`."""
 
 
-def conclude(transcript: Transcript) -> CellResult:
-    """The cell's result, unless it did not run to its end on every rank."""
-    failed, dead = transcript.ranks_in(RankState.FAILED), transcript.ranks_in(RankState.DEAD)
-    sentences = []
-    if failed or dead:
-        first = transcript.root_causes_first()[0]
-        cause = transcript.failures[first].summary.rstrip(".")
-        if dead:
-            others = f" So did {name_ranks(dead - {first})}." if len(dead) > 1 else ""
-            sentences.append(f"Rank {first} died: it {cause}.{others}")
-        else:
-            where = f", first on rank {first}" if len(failed) > 1 else ""
-            sentences.append(f"The cell failed on {name_ranks(failed)}{where}: {cause}.")
-    if interrupted := transcript.ranks_in(RankState.INTERRUPTED):
+def conclude(transcript: Transcript, stacks: str = "") -> CellResult:
+    """The cell's result, unless it did not run to its end on every rank.
+
+    `stacks` says where the ranks are that are still running it.
+    """
+    released = transcript.ranks_in(RankState.RELEASED)
+    interrupted = transcript.ranks_in(RankState.INTERRUPTED)
+    if transcript.interrupted:
+        interrupted |= released
+    sentences = [_failure(transcript)]
+    if interrupted:
         sentences.append(f"The cell was interrupted on {name_ranks(interrupted)}.")
     if not transcript.ended:
         busy = name_ranks(transcript.busy) if transcript.busy else "the ranks"
         sentences.append(
-            f"The cell was interrupted, but is still running on {busy}; %spmd_status shows where."
+            f"The cell was interrupted, but is still running on {busy}. Wait for it, or run "
+            "%spmd_restart for fresh ranks. Meanwhile the others run ranks= cells."
         )
-    debuggable = [
-        r for r in transcript.root_causes_first() if r in failed and transcript.failures[r].lines
-    ]
-    if debuggable and not dead:
-        sentences.append(f"Inspect it with %debug_rank {debuggable[0]}")
-    if interrupted or not transcript.ended:
-        raise CellInterrupted(" ".join(sentences), transcript)
-    if sentences:
-        raise CellError(" ".join(sentences), transcript)
-    return CellResult(transcript)
+    if not any(sentences) and transcript.stuck:
+        sentences.append(f"The ranks fell out of step: {transcript.stuck[0]}.")
+    elif not any(sentences) and released:
+        sentences.append(
+            f"The process group's connections were closed on {name_ranks(released)}. Run the cell "
+            "again. If this repeats, it uses a group that healing did not reach: make that anew."
+        )
+    if not any(sentences):
+        return CellResult(transcript)
+    first = next(iter(transcript.root_causes_first()), None)
+    if first in transcript.ranks_in(RankState.FAILED) and transcript.failures[first].lines:
+        sentences.append(f"Inspect it with %debug_rank {first}")
+    kind = CellInterrupted if interrupted or not transcript.ended else CellError
+    raise kind(" ".join(filter(None, sentences)), transcript, stacks)
+
+
+def _failure(transcript: Transcript) -> str:
+    failed, dead = transcript.ranks_in(RankState.FAILED), transcript.ranks_in(RankState.DEAD)
+    if not (failed or dead):
+        return ""
+    first = transcript.root_causes_first()[0]
+    cause = transcript.failures[first].summary.rstrip(".")
+    if dead:
+        others = f" So did {name_ranks(dead - {first})}." if len(dead) > 1 else ""
+        return f"Rank {first} died: it {cause}.{others} %spmd_restart gives fresh ranks."
+    where = f", first on rank {first}" if len(failed) > 1 else ""
+    return f"The cell failed on {name_ranks(failed)}{where}: {cause}."
+
+
+def _aftermath(transcript: Transcript, stacks: str) -> list[str]:
+    waits = transcript.waits()
+    lines = [f"\x1b[1m{row.label}\x1b[0m {row.text}" for row in waits[:_MAX_TRACEBACKS]]
+    if rest := [rank for row in waits[_MAX_TRACEBACKS:] for rank in row.ranks]:
+        lines.append(f"\x1b[1m[{format_ranks(rest)}]\x1b[0m waited elsewhere")
+    lines += filter(None, (stacks, *transcript.recovery_notes))
+    return ["\n".join(lines) + "\n"] if lines else []
 
 
 def _tracebacks(transcript: Transcript) -> list[str]:

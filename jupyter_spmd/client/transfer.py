@@ -53,7 +53,7 @@ def pull(
 def _check_packed(transcript: Transcript) -> None:
     if transcript.ranks_in(RankState.INTERRUPTED) or not transcript.ended:
         raise CellInterrupted("The pull was interrupted, and nothing was changed.", transcript)
-    if rows := transcript.tracebacks():
+    if rows := transcript.tracebacks() + transcript.waits():
         problems = "\n".join(f"On {name_ranks(row.ranks)}: {row.text}." for row in rows[:8])
         done = transcript.ranks_in(RankState.DONE)
         hint = f"\nTo pull from one rank, add rank={min(done)}." if done else ""

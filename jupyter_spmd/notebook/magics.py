@@ -18,7 +18,7 @@ from ..client import api
 from ..output.wording import count
 from ..protocol.errors import SpmdError
 from ..protocol.ranks import name_ranks
-from ..schedulers import request
+from ..schedulers import request, values
 from ..schedulers.request import ENV_PREFIX, OPTIONS
 from .options import read_options, split_leading_ranks, split_words
 
@@ -27,6 +27,7 @@ OPTION_NAMES = {
     "spmd": ("ranks",),
     "spmd_pull": ("rank",),
     "spmd_output": ("ranks", "cell"),
+    "spmd_restart": ("cold", "nodes", "procs"),
 }
 MAX_PRINTED_CHARS = 2_000_000  # Jupyter's server drops faster output
 
@@ -35,7 +36,7 @@ def _names_of(magic: str) -> Callable[[str], str]:
     known = OPTION_NAMES.get(magic, ())
 
     def name_of(key: str) -> str:
-        if (name := key.lstrip("-").lower()) not in known:
+        if (name := request.standard_name(key)) not in known:
             raise request.unknown_option(key, known, f"%{magic}")
         return name
 
@@ -181,10 +182,33 @@ class SpmdMagics(Magics):
 
     @no_var_expand
     @line_magic
+    def spmd_restart(self, line: str) -> None:
+        """Start fresh ranks on the nodes that are held, whatever the old ones are doing.
+
+          %spmd_restart [cold] [nodes=1] [procs=2]
+
+        The variables go. `cold` also imports torch again, as after an upgrade. nodes= and procs=
+        change the world, within what was allocated, until they are given again.
+        """
+        options = read_options(line, self._namespace, _names_of("spmd_restart"), "cold".__eq__)
+        try:
+            cold = values.switch(options.pop("cold", "false"))
+        except ValueError as wanted:
+            raise SpmdError(f"cold= takes {wanted}.") from None
+        allocation = api.current()
+        allocation.restart(cold=cold, **{name: _count(name, n) for name, n in options.items()})
+        print(f"Restarted, with fresh {name_ranks(range(allocation.world_size))}.")
+
+    @no_var_expand
+    @line_magic
     def deallocate(self, line: str) -> None:
         """Give the nodes back. The ranks' variables go with them."""
         self._options("deallocate", line)
         print(api.release_current())
+
+
+def _count(name: str, text: str) -> int:
+    return int(getattr(request.make_request({name: text}), name))
 
 
 def _number(name: str, text: str) -> int:

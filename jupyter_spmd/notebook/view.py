@@ -82,7 +82,7 @@ class NotebookView(View):
             "log": log[::-1],
             "tracebacks": [
                 (format_ranks(row.ranks), clip(without_colour(row.text), _LIVE_TRACEBACK_CHARS))
-                for row in transcript.tracebacks()[:_LIVE_TRACEBACKS]
+                for row in (transcript.tracebacks() + transcript.waits())[:_LIVE_TRACEBACKS]
             ],
             "texts": [
                 (sorted(ranks), text) for ranks, text in rank_texts(transcript, _LIVE_RANK_CHARS)

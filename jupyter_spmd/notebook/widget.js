@@ -1,7 +1,16 @@
 // The live view of a cell. It expands ranks from the snapshot alone, since the kernel is busy.
 // What ranks print enters the page only as text nodes.
 
-const MARKS = { running: "", paused: "?", done: "✓", failed: "✕", interrupted: "■", dead: "†" };
+const MARKS = {
+  running: "",
+  waiting: "…",
+  paused: "?",
+  done: "✓",
+  failed: "✕",
+  interrupted: "■",
+  released: "↩",
+  dead: "†",
+};
 
 function element(tag, className, ...children) {
   const node = document.createElement(tag);

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 
 from ..protocol import events
-from ..protocol.events import Failure, RankState
+from ..protocol.events import BLAME, Failure, RankState
 from ..protocol.ranks import Ranks, format_ranks
 from .folding import fold, outline
 from .merging import Row, merge
@@ -25,21 +25,46 @@ class Transcript:
         self.prompts: dict[int, events.Prompted] = {}
         self.sizes: dict[int, tuple[int, ...]] = {}
         self.notices: list[str] = []
+        self.stuck: list[Row] = []
+        self.quiet = ""  # where the ranks are, while they print nothing
+        self.interrupted = False
+        self.recovering = False
+        self.recovery_notes: tuple[str, ...] = ()
         self.revision = 0
 
     def apply(self, event: events.Event) -> None:
         self.revision += 1
-        if isinstance(event, events.Started):
-            self.cell = event.cell
-            share = _CELL_BUDGET // len(event.ranks)
-            for rank in sorted(event.ranks):
-                self.states[rank] = RankState.RUNNING
-                self.logs[rank] = RankLog(max(_SMALLEST_RANK_BUDGET, min(_RANK_BUDGET, share)))
-        elif isinstance(event, events.Notice):
-            self.notices.append(event.text)
-        else:
-            for rank in event.ranks:
-                self._apply_to(rank, event)
+        self.quiet = ""
+        match event:
+            case events.Started():
+                self.cell = event.cell
+                share = _CELL_BUDGET // len(event.ranks)
+                for rank in sorted(event.ranks):
+                    self.states[rank] = RankState.RUNNING
+                    self.logs[rank] = RankLog(max(_SMALLEST_RANK_BUDGET, min(_RANK_BUDGET, share)))
+            case events.Notice():
+                self.notices.append(event.text)
+            case events.InterruptSent():
+                self.interrupted = True
+            case events.Waiting():
+                for rank in self.ranks_in(RankState.RUNNING, RankState.WAITING):
+                    waits = rank in event.ranks
+                    self.states[rank] = RankState.WAITING if waits else RankState.RUNNING
+            case events.Stuck():
+                self.stuck.append(Row(event.ranks, event.text))
+            case events.Quiet():
+                self.quiet = event.text
+            case events.Recovering():
+                self.recovering = True
+            case events.Recovered():
+                self.recovering = False
+                if self.failures or self.stuck:  # to be shown under the tracebacks
+                    self.recovery_notes = event.notes
+                else:
+                    self.notices += event.notes
+            case _:
+                for rank in event.ranks:
+                    self._apply_to(rank, event)
 
     def _apply_to(self, rank: int, event: events.Event) -> None:
         match event:
@@ -64,11 +89,11 @@ class Transcript:
 
     @property
     def busy(self) -> Ranks:
-        return self.ranks_in(RankState.RUNNING, RankState.PAUSED)
+        return frozenset(rank for rank, state in self.states.items() if state.busy)
 
     @property
     def ended(self) -> bool:
-        return bool(self.states) and not self.busy
+        return bool(self.states) and not self.busy and not self.recovering
 
     def rows(self, last: int | None = None) -> list[Row]:
         return merge({rank: log.entries() for rank, log in self.logs.items()}, last)
@@ -80,14 +105,32 @@ class Transcript:
 
     def root_causes_first(self) -> list[int]:
         """A death or an error explains the errors that follow it on other ranks."""
-        order = {RankState.DEAD: 0, RankState.FAILED: 1, RankState.INTERRUPTED: 2}
         return sorted(
-            self.failures, key=lambda r: (order[self.states[r]], self.failures[r].time, r)
+            self.failures, key=lambda r: (BLAME.index(self.states[r]), self.failures[r].time, r)
         )
+
+    @property
+    def _release_is_explained(self) -> bool:
+        others = self.failures.keys() - self.ranks_in(RankState.RELEASED)
+        return bool(self.stuck or others or self.interrupted)
+
+    def waits(self) -> list[Row]:
+        """One line for ranks that were released from the same wait, in place of their errors."""
+        rest = self.ranks_in(RankState.RELEASED).difference(*(row.ranks for row in self.stuck))
+        ranks_of: dict[str, list[int]] = {}
+        for rank in sorted(rest) if self._release_is_explained else ():
+            ranks_of.setdefault(self.failures[rank].summary, []).append(rank)
+        # Some ranks notice a death by themselves, in the same call as those that were released.
+        rows = [
+            Row(row.ranks.union(ranks_of.pop(row.text.partition("), ")[0] + ")", ())), row.text)
+            for row in self.stuck
+        ]
+        return rows + [Row(frozenset(ranks), text) for text, ranks in ranks_of.items()]
 
     def tracebacks(self) -> list[Row]:
         """Each distinct failure once, the root cause first."""
-        ordered = self.root_causes_first()
+        released = self.ranks_in(RankState.RELEASED) if self._release_is_explained else ()
+        ordered = [rank for rank in self.root_causes_first() if rank not in released]
         alike: dict[Hashable, dict[int, str]] = {}
         for rank in ordered:
             failure = self.failures[rank]

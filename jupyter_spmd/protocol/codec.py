@@ -11,12 +11,15 @@ import enum
 import json
 import types
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, ClassVar, NamedTuple, TypeVar, get_args, get_origin, get_type_hints
 
 from .ranks import format_ranks, read_ranks
 
 T = TypeVar("T")
+
+# Every member of a group names the same ranks, again and again.
+_read_ranks, _format_ranks = lru_cache(64)(read_ranks), lru_cache(64)(format_ranks)
 
 
 class Message:
@@ -47,7 +50,7 @@ def decode(frame: bytes) -> Frame:
 
 def _plain(value: object) -> object:
     if isinstance(value, frozenset):
-        return format_ranks(value)
+        return _format_ranks(value)
     return value.value if isinstance(value, enum.Enum) else vars(value)
 
 
@@ -68,7 +71,7 @@ def _field_readers(cls: Any) -> dict[str, Callable[[Any], Any]]:
 def _reader(hint: Any) -> Callable[[Any], Any]:
     origin = get_origin(hint)
     if origin is frozenset:
-        return read_ranks
+        return _read_ranks
     if origin is tuple:
         read = _reader(get_args(hint)[0])
         return lambda items: tuple(map(read, items))

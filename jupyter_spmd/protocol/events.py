@@ -1,6 +1,6 @@
 """What happens on the ranks. Events are journalled, so their names and fields are a stored format.
 
-A task is one piece of work for a set of ranks: a cell, a debugger or the packing of a pull.
+A task is one piece of work for a set of ranks: a cell, a debugger, a pull or a healing.
 """
 
 from __future__ import annotations
@@ -18,21 +18,28 @@ JOURNAL_VERSION = 1
 class RankState(enum.Enum):
     IDLE = "idle"
     RUNNING = "running"
+    WAITING = "waiting"  # for a rank that will not come
     PAUSED = "paused"  # at a prompt
     DONE = "done"
     FAILED = "failed"
     INTERRUPTED = "interrupted"
+    RELEASED = "released"  # from such a wait
     DEAD = "dead"
 
     @property
     def busy(self) -> bool:
-        return self in (RankState.RUNNING, RankState.PAUSED)
+        return self in (RankState.RUNNING, RankState.WAITING, RankState.PAUSED)
+
+
+# Of ranks that did not finish a cell, those in an earlier state are the likelier cause.
+BLAME = (RankState.DEAD, RankState.FAILED, RankState.INTERRUPTED, RankState.RELEASED)
 
 
 class TaskKind(enum.Enum):
     CELL = "cell"
     DEBUG = "debug"
     PULL = "pull"
+    HEAL = "heal"
 
 
 @dataclass(frozen=True)
@@ -100,6 +107,41 @@ class Finished(Event):
 @dataclass(frozen=True)
 class Died(Event):
     cause: str
+    stack: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class InterruptSent(Event):
+    pass
+
+
+@dataclass(frozen=True)
+class Waiting(Event):
+    """These ranks, and now no others, wait for one that will not come."""
+
+
+@dataclass(frozen=True)
+class Stuck(Event):
+    """Why these ranks are about to be released."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Quiet(Event):
+    """Where the ranks are, after a long time with no output."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Recovering(Event):
+    """The task goes on until `Recovered`, even once every rank has finished."""
+
+
+@dataclass(frozen=True)
+class Recovered(Event):
+    notes: tuple[str, ...]
 
 
 @dataclass(frozen=True)

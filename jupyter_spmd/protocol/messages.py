@@ -48,13 +48,28 @@ class Attach(Message):
 
 
 @dataclass(frozen=True)
+class GetShape(Message):
+    pass
+
+
+@dataclass(frozen=True)
 class Attached(Message):
-    nodes: tuple[NodeInfo, ...]
+    nodes: tuple[NodeInfo, ...]  # those that have ranks
+    procs: int
+
+
+@dataclass(frozen=True)
+class Restart(Message):
+    """Answered by `Attached`. The hub also passes it on to the agents, who then join again."""
+
+    cold: bool
+    nodes: int | None = None
+    procs: int | None = None
 
 
 @dataclass(frozen=True)
 class Run(Message):
-    """Start a task and follow it. `source` is code, or for a pull the names."""
+    """Start a task and follow it. `source` is code, a pull's names or a healing's plan."""
 
     kind: TaskKind
     ranks: Ranks
@@ -99,6 +114,7 @@ class GetStatus(Message):
 @dataclass(frozen=True)
 class StatusReport(Message):
     ranks: tuple[RankStatus, ...]
+    stacks: str = ""  # of the busy ranks
 
 
 @dataclass(frozen=True)
@@ -163,11 +179,18 @@ class Join(Message):
 class Launch(Message):
     master_addr: str
     master_port: int
+    nodes: int
+    procs: int
 
 
 @dataclass(frozen=True)
 class Launched(Message):
     pass
+
+
+@dataclass(frozen=True)
+class NotRestarted(Message):
+    problem: str
 
 
 @dataclass(frozen=True)

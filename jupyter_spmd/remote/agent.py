@@ -1,4 +1,4 @@
-"""The agent: one per node. It starts the template, holds the engines, and speaks for them.
+"""The agent: one per node. It has the engines started, and speaks for them.
 
 One asyncio loop. The first node's agent also starts the hub.
 """
@@ -13,6 +13,9 @@ import signal
 import socket
 import subprocess
 import sys
+from collections.abc import Coroutine, Iterator
+from dataclasses import replace
+from typing import Any
 
 import zmq
 import zmq.asyncio
@@ -20,14 +23,16 @@ import zmq.asyncio
 from ..protocol import link, messages, records
 from ..protocol.codec import Frame, Message, decode
 from ..protocol.errors import SpmdError
-from ..protocol.events import Event, RankState, Text
-from ..protocol.records import HubAddress
+from ..protocol.events import Event, RankState
+from ..protocol.records import HubAddress, Record
 from . import network, pinning, processes
-from .channel import AsyncChannel, EngineExited, ForkEngine, ForkStore, Warm
+from .channel import ForkEngine
+from .crew import Crew
 from .engine_handle import EngineHandle
 from .environment import NodeEnvironment, other_active_environment
 from .folder import Folder
 from .lifetime import running_until
+from .recovery.reports import Free, Probe, Sightings
 from .uplink import Uplink
 
 _HUB_POLL_S = 0.05  # the shared folder is the only meeting point, and NFS has no notifications
@@ -41,7 +46,7 @@ def main(path: str, node: str) -> None:
     if node == "0":
         hub = subprocess.Popen(processes.command("hub", path), start_new_session=True)
     try:
-        asyncio.run(Agent(folder, int(node)).run())
+        asyncio.run(Agent(folder, int(node), hub).run())
     finally:
         if hub:
             with contextlib.suppress(subprocess.TimeoutExpired):
@@ -50,89 +55,46 @@ def main(path: str, node: str) -> None:
 
 
 class Agent:
-    def __init__(self, folder: Folder, node: int) -> None:
-        self._folder, self._record, self._node = folder, folder.record, node
+    def __init__(self, folder: Folder, node: int, hub: subprocess.Popen[bytes] | None) -> None:
+        self._folder, self._record, self._node, self._hub = folder, folder.record, node, hub
         self._name = folder.node_names[node]
         self._environment = NodeEnvironment(
             folder.record, node, dict(os.environ), folder.secrets.env, sys.executable
         )
         self._engines: dict[int, EngineHandle] = {}
-        self._template_channel = AsyncChannel(self._on_template_frame)
-        self._launched = False
+        self._has_launched = False
 
     async def run(self) -> None:
-        loop = asyncio.get_running_loop()
-        self._stopping = asyncio.Event()
-        self._warm: asyncio.Future[Warm] = loop.create_future()
+        self._stopping, self._changing = asyncio.Event(), asyncio.Lock()
         for number in (signal.SIGTERM, signal.SIGHUP):
-            loop.add_signal_handler(number, self._stopping.set)
+            asyncio.get_running_loop().add_signal_handler(number, self._stopping.set)
         context = zmq.asyncio.Context()
         self._socket = context.socket(zmq.DEALER)
-        self._uplink = Uplink(self._socket, self._engines.values())
-        template = await self._start_template()
+        self._uplink = uplink = Uplink(self._socket, self._engines.values())
         async with running_until(self._stopping) as self._spawn:
-            self._spawn(self._watch(template))
-            self._spawn(self._serve())
-        for engine in self._engines.values():
-            engine.stop()
-        self._template_channel.close()
-        if not self._warm.done():
-            processes.send_signal(template.pid, signal.SIGKILL)  # it has no children yet
-        await template.wait()
-        if self._uplink.connected:
-            self._uplink.flush()
-            self._uplink.send(messages.Stopped())
+            self._crew = Crew(self._name, self._engines, self._on_event, uplink.relay, self._spawn)
+            self._connecting = asyncio.ensure_future(self._connect())
+            self._spawn(self._change(self._join(cold=False), 0))
+        await self._crew.stop()
+        if uplink.connected:
+            uplink.flush()
+            uplink.send(messages.Stopped())
         context.destroy()
 
-    def _fail_to_start(self, problem: str) -> None:
-        self._folder.report_error(self._name, f"{self._name}: {problem}")
-        self._stopping.set()
+    async def _change(self, step: Coroutine[Any, Any, Message], number: int) -> None:
+        """One step of a start or a restart. Only a first start that fails costs the allocation."""
+        async with self._changing:
+            try:
+                self._uplink.send(await step, number)
+            except SpmdError as error:
+                if self._has_launched:
+                    self._uplink.send(messages.NotRestarted(f"{self._name}: {error}"), number)
+                else:
+                    self._folder.report_error(self._name, f"{self._name}: {error}")
+                    self._stopping.set()
 
-    async def _start_template(self) -> asyncio.subprocess.Process:
-        channel = await self._template_channel.open()
-        self._handover, theirs = socket.socketpair()
-        with channel, theirs:
-            fds = (channel.fileno(), theirs.fileno())
-            return await asyncio.create_subprocess_exec(
-                *processes.command("template", *fds),
-                stdin=subprocess.DEVNULL,
-                env=self._environment.for_template(),
-                pass_fds=fds,
-                start_new_session=True,
-            )
-
-    async def _watch(self, template: asyncio.subprocess.Process) -> None:
-        exit_text = processes.describe_exit(await template.wait())
-        if not self._launched:
-            self._fail_to_start(f"{sys.executable} {exit_text} while importing torch and IPython.")
-        self._stopping.set()
-
-    def _on_template_frame(self, frame: Frame) -> None:
-        match message := frame.message:
-            case Warm():
-                self._warm.set_result(message)
-            case EngineExited():
-                cause = processes.describe_exit(message.code)
-                self._engines[message.rank].died(f"{cause} on {self._name}")
-                if not self._launched:
-                    self._fail_to_start(f"rank {message.rank} {cause} as it started.")
-
-    def _fork(self, request: Message, fds: list[int]) -> None:
-        socket.send_fds(self._handover, [b"."], fds)
-        self._template_channel.send(request)
-        for fd in fds:
-            os.close(fd)
-
-    async def _serve(self) -> None:
-        try:
-            await self._join()
-        except SpmdError as error:
-            self._fail_to_start(str(error))
-            return
-        while True:
-            self._on_hub_frame(decode(await self._socket.recv()))
-
-    async def _join(self) -> None:
+    async def _connect(self) -> tuple[str, ...]:
+        """Returns the first node's addresses that could be MASTER_ADDR."""
         while not self._folder.has(records.HUB):
             await asyncio.sleep(_HUB_POLL_S)
         hub = records.load(HubAddress, self._folder.read(records.HUB))
@@ -153,22 +115,32 @@ class Agent:
         )
         self._uplink.connected = True
         self._spawn(self._stop_when_lost(monitor))
-        warm = await self._warm
-        visible = self._environment.for_template().get("CUDA_VISIBLE_DEVICES")
-        self._gpus = pinning.plan_gpus(self._record, self._node, warm, visible)
+        self._spawn(self._serve())
+        return tuple([wanted] if wanted else routes)
+
+    async def _serve(self) -> None:
+        while True:
+            self._on_hub_frame(decode(await self._socket.recv()))
+
+    async def _join(self, cold: bool) -> messages.Join:
+        env = self._environment.for_template()
+        self._warm = await self._crew.warm_up(env, cold)
+        self._uplink.flush()
         info = messages.NodeInfo(
             self._name,
             sys.executable,
             platform.python_version(),
-            warm.torch_version,
+            self._warm.torch_version,
             os.getcwd(),
-            self._gpus.description,
+            self._plan_gpus(self._record).description,
             other_active_environment(),
         )
-        port = self._start_store(warm) if self._node == 0 else 0
-        self._uplink.send(
-            messages.Join(self._node, info, tuple([wanted] if wanted else routes), port)
-        )
+        reachable = await self._connecting
+        return messages.Join(self._node, info, reachable, 0 if self._node else self._start_store())
+
+    def _plan_gpus(self, record: Record) -> pinning.GpuPlan:
+        visible = self._environment.for_template().get("CUDA_VISIBLE_DEVICES")
+        return pinning.plan_gpus(record, self._node, self._warm, visible)
 
     @property
     def _own_master_addr(self) -> bool:
@@ -177,48 +149,51 @@ class Agent:
     async def _stop_when_lost(self, monitor: zmq.asyncio.Socket) -> None:
         await monitor.recv_multipart()
         self._uplink.connected = False
+        if self._hub:
+            with contextlib.suppress(subprocess.TimeoutExpired, OSError):
+                if code := self._hub.wait(1):
+                    how = processes.describe_exit(code)
+                    self._folder.write(records.REASON, f"its hub {how} on {self._name}")
         self._stopping.set()
 
-    def _start_store(self, warm: Warm) -> int:
+    def _start_store(self) -> int:
         # The store has no authentication, so it is open to the network only when it has to be.
         private = (self._record.local or self._record.nodes == 1) and not self._own_master_addr
-        with socket.create_server(
-            (network.LOOPBACK if private else "", 0), backlog=4096
-        ) as listener:
+        address = (network.LOOPBACK if private else "", 0)
+        with socket.create_server(address, backlog=4096) as listener:
             port: int = listener.getsockname()[1]
-            if warm.torch_version:
-                self._fork(ForkStore(), [listener.detach()])
+            if self._warm.torch_version:
+                self._crew.start_store(listener.detach())
         return port
 
-    async def _launch(self, launch: messages.Launch) -> None:
-        record, master = self._record, (launch.master_addr, launch.master_port)
-        has_store = self._warm.result().torch_version is not None
+    async def _launch(self, launch: messages.Launch) -> messages.Launched:
+        if self._node < launch.nodes:
+            await self._crew.launch(self._plan_ranks(launch))
+        self._has_launched = True
+        return messages.Launched()
+
+    def _plan_ranks(self, launch: messages.Launch) -> Iterator[ForkEngine]:
+        record = replace(self._record, nodes=launch.nodes, procs=launch.procs)
+        environment, gpus = replace(self._environment, record=record), self._plan_gpus(self._record)
+        master, has_store = (launch.master_addr, launch.master_port), bool(self._warm.torch_version)
         cpus, sharers = pinning.usable_cpus(), record.world_size if record.local else record.procs
         interface = network.gloo_interface(launch.master_addr)
         for local_rank, rank in enumerate(record.ranks_of(self._node)):
-            env = self._environment.for_rank(rank, master, has_store)
+            env = environment.for_rank(rank, master, has_store)
             if interface:
                 env.setdefault("GLOO_SOCKET_IFNAME", interface)
-            if self._gpus.visible is not None:
-                env["CUDA_VISIBLE_DEVICES"] = self._gpus.visible
+            if gpus.visible is not None:
+                env["CUDA_VISIBLE_DEVICES"] = gpus.visible
             share = pinning.cpu_share(cpus, rank % sharers, sharers)
-            engine = self._engines[rank] = EngineHandle(rank, self._on_event, self._uplink.relay)
-            self._fork(
-                ForkEngine(rank, env, share, self._gpus.gpu_of(local_rank)), await engine.open()
-            )
-        for engine in self._engines.values():
-            await engine.ready.wait()
-        self._launched = True
-        self._uplink.send(messages.Launched())
+            yield ForkEngine(rank, env, share, gpus.gpu_of(local_rank))
 
     def _on_event(self, rank: int, event: Event) -> None:
-        if self._launched and not self._stopping.is_set():
+        if not self._stopping.is_set():
             self._uplink.add(rank, event)
-        elif isinstance(event, Text):
-            print(event.text, end="", flush=True)  # to the job's log
 
     def _on_hub_frame(self, frame: Frame) -> None:
-        match message := frame.message:
+        message, number, _ = frame
+        match message:
             case messages.Task():
                 for rank in message.run.ranks & self._engines.keys():
                     self._engines[rank].start(message)
@@ -228,25 +203,33 @@ class Agent:
             case messages.Answer():
                 self._engines[message.rank].answer(message)
             case messages.ReadChunk():
-                self._engines[message.rank].read_chunk(message, frame.number)
+                self._engines[message.rank].send_aside(message, number)
+            case Free():
+                for engine in self._engines.values():
+                    engine.send_aside(message)
+            case Probe():
+                self._spawn(self._report_sightings(message, number))
             case messages.GetStatus():
-                self._spawn(self._report_status(frame.number))
+                self._uplink.send(self._status(), number)
             case messages.Credit():
                 self._uplink.credit()
+            case messages.Restart():
+                self._spawn(self._change(self._join(message.cold), number))
             case messages.Launch():
-                self._spawn(self._launch(message))
+                self._spawn(self._change(self._launch(message), number))
             case messages.Stop():
                 self._stopping.set()
 
-    async def _report_status(self, number: int) -> None:
-        engines = list(self._engines.values())
-        places = await asyncio.gather(*(engine.locate() for engine in engines))
+    async def _report_sightings(self, probe: Probe, number: int) -> None:
+        looks = (engine.look(probe) for engine in self._engines.values() if engine.pid)
+        self._uplink.send(Sightings(tuple(await asyncio.gather(*looks))), number)
+
+    def _status(self) -> messages.StatusReport:
         table = processes.living_processes()
-        ranks = tuple(
-            messages.RankStatus(
-                e.rank, self._name, RankState.IDLE, e.pid, table[e.pid].memory, place
+        return messages.StatusReport(
+            tuple(
+                messages.RankStatus(e.rank, self._name, RankState.IDLE, e.pid, table[e.pid].memory)
+                for e in self._engines.values()
+                if e.pid is not None and e.pid in table
             )
-            for e, place in zip(engines, places, strict=True)
-            if e.pid is not None and e.pid in table
         )
-        self._uplink.send(messages.StatusReport(ranks), number)

@@ -32,12 +32,17 @@ class ForkStore(Message):
 
 @dataclass(frozen=True)
 class ForkEngine(Message):
-    """Comes with the output pipe, the task socket and the side socket."""
+    """Comes with the output pipe, the task socket, the side socket and the pipe for stacks."""
 
     rank: int
     env: dict[str, str]
     cpus: tuple[int, ...]
     gpu: int | None
+
+
+@dataclass(frozen=True)
+class EndChildren(Message):
+    """Answered by `Warm`, once none is left."""
 
 
 @dataclass(frozen=True)
@@ -54,16 +59,6 @@ class EngineReady(Message):
 @dataclass(frozen=True)
 class Published(Message):
     """The agent has put an event in its place among the rank's text."""
-
-
-@dataclass(frozen=True)
-class Locate(Message):
-    pass
-
-
-@dataclass(frozen=True)
-class Location(Message):
-    text: str
 
 
 def _framed(message: Message, number: int, payload: bytes) -> bytes:

@@ -8,28 +8,33 @@ from __future__ import annotations
 
 import builtins
 import contextlib
-import faulthandler
 import getpass
 import json
 import os
 import sys
 import threading
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
 
+from ..protocol.codec import from_fields
 from ..protocol.errors import SpmdError
 from ..protocol.events import Display, Event, Failure, Finished, Prompted, RankState, TaskKind
 from ..protocol.messages import Answer, Chunk, Interrupt, ReadChunk, Refused, Run, Task
 from . import debugger, packing, streams
-from .channel import Channel, EngineReady, Locate, Location, Published
+from .channel import Channel, EngineReady, Published
 from .environment import READ_ON_IMPORT
-from .interrupts import InterruptGate
+from .interrupts import InterruptGate, Released
+from .recovery.absent import NoRecovery
+from .recovery.guard import start_recovery
+from .recovery.reports import Free, HealPlan, Ledger, Probe, Report, Sighting
 from .rendezvous import Rendezvous
 from .shell import RankShell, is_interrupt
+from .stacks import Stack, dump_stacks_to
 
 
-def main(tasks_fd: str, side_fd: str, gpu: str) -> None:
-    faulthandler.enable()
+def main(tasks_fd: str, side_fd: str, stacks_fd: str, gpu: str) -> None:
+    dump_stacks_to(int(stacks_fd))
     streams.install()
     engine = Engine(Channel(int(tasks_fd)), Channel(int(side_fd)), json.loads(gpu))
     sys.argv = [""]
@@ -49,11 +54,15 @@ class Engine:
         self._error: BaseException | None = None
         self._packed: dict[int, memoryview] = {}  # by task
         self._rendezvous = Rendezvous()
+        self._recovery = NoRecovery()
+        self._reported = Ledger()
+        self._busy = False
         device = self._prepare_torch(gpu) if find_spec("torch") else "cpu"
         if "numpy.random" in sys.modules:
             sys.modules["numpy.random"].seed()  # forked ranks would all draw the same numbers
         self._shell = RankShell.create()
         self._shell.publish = self._publish
+        self._shell.was_released = self._recovery.was_released
         self._shell.predefine(
             rank=self._rank,
             local_rank=int(os.environ["LOCAL_RANK"]),
@@ -70,6 +79,7 @@ class Engine:
         torch.default_generator.seed()
         if torch.distributed.is_available():
             self._rendezvous.install()
+            self._recovery = start_recovery(self._gate)
         if gpu is None:
             return torch.device("cpu")
         # set_device makes a CUDA context at once, so it waits for the user's first use of CUDA.
@@ -83,17 +93,27 @@ class Engine:
         while True:
             # Anything else is an interrupt or an answer that came after its task had ended.
             if isinstance(message := self._tasks.receive().message, Task):
+                self._busy = True
                 finished = self._run_task(message)
                 streams.flush()
                 if os.getpid() != self._pid:
                     os._exit(0)  # the child of a bare os.fork() reached the end of the cell
+                if (ledger := self._recovery.end_task()) != self._reported:
+                    self._tasks.send(Report(self._rank, ledger))
+                    self._reported = ledger
+                self._busy = False
                 self._tasks.send(finished)
 
     def _run_task(self, task: Task) -> Finished:
         self._packed.clear()
         streams.reopen_closed()
         self._rendezvous.begin_task(task.task)
+        self._recovery.begin_task(task.task)
         try:
+            if task.run.kind is TaskKind.HEAL:  # which no interrupt may leave half done
+                plan = from_fields(HealPlan, json.loads(task.run.source))
+                self._tasks.send(self._recovery.heal(self._rank, plan, self._shell.user_ns))
+                return Finished(RankState.DONE)
             try:
                 self._gate.open()
                 # A signal sent before the gate opened is lost, but its message is not.
@@ -102,7 +122,7 @@ class Engine:
                 return self._perform(task.task, task.run)
             finally:
                 self._gate.close()
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, Released):
             self._gate.close()
             return Finished(RankState.INTERRUPTED)
         except SpmdError as error:
@@ -113,31 +133,39 @@ class Engine:
             return Finished(RankState.FAILED, self._shell.failure(error))
 
     def _perform(self, task: int, run: Run) -> Finished:
-        match run.kind:
-            case TaskKind.CELL:
-                return self._run_cell(run.source, run.cell or task)
-            case TaskKind.DEBUG:
-                debugger.post_mortem(self._error, self._rank)
-                return Finished(RankState.DONE)
-            case TaskKind.PULL:
-                names = run.source.split()
-                self._packed[task], sizes = packing.pack(
-                    self._shell.user_ns, names, run.same_python
-                )
-                return Finished(RankState.DONE, sizes=sizes)
+        if run.kind is TaskKind.CELL:
+            return self._run_cell(run.source, run.cell or task)
+        if run.kind is TaskKind.DEBUG:
+            debugger.post_mortem(self._error, self._rank)
+            return Finished(RankState.DONE)
+        names = run.source.split()
+        self._packed[task], sizes = packing.pack(self._shell.user_ns, names, run.same_python)
+        return Finished(RankState.DONE, sizes=sizes)
 
     def _run_cell(self, code: str, cell: int) -> Finished:
         if self._error is not None:
             self._error = None
             self._shell.forget_failure()
+        self._recovery.begin_cell()
         self._error = self._shell.execute(code, cell)
         self._gate.close()
         self._warn_of_late_settings()
-        if self._error is None:
-            return Finished(RankState.DONE)
-        interrupted = self._gate.fired and is_interrupt(self._error)
-        state = RankState.INTERRUPTED if interrupted else RankState.FAILED
-        return Finished(state, self._shell.failure(self._error))
+        return Finished(RankState.DONE) if self._error is None else self._ended_by(self._error)
+
+    def _ended_by(self, error: BaseException) -> Finished:
+        failure, released = self._shell.failure(error), self._recovery.was_released(error)
+        self._recovery.note_failure(error)
+        if self._gate.fired and is_interrupt(error) and not released:
+            return Finished(RankState.INTERRUPTED, failure)
+        if not released:
+            return Finished(RankState.FAILED, failure)
+        where = Stack.of_traceback(error.__traceback__).where
+        if cause := self._recovery.broken:
+            summary = (
+                f"The process groups are closed, because {cause}. %spmd_restart makes new ranks"
+            )
+            return Finished(RankState.FAILED, Failure(summary, time=failure.time))
+        return Finished(RankState.RELEASED, replace(failure, summary=f"waited {where}".strip()))
 
     def _warn_of_late_settings(self) -> None:
         for name, known in self._import_settings.items():
@@ -180,12 +208,24 @@ class Engine:
                 match message:
                     case Published():
                         self._published.release()
-                    case Locate():
-                        self._side.send(
-                            Location(debugger.where_is_main_thread(self._shell)), number
-                        )
+                    case Probe():
+                        self._side.send(self._look(message.in_detail), number)
+                    case Free():
+                        self._recovery.free(message.latest_task)
                     case ReadChunk():
                         self._send_chunk(message, number)
+
+    def _look(self, in_detail: bool) -> Sighting:
+        stack, busy = Stack.of_main_thread(), self._busy
+        seen = Sighting(
+            self._rank,
+            Ledger(),
+            heard_interrupt=self._gate.fired,
+            call=stack.call,
+            line=stack.line,
+            stack=stack.lines() if in_detail else (),
+        )
+        return self._recovery.look(seen, busy, in_detail)
 
     def _send_chunk(self, request: ReadChunk, number: int) -> None:
         packed, end = self._packed.get(request.task), request.start + request.size

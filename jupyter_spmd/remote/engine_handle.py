@@ -9,44 +9,64 @@ import signal
 from collections.abc import Callable
 from dataclasses import replace
 
-from ..protocol.codec import Frame
+from ..protocol.codec import Frame, Message
 from ..protocol.events import Died, Event, Finished, Text
-from ..protocol.messages import Answer, Interrupt, ReadChunk, Task
-from .channel import AsyncChannel, EngineReady, Locate, Location, Published
+from ..protocol.messages import Answer, Interrupt, Task
+from .channel import AsyncChannel, EngineReady, Published
+from .lifetime import wait_at_most
 from .processes import send_signal
+from .recovery.reports import Probe, Sighting
+from .stacks import DUMP_SIGNAL, Stack, describe_place
 
 _PIPE_BYTES = 2**20  # no pipe holds more, so one read empties it
-_LOCATE_TIMEOUT_S = 1.0
+_LOOK_TIMEOUT_S = 1.0
+_DUMP_S = 0.1
+_NOT_ANSWERING = "not answering: probably in C code that holds the GIL"
 
 
 class EngineHandle:
     def __init__(
-        self, rank: int, emit: Callable[[int, Event], None], relay: Callable[[Frame], None]
+        self,
+        rank: int,
+        emit: Callable[[int, Event], None],
+        relay: Callable[[Frame], None],
+        on_ready: Callable[[], None],
     ) -> None:
         self.rank = rank
         self.pid: int | None = None  # None before it is ready and after it has died
         self.task = 0  # the latest, which also owns whatever is printed after its end
         self.busy = False
-        self._emit, self._relay = emit, relay
+        self._emit, self._relay, self._on_ready = emit, relay, on_ready
         self._loop = asyncio.get_running_loop()
-        self.ready = asyncio.Event()
         self._tasks = AsyncChannel(self._on_frame)
         self._side = AsyncChannel(self._on_frame)
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._located = asyncio.Event()
-        self._location = ""
+        self._last_place = ""
+        self._looking = asyncio.Lock()
+        self._sighted = asyncio.Event()
+        self._sighting: Sighting | None = Sighting(rank)  # None while a probe is unanswered
 
     async def open(self) -> list[int]:
         """Returns the engine's ends. fds 1 and 2 share a pipe, which keeps their order."""
         self._output, writer = os.pipe()
-        os.set_blocking(self._output, False)
+        self._stacks, stack_writer = os.pipe()
+        for fd in (self._output, self._stacks, stack_writer):
+            os.set_blocking(fd, False)
         self.resume_reading()
-        return [writer, (await self._tasks.open()).detach(), (await self._side.open()).detach()]
+        tasks, side = await self._tasks.open(), await self._side.open()
+        return [writer, tasks.detach(), side.detach(), stack_writer]
+
+    def close(self) -> None:
+        """Once the engine has exited."""
+        self.pause_reading()
+        self._side.close()
+        os.close(self._output)
+        os.close(self._stacks)
 
     def start(self, task: Task) -> None:
         self._read_output()
         if self.pid is not None:  # otherwise the hub is about to learn that it died
-            self.task, self.busy = task.task, True
+            self.task, self.busy, self._last_place = task.task, True, ""
             self._tasks.send(task)
 
     def interrupt(self, task: int | None) -> None:
@@ -57,29 +77,45 @@ class EngineHandle:
     def answer(self, answer: Answer) -> None:
         self._tasks.send(answer)
 
-    def read_chunk(self, request: ReadChunk, number: int) -> None:
+    def send_aside(self, request: Message, number: int = 0) -> None:
         self._side.send(request, number)
 
-    async def locate(self) -> str:
-        if not self.busy:
-            return ""
-        self._located.clear()
-        self._side.send(Locate())
+    async def look(self, probe: Probe) -> Sighting:
+        async with self._looking:
+            if self._sighting:  # otherwise probes would pile up
+                self._sighting = None
+                self._side.send(probe)
+                await wait_at_most(_LOOK_TIMEOUT_S, self._sighted, lambda: self._sighting)
+            return self._sighting or await self._look_from_outside(probe)
+
+    async def _look_from_outside(self, probe: Probe) -> Sighting:
+        stack = Stack(())
+        if probe.in_detail and self.pid is not None:
+            send_signal(self.pid, DUMP_SIGNAL)
+            await asyncio.sleep(_DUMP_S)  # a dump has no end mark
+            stack = stack if self.pid is None else self._read_dump()
+        lines = (*stack.lines(), _NOT_ANSWERING)
+        return Sighting(self.rank, call=stack.call, line=stack.line, stack=lines)
+
+    def _read_dump(self) -> Stack:
         try:
-            await asyncio.wait_for(self._located.wait(), _LOCATE_TIMEOUT_S)
-        except asyncio.TimeoutError:
-            return "not answering; probably in C code that holds the GIL"
-        return self._location
+            return Stack.of_dump(os.read(self._stacks, _PIPE_BYTES).decode(errors="replace"))
+        except BlockingIOError:
+            return Stack(())
 
     def died(self, cause: str) -> None:
         self._read_output()
+        # SIGKILL leaves no dump.
+        last_seen = [f"last seen {self._last_place}"] if self.busy and self._last_place else []
+        stack = self._read_dump().lines() or tuple(last_seen)
         self.pid, self.busy = None, False
-        self._emit(self.rank, Died(cause, task=self.task))
+        self._emit(self.rank, Died(cause, stack, task=self.task))
 
     def stop(self) -> None:
         self._tasks.close()  # an idle engine exits cleanly at this
         if self.pid is not None and self.busy:
             send_signal(self.pid, signal.SIGTERM)
+        self.pid, self.busy = None, False
 
     def pause_reading(self) -> None:
         self._loop.remove_reader(self._output)
@@ -101,10 +137,11 @@ class EngineHandle:
         match message := frame.message:
             case EngineReady():
                 self.pid = message.pid
-                self.ready.set()
-            case Location():
-                self._location = message.text
-                self._located.set()
+                self._on_ready()
+            case Sighting():
+                self._sighting = message
+                self._last_place = describe_place(message.call, message.line)
+                self._sighted.set()
             case Event():
                 self._read_output()  # all that was printed before the event is in the pipe
                 if isinstance(message, Finished):

@@ -99,6 +99,8 @@ class NodeEnvironment:
             "SLURM_NTASKS": record.world_size,
             "SLURM_NPROCS": record.world_size,
             "SLURM_STEP_NUM_TASKS": record.world_size,
+            "SLURM_NNODES": record.nodes,
+            "SLURM_STEP_NUM_NODES": record.nodes,
             "SLURM_NTASKS_PER_NODE": record.procs,
             "SLURM_TASKS_PER_NODE": per_node,
             "SLURM_STEP_TASKS_PER_NODE": per_node,

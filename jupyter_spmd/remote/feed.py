@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 
 from ..protocol.codec import encode
-from ..protocol.events import Event, Finished, Notice, Started
+from ..protocol.events import Event, Finished, Notice, Recovered, Recovering, Started
 from ..protocol.messages import Page
 from .journal import Journal
 from .world import TaskRecord
@@ -39,7 +39,7 @@ class Feed:
         if task:
             if isinstance(event, Started):
                 task.start = start
-            if isinstance(event, Started | Finished):
+            if isinstance(event, Started | Finished | Recovering | Recovered):
                 task.milestones.append(line)
             task.end = self._journal.end
             task.grown.set()
@@ -50,7 +50,7 @@ class Feed:
         """Send pages until the task has ended, the window is used up or the reader has gone."""
         position, budget = max(position, task.start), _WINDOW_BYTES
         while True:
-            while position >= task.end and task.busy:
+            while position >= task.end and task.is_open:
                 task.grown.clear()
                 await task.grown.wait()
             lines = await self._journal.read(
@@ -63,7 +63,7 @@ class Feed:
                 position += len(lines)
             budget -= len(lines)
             caught_up = position >= task.end
-            last = budget <= 0 or (caught_up and not task.busy)
+            last = budget <= 0 or (caught_up and not task.is_open)
             self._read_to, self._read_at = position, time.monotonic()
             self._progress.set()
             if not send(Page(task.number, position, caught_up, last), lines) or last:

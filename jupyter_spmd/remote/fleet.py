@@ -1,47 +1,53 @@
-"""The hub's side of the agents: the roll call at the start, status, and the stop."""
+"""The hub's side of the agents: the roll call at each start, questions, and the stop."""
 
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import itertools
 from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import TypeVar
 
 from ..output.wording import duration
 from ..protocol import messages
 from ..protocol.codec import Message
 from ..protocol.errors import SpmdError
+from ..protocol.records import Record
 from . import network
 from .folder import Folder
+from .lifetime import wait_at_most
 
-_STATUS_TIMEOUT_S = 5
+_ANSWER_TIMEOUT_S = 5
 _STOP_TIMEOUT_S = 15
+
+
+Reply = TypeVar("Reply", bound=Message)
 
 
 class Fleet:
     def __init__(self, folder: Folder, send: Callable[[bytes, Message, int], bool]) -> None:
-        self._folder, self._record, self._send = folder, folder.record, send
+        self._folder, self._send = folder, send
+        self.shape = folder.record  # with the nodes and ranks that are in use
         self.nodes: dict[bytes, int] = {}  # of the agents that are connected
         self._peers: dict[int, bytes] = {}
         self._joins: dict[int, messages.Join] = {}
-        self._launched: set[int] = set()
         self._numbers = itertools.count(1)
-        self._reports: dict[int, list[messages.StatusReport]] = {}
+        self._replies: dict[int, dict[int, Message]] = {0: {}}  # by request, then by node
         self._changed = asyncio.Event()
 
     @property
-    def infos(self) -> tuple[messages.NodeInfo, ...]:
-        return tuple(self._joins[node].info for node in sorted(self._joins))
+    def attached(self) -> messages.Attached:
+        infos = tuple(self._joins[node].info for node in range(self.shape.nodes))
+        return messages.Attached(infos, self.shape.procs)
+
+    def node_of(self, rank: int) -> str:
+        return self._folder.node_names[rank // self.shape.procs]
 
     def receive(self, peer: bytes, message: Message, number: int) -> None:
-        match message:
-            case messages.Join():
-                self.nodes[peer], self._peers[message.node] = message.node, peer
-                self._joins[message.node] = message
-            case messages.Launched():
-                self._launched.add(self.nodes[peer])
-            case messages.StatusReport():
-                self._reports.get(number, []).append(message)
+        if isinstance(message, messages.Join):
+            self.nodes[peer], self._peers[message.node] = message.node, peer
+            self._joins[message.node] = message
+        self._replies.get(number, {})[self.nodes[peer]] = message
         self._changed.set()
 
     def remove(self, peer: bytes) -> int:
@@ -49,30 +55,71 @@ class Fleet:
         return self.nodes.pop(peer)
 
     def send(self, ranks: Iterable[int], message: Message, number: int = 0) -> None:
-        for node in {rank // self._record.procs for rank in ranks}:
+        for node in {rank // self.shape.procs for rank in ranks}:
             self._send(self._peers[node], message, number)
 
     def broadcast(self, message: Message, number: int = 0) -> None:
         for peer in list(self.nodes):
             self._send(peer, message, number)
 
-    async def start(self) -> None:
-        await self._roll_call(self._joins.keys())
-        self.broadcast(messages.Launch(self._master_addr(), self._joins[0].store_port))
-        await self._roll_call(self._launched)
+    async def ask(self, request: Message, expected: type[Reply]) -> list[Reply]:
+        """The replies of the agents that answer in time."""
+        replies = await self._gather(request, _ANSWER_TIMEOUT_S)
+        return [reply for reply in replies.values() if isinstance(reply, expected)]
 
-    async def _roll_call(self, present: Iterable[int]) -> None:
-        everyone, timeout = set(range(self._record.nodes)), self._record.start_timeout
-        await self._wait(lambda: everyone.issubset(present), timeout)
-        if missing := sorted(everyone.difference(present)):
+    async def _gather(self, request: Message, timeout: float) -> dict[int, Message]:
+        number = next(self._numbers)
+        replies = self._replies[number] = {}
+        self.broadcast(request, number)
+        await wait_at_most(timeout, self._changed, lambda: replies.keys() >= {*self.nodes.values()})
+        return self._replies.pop(number)
+
+    async def start(self) -> None:
+        joined, shape = self._replies[0], self.shape
+        await wait_at_most(shape.start_timeout, self._changed, lambda: len(joined) == shape.nodes)
+        await self._launch(joined)
+
+    def reshaped(self, restart: messages.Restart) -> Record:
+        """The shape that a restart asks for, if what is held can give it."""
+        held = self._folder.record
+        nodes, procs = restart.nodes or self.shape.nodes, restart.procs or self.shape.procs
+        if nodes > held.nodes or procs > max(held.procs, held.gpus):
+            raise SpmdError(
+                f"This allocation has room for nodes={held.nodes} "
+                f"procs={max(held.procs, held.gpus)}, so nothing was restarted. "
+                "For more, %deallocate and %allocate again."
+            )
+        if lost := sorted(set(range(nodes)) - {*self.nodes.values()}):
+            fewer = f"Restart with nodes={lost[0]}, or " if lost[0] else "For new ranks, "
+            raise SpmdError(
+                f"The agent on {self._folder.node_names[lost[0]]} was lost, so nothing was "
+                f"restarted. {fewer}%deallocate and %allocate again."
+            )
+        return replace(held, nodes=nodes, procs=procs)
+
+    async def restart(self, shape: Record, cold: bool) -> None:
+        self.shape = shape
+        await self._launch(await self._gather(messages.Restart(cold), shape.start_timeout))
+
+    async def _launch(self, joined: dict[int, Message]) -> None:
+        self._roll_call(joined)
+        port, shape = self._joins[0].store_port, self.shape
+        launch = messages.Launch(self._master_addr(), port, shape.nodes, shape.procs)
+        self._roll_call(await self._gather(launch, shape.start_timeout))
+
+    def _roll_call(self, replies: dict[int, Message]) -> None:
+        for reply in replies.values():
+            if isinstance(reply, messages.NotRestarted):
+                raise SpmdError(reply.problem)
+        if missing := sorted(set(range(self.shape.nodes)) - replies.keys()):
             names = ",".join(self._folder.node_names[node] for node in missing)
             raise SpmdError(
-                f"{names} did not start within {duration(timeout)}. "
+                f"{names} did not start within {duration(self.shape.start_timeout)}. "
                 f"Try again, or keep away from it with sbatch=--exclude={names}."
             )
 
     def _master_addr(self) -> str:
-        if self._record.nodes == 1 and "MASTER_ADDR" not in self._folder.secrets.env:
+        if self._folder.record.nodes == 1 and "MASTER_ADDR" not in self._folder.secrets.env:
             return network.LOOPBACK
         for host in self._joins[0].reachable:
             if all(host in join.reachable for join in self._joins.values()):
@@ -82,23 +129,6 @@ class Fleet:
             f"No address of the first node works from every node ({seen}). Pass env.MASTER_ADDR=..."
         )
 
-    async def status(self) -> dict[int, messages.RankStatus]:
-        number = next(self._numbers)
-        reports = self._reports[number] = []
-        self.broadcast(messages.GetStatus(), number)
-        await self._wait(lambda: len(reports) >= len(self.nodes), _STATUS_TIMEOUT_S)
-        del self._reports[number]
-        return {status.rank: status for report in reports for status in report.ranks}
-
     async def stop(self) -> None:
         self.broadcast(messages.Stop())
-        await self._wait(lambda: not self.nodes, _STOP_TIMEOUT_S)
-
-    async def _wait(self, condition: Callable[[], bool], timeout: float) -> None:
-        async def until() -> None:
-            while not condition():
-                self._changed.clear()
-                await self._changed.wait()
-
-        with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(until(), timeout)
+        await wait_at_most(_STOP_TIMEOUT_S, self._changed, lambda: not self.nodes)

@@ -10,7 +10,6 @@ import contextlib
 import signal
 import time
 import traceback
-from dataclasses import replace
 
 import zmq
 import zmq.asyncio
@@ -21,12 +20,16 @@ from ..protocol import events, link, messages, records
 from ..protocol.codec import Frame, Message, decode, encode, to_json
 from ..protocol.errors import SpmdError
 from ..protocol.events import RankState
+from ..protocol.records import Record
 from . import network
 from .feed import Feed
 from .fleet import Fleet
 from .folder import Folder
 from .journal import Journal
 from .lifetime import running_until
+from .recovery.reports import Inspection, Report
+from .recovery.supervisor import Supervisor
+from .status import gather_status
 from .world import TaskRecord, World
 
 _TICK_S = 1.0
@@ -57,6 +60,7 @@ class Hub:
         self._controller: bytes | None = None
         self._chunk_requests: dict[int, set[int]] = {}  # by rank; all are the controller's
         self._reason: str | None = None
+        self._restarting = False
         self._ending = asyncio.Event()
         self._ended = asyncio.Event()
 
@@ -74,7 +78,10 @@ class Hub:
         hosts = [network.LOOPBACK] if self._record.local else network.own_addresses()
         self._folder.write(records.HUB, to_json(records.HubAddress(tuple(hosts), port)))
         async with running_until(self._ended) as self._spawn:
-            for part in (self._serve(), self._start(), self._shut_down()):
+            self._supervisor = Supervisor(
+                self._world, self._fleet, self._on_event, self._start_task, self._spawn
+            )
+            for part in (self._serve(), self._start(), self._supervisor.watch(), self._shut_down()):
                 self._spawn(part)
         authenticator.stop()
         context.destroy()
@@ -130,9 +137,11 @@ class Hub:
             self._drop_controller()
         elif peer in self._fleet.nodes:
             node = self._fleet.remove(peer)
-            if not self._ending.is_set():
+            if not self._ending.is_set() and node < self._fleet.shape.nodes:
                 cause = f"was lost with the agent on {self._folder.node_names[node]}"
-                self._on_event(events.Died(cause, ranks=frozenset(self._record.ranks_of(node))))
+                self._on_event(
+                    events.Died(cause, ranks=frozenset(self._fleet.shape.ranks_of(node)))
+                )
             if not self._fleet.nodes:
                 self._end("the agents on all of its nodes were lost")
 
@@ -166,8 +175,12 @@ class Hub:
 
     def _from_agent(self, peer: bytes, frame: Frame) -> None:
         match message := frame.message:
+            case events.Event() | Report() | Inspection() if self._restarting:
+                pass  # from the old ranks
             case events.Event():
                 self._on_event(message)
+            case Report() | Inspection():
+                self._supervisor.receive(message)
             case messages.Chunk() | messages.Refused():
                 if isinstance(message, messages.Chunk):
                     self._chunk_requests.get(message.rank, set()).discard(frame.number)
@@ -182,7 +195,12 @@ class Hub:
 
     def _on_event(self, event: events.Event) -> None:
         for entry in self._world.apply(event):
-            self._feed.record(entry, self._world.tasks.get(entry.task))
+            task = self._world.tasks.get(entry.task)
+            if task and isinstance(entry, events.Finished):
+                self._supervisor.nudge()
+                if not task.busy and not self._restarting:
+                    self._supervisor.end_of(task)
+            self._feed.record(entry, task)
         if isinstance(event, events.Prompted) and not self._controller:
             self._drop_controller()
         if isinstance(event, events.Died) and self._controller:
@@ -203,7 +221,9 @@ class Hub:
             case messages.Attach():
                 self._drop_controller()
                 self._controller, self._last_used = peer, time.monotonic()
-                self._send(peer, messages.Attached(self._fleet.infos), number)
+                self._send(peer, self._fleet.attached, number)
+            case messages.GetShape():
+                self._send(peer, self._fleet.attached, number)
             case messages.GetStatus():
                 self._spawn(self._report_status(peer, number))
             case messages.FindCell():
@@ -217,17 +237,22 @@ class Hub:
                     "Another notebook has taken control of this allocation. "
                     "Run %allocate again to take it back."
                 )
+            case messages.Release():
+                self._end("it was released")
+            case _ if self._restarting:
+                raise SpmdError("The ranks are still restarting. Try again in a moment.")
             case messages.Run():
-                task, run = self._world.begin(message)
-                self._on_event(
-                    events.Started(
-                        run.kind, task.cell, run.source, task=task.number, ranks=run.ranks
-                    )
-                )
-                self._fleet.send(run.ranks, messages.Task(task.number, run))
+                task = self._start_task(message)
                 self._follow(peer, number, task, task.start)
             case messages.Interrupt():
+                for task in self._world.running_tasks():
+                    if message.task in (None, task.number):
+                        self._on_event(events.InterruptSent(task=task.number))
+                self._supervisor.nudge()
                 self._fleet.broadcast(message)
+            case messages.Restart():
+                shape, self._restarting = self._fleet.reshaped(message), True
+                self._spawn(self._restart(peer, number, shape, message.cold))
             case messages.Answer():
                 self._answer(message)
             case messages.ReadChunk():
@@ -235,8 +260,35 @@ class Hub:
                     raise SpmdError(self._cannot_pull(message.rank))
                 self._chunk_requests.setdefault(message.rank, set()).add(number)
                 self._fleet.send([message.rank], message, number)
-            case messages.Release():
-                self._end("it was released")
+
+    def _start_task(self, run: messages.Run) -> TaskRecord:
+        task, run = self._world.begin(run)
+        self._on_event(
+            events.Started(run.kind, task.cell, run.source, task=task.number, ranks=run.ranks)
+        )
+        self._fleet.send(run.ranks, messages.Task(task.number, run))
+        self._supervisor.nudge()
+        return task
+
+    async def _restart(self, peer: bytes, number: int, shape: Record, cold: bool) -> None:
+        world = self._world
+        self._on_event(events.Died("was restarted", ranks=world.alive))
+        if world.recovering:
+            self._on_event(events.Recovered((), task=world.recovering.number))
+        world.renew(shape.world_size)
+        reply: Message
+        try:
+            await self._fleet.restart(shape, cold)
+            reply = self._fleet.attached
+        except SpmdError as error:
+            self._on_event(events.Died("did not restart", ranks=world.alive))
+            reply = messages.Refused(
+                f"The ranks did not restart. {error}\n{self._folder.path / records.LOG} has their "
+                "output. The nodes are still held: correct it, and run %spmd_restart again."
+            )
+        self._supervisor.forget()
+        self._restarting = False
+        self._send(peer, reply, number)
 
     def _follow(self, peer: bytes, number: int, task: TaskRecord, position: int) -> None:
         def send(page: messages.Page, lines: bytes) -> bool:
@@ -251,14 +303,4 @@ class Hub:
             self._fleet.send([answer.rank], answer)
 
     async def _report_status(self, peer: bytes, number: int) -> None:
-        reported = await self._fleet.status()
-        ranks = []
-        for at, rank in enumerate(self._world.ranks):
-            node = self._folder.node_names[at // self._record.procs]
-            status = reported.get(at) or messages.RankStatus(
-                at, node, rank.state, detail="its node is not answering"
-            )
-            if rank.failure and not rank.task:
-                status = replace(status, detail=rank.failure.summary)
-            ranks.append(replace(status, state=rank.state))
-        self._send(peer, messages.StatusReport(tuple(ranks)), number)
+        self._send(peer, await gather_status(self._world, self._fleet, self._supervisor), number)

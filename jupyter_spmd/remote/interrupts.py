@@ -8,22 +8,30 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 
+class Released(BaseException):
+    """Ends a wait for ranks that will not come. `except Exception` does not catch it."""
+
+    def __str__(self) -> str:
+        return "the ranks that this one waited for will not come"
+
+
 class InterruptGate:
     def __init__(self) -> None:
         self._open = False
-        self._waiting = False
+        self._releasing = False
+        self.pending = False  # a signal came while the gate was shut
         self.fired = False  # during the current task
 
     def install(self) -> None:
         signal.signal(signal.SIGINT, self._on_signal)
 
     def open(self) -> None:
-        self.install()  # again, as libraries such as Lightning leave SIGINT ignored
-        self.fired = self._waiting = False
+        self.fired = self.pending = self._releasing = False
         self._open = True
 
     def close(self) -> None:
         self._open = False
+        self.install()  # since libraries such as Lightning leave SIGINT ignored
 
     @contextmanager
     def held(self) -> Iterator[None]:
@@ -36,14 +44,23 @@ class InterruptGate:
             yield
         finally:
             self._open = True
-        if self._waiting:
-            self.fire()
+            if self.pending:
+                self.fire()
+
+    def release(self) -> None:
+        """From another thread: raise `Released` in the user's code as soon as Python runs."""
+        self._releasing = True
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
 
     def fire(self) -> None:
-        self.fired, self._waiting = True, False
+        self.pending = False
+        if self._releasing:
+            self._releasing = False
+            raise Released
+        self.fired = True
         raise KeyboardInterrupt
 
     def _on_signal(self, *_: object) -> None:
         if self._open:
             self.fire()
-        self._waiting = True
+        self.pending = True

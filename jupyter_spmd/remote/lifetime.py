@@ -5,10 +5,20 @@ from __future__ import annotations
 import asyncio
 import traceback
 from collections.abc import AsyncIterator, Callable, Coroutine
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 Spawn = Callable[[Coroutine[Any, Any, None]], None]
+
+
+async def wait_at_most(seconds: float, changed: asyncio.Event, done: Callable[[], object]) -> None:
+    async def until_done() -> None:
+        while not done():
+            changed.clear()
+            await changed.wait()
+
+    with suppress(asyncio.TimeoutError):
+        await asyncio.wait_for(until_done(), seconds)
 
 
 @asynccontextmanager

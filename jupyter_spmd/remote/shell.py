@@ -88,7 +88,8 @@ def _refuse_debug(line: str) -> None:
 
 
 class RankShell(InteractiveShell):
-    publish: Callable[[Event], None]  # set by the engine
+    publish: Callable[[Event], None]  # set by the engine, as is the next
+    was_released: Callable[[BaseException], bool]
     _predefined: Mapping[str, object] = {}
     _shown: tuple[BaseException, str] | None = None
     _failed_at = 0.0
@@ -152,6 +153,13 @@ class RankShell(InteractiveShell):
             self._shown = (
                 error,
                 f"SystemExit: {error.code}\nThe rank lives on; only the cell ended.",
+            )
+            return
+        if error is not None and self.was_released(error):
+            # Shown only on request, so not worth the second that IPython takes to format it.
+            self._shown = (
+                error,
+                "".join(traceback.format_exception(None, error, users_frames(error))),
             )
             return
         for each in chain_of(error):

@@ -19,9 +19,9 @@ from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
 
-from ..protocol.codec import to_json
+from ..protocol.codec import Message, to_json
 from . import engine, processes, rendezvous
-from .channel import Channel, EngineExited, ForkEngine, ForkStore, Warm
+from .channel import Channel, EndChildren, EngineExited, ForkEngine, ForkStore, Warm
 from .shell import RankShell
 
 _EXIT_GRACE_S = 3.0  # for engines to close their files and run their atexit handlers
@@ -54,7 +54,11 @@ class Template:
             while True:
                 readable = select.select([self._channel.socket, self._signals], [], [])[0]
                 if self._signals not in readable:
-                    if child := self._fork():
+                    request = self._channel.receive().message
+                    if isinstance(request, EndChildren):
+                        self._end_children()
+                        self._channel.send(warm)
+                    elif child := self._fork(request):
                         return child
                 elif set(self._signals.recv(256)) & set(_ENDING_SIGNALS):
                     break
@@ -64,9 +68,8 @@ class Template:
         self._end_children()
         os._exit(0)  # finalising torch takes a second and has nothing to save
 
-    def _fork(self) -> Callable[[], None] | None:
-        request = self._channel.receive().message
-        _, fds, _, _ = socket.recv_fds(self._handover, 1, 3)
+    def _fork(self, request: Message) -> Callable[[], None] | None:
+        _, fds, _, _ = socket.recv_fds(self._handover, 1, 4)
         if pid := os.fork():
             for fd in fds:
                 os.close(fd)
@@ -102,6 +105,7 @@ class Template:
             self._reap()
         processes.end_descendants()
         self._reap()
+        self._ranks.clear()
 
 
 def _warm_up() -> Warm:
@@ -133,17 +137,17 @@ def _count_gpus() -> int:
     return max(0, os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
 
 
-def _become_engine(request: ForkEngine, output: int, tasks: int, side: int) -> Callable[[], None]:
+def _become_engine(request: ForkEngine, output: int, *kept: int) -> Callable[[], None]:
     os.dup2(output, 1)
     os.dup2(output, 2)
     os.close(output)
     os.environ.update(request.env)
     if request.cpus:
         os.sched_setaffinity(0, request.cpus)
-    arguments = (str(tasks), str(side), to_json(request.gpu))
+    arguments = (*map(str, kept), to_json(request.gpu))
     if sys.platform == "darwin" or os.environ.get("JUPYTER_SPMD_FORK") == "0":
         # Apple's frameworks are not safe to use after a fork.
-        os.set_inheritable(tasks, True)
-        os.set_inheritable(side, True)
+        for fd in kept:
+            os.set_inheritable(fd, True)
         os.execv(sys.executable, processes.command("engine", *arguments))
     return partial(engine.main, *arguments)

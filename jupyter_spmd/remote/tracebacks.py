@@ -8,7 +8,8 @@ from types import TracebackType
 
 import IPython
 
-OUR_CODE = os.path.dirname(__file__)
+from .stacks import OUR_CODE
+
 _MACHINERY = (OUR_CODE, os.path.dirname(IPython.__file__))
 _LONGEST_CHAIN = 20  # a chain can be a circle
 

@@ -107,13 +107,17 @@ OPTIONS: dict[str, Option] = {f.name: f.metadata["option"] for f in fields(Reque
 _DEFAULTS = Request()
 
 
+def standard_name(key: str) -> str:
+    name = key.lstrip("-").lower().replace("-", "_")
+    return _SLURM_AND_TORCHRUN_NAMES.get(name, name)
+
+
 def option_name(key: str) -> str:
     """The declared name for a key in any of its spellings."""
     flag, key = key, key.lstrip("-")
     if key.lower().startswith(ENV_PREFIX):
         return ENV_PREFIX + key[len(ENV_PREFIX) :]
-    name = key.lower().replace("-", "_")
-    name = _SLURM_AND_TORCHRUN_NAMES.get(name, name)
+    name = standard_name(key)
     if name == "env":
         raise SpmdError("Set each variable by itself, as env.NAME=value.")
     if name not in OPTIONS:

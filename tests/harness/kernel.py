@@ -1,6 +1,7 @@
 """A real kernel, seen as a front end sees it."""
 
 import ast
+import contextlib
 import os
 import textwrap
 import time
@@ -63,6 +64,12 @@ class Cell:
             self._receive()
         return self
 
+    def ends_within(self, seconds):
+        self._deadline = time.monotonic() + seconds
+        with contextlib.suppress(AssertionError):
+            self.finish()
+        return self._idle
+
     def _receive(self):
         iopub, stdin = self._client.iopub_channel, self._client.stdin_channel
         left = self._deadline - time.monotonic()
@@ -120,7 +127,13 @@ class Notebook:
         return self._manager.is_alive()
 
     def start(self, code, typed=(), stdin=True):
-        return Cell(self.client, textwrap.dedent(code).strip("\n"), typed, stdin)
+        self._last = Cell(self.client, textwrap.dedent(code).strip("\n"), typed, stdin)
+        return self._last
+
+    def give_back(self):
+        """Ends a cell that a failed test has left running."""
+        while not self._last.ends_within(1):
+            self.interrupt()
 
     def run(self, code, **options):
         cell = self.start(code, **options).finish()
@@ -143,7 +156,7 @@ class Notebook:
         return ast.literal_eval(self.run(f"print(repr(({expression})))").text)
 
     def by_rank(self, expression):
-        self.run(f"%spmd _value = {expression}\n%spmd_pull _value")
+        self.run(f"%spmd _value = ({expression})\n%spmd_pull _value")
         return self.value("_value")
 
     def interrupt(self):
@@ -158,7 +171,7 @@ class Notebook:
     def close(self):
         if self.is_alive:
             try:
-                self.interrupt()  # in case a failed test has left a cell running
+                self.give_back()
                 self.start("%deallocate").finish()
             finally:
                 self.client.stop_channels()

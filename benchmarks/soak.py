@@ -1,0 +1,160 @@
+"""Seeded fault injection: a random model, rank, moment and kind of fault in each trial.
+
+    python -m benchmarks.soak [--trials 200] [--seed 0] [--cluster-share 0.2]
+
+A trial passes if control comes back, and training then either ends at the loss of a run without
+faults, or was said to have parted. The cluster's share needs what the cluster tests need.
+"""
+
+from __future__ import annotations
+
+import argparse
+import random
+import re
+import statistics
+import sys
+import tempfile
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tests.harness.cluster import Cluster
+from tests.harness.kernel import Notebook
+from tests.recovery.test_training import KINDS, WORKLOADS
+
+STEPS = 6
+# Each is the code that strikes, and whether the notebook then interrupts.
+FAULTS = {
+    "raise": ("None", False),
+    "raise late": ("lambda: (time.sleep({delay}), 1 / 0)", False),
+    "raise in a large transfer": ("raise_in_transfer", False),
+    "leave the cell": ("leave", False),
+    "interrupt a sleeping rank": ("lambda: (print('struck'), time.sleep(999))", True),
+    "interrupt at a random time": ("lambda: print('struck')", True),
+}
+PRELUDE = """%%spmd
+import time
+class Leave(Exception): pass
+def leave(): raise Leave
+def raise_in_transfer(): raise ValueError
+def train(run, steps, large):
+    try:
+        while run.step < steps:
+            transfer = large and dist.all_reduce(torch.ones(2**23), group=side, async_op=True)
+            run.train(run.step + 1)
+            large and transfer.wait()
+    except Leave:
+        pass
+dist.init_process_group()
+side = dist.new_group()
+"""
+
+
+@dataclass
+class Results:
+    outcomes: Counter[str] = field(default_factory=Counter)
+    seconds: list[float] = field(default_factory=list)
+    resources: list[list[tuple[int, int, int]]] = field(default_factory=list)
+
+
+def trial(notebook: Notebook, chance: random.Random, results: Results) -> str:
+    kind, fault = chance.choice(KINDS), chance.choice(list(FAULTS))
+    moment = chance.choice(["start", "forward", "loss", "backward", "step"])
+    strike, interrupts = FAULTS[fault]
+    delay, rank, visit = chance.uniform(0, 0.4), chance.randrange(4), chance.randint(1, 3)
+    steps = 10**9 if interrupts else STEPS
+    notebook.run(f"%spmd run = {kind}()")
+    cell = notebook.start(
+        f"%%spmd\nFaults.arm({rank}, {moment!r}, {visit}, {strike.format(delay=delay)})\n"
+        f"train(run, {steps}, {'large' in fault})"
+    )
+    began = time.monotonic()
+    if interrupts:
+        cell.until(lambda cell: cell.ranks_that_printed("struck"))
+        time.sleep(delay)
+        began = time.monotonic()
+        notebook.interrupt()
+    said = cell.finish().error + cell.text
+    if (kind != "DdpCompiled" and fault in ("raise", "leave the cell")) or interrupts:
+        results.seconds.append(time.monotonic() - began)
+    notebook.run("%spmd Faults.arm(None, None, 0)")
+    description = f"{kind}, {fault}, rank {rank}, {moment} {visit}"
+    if "cannot be healed" in said:
+        return f"FAILED to heal: {description}\n{said}"
+    if re.search("optimizers are out of step|stopped halfway|now differ", said):
+        return "said to have parted"
+    if len(counts := set(notebook.by_rank("run.step"))) > 1:
+        # The interrupt fell between the optimizer's step and the loop's own count of it.
+        notebook.run(f"%spmd run.step = {max(counts)}")
+    end = max(counts) + 2
+    got, expected = (notebook.by_rank(f"{run}.train({end})") for run in ("run", f"{kind}()"))
+    same = all(abs(a - b) <= 1e-4 * abs(b) for a, b in zip(got, expected, strict=True))
+    return "same loss" if same else f"SILENTLY WRONG: {description}: {got} for {expected}\n{said}"
+
+
+def soak(place: str, trials: int, chance: random.Random) -> bool:
+    results = Results()
+    with tempfile.TemporaryDirectory() as home:
+        notebook = Notebook(Path(home))
+        try:
+            notebook.run(f"%allocate nodes=2 procs=2 {place}")
+            notebook.run(WORKLOADS)
+            notebook.run(PRELUDE)
+            for number in range(trials):
+                outcome = trial(notebook, chance, results)
+                results.outcomes[outcome.partition(":")[0]] += 1
+                print(number, outcome, file=sys.stderr, flush=True)
+                notebook.run(TIDY)
+                results.resources.append(notebook.by_rank("resources()"))
+        finally:
+            notebook.close()
+    report(place, results)
+    return results.outcomes.keys() <= {"same loss", "said to have parted"}
+
+
+# A mesh's groups last until they are destroyed, as under torchrun.
+TIDY = """%%spmd
+del run
+for group in list(dist.distributed_c10d._world.pg_map)[2:]:
+    dist.destroy_process_group(group)
+group = None
+torch.compiler.reset()
+__import__("gc").collect();
+"""
+
+
+def report(place: str, results: Results) -> None:
+    print(f"{place.split()[0]}: {dict(results.outcomes)}")
+    times = sorted(results.seconds)
+    median, slow = statistics.median(times), times[int(0.95 * (len(times) - 1))]
+    print(f"  control back after {median:.2f} s (median), {slow:.2f} s (95%), {times[-1]:.2f} s")
+    quarter = len(results.resources) // 4
+    for at, name in enumerate(("threads", "descriptors", "memory")):
+        most = [max(rank[at] for rank in ranks) for ranks in results.resources]
+        early, late = max(most[quarter : 2 * quarter]), max(most[-quarter:])
+        print(f"  {name}, last quarter / second quarter: {late} / {early} = {late / early:.2f}")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--trials", type=int, default=200)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--cluster-share", type=float, default=0.2)
+    arguments = parser.parse_args()
+    chance, remote = (
+        random.Random(arguments.seed),
+        round(arguments.trials * arguments.cluster_share),
+    )
+    passed = soak("host=local", arguments.trials - remote, chance)
+    if remote:
+        cluster = Cluster()
+        try:
+            passed &= soak(cluster.options, remote, chance)
+        finally:
+            cluster.close()
+    return 0 if passed else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,44 @@
+"""Recovery's interface, as a rank without torch.distributed fulfils it."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from .reports import HealPlan, Inspection, Ledger, Sighting
+
+
+class NoRecovery:
+    warning = ""  # for the first cell
+
+    @property
+    def broken(self) -> str:
+        """Why the groups were closed for good, if they were."""
+        return ""
+
+    def begin_task(self, task: int) -> None:
+        pass
+
+    def begin_cell(self) -> None:
+        if self.warning:
+            print(self.warning)
+            self.warning = ""
+
+    def end_task(self) -> Ledger:
+        return Ledger()
+
+    def was_released(self, error: BaseException) -> bool:
+        """Whether the error only says that a wait for other ranks was ended."""
+        return False
+
+    def note_failure(self, error: BaseException) -> None:
+        pass
+
+    def look(self, seen: Sighting, busy: bool, in_detail: bool) -> Sighting:
+        return seen if busy else replace(seen, progress=0)
+
+    def free(self, latest_task: int) -> None:
+        pass
+
+    def heal(self, rank: int, plan: HealPlan, namespace: dict[str, Any]) -> Inspection:
+        return Inspection(rank)

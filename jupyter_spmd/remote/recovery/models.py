@@ -1,0 +1,157 @@
+"""Putting parallel models back to the start of a step, after one was cut short."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from ...protocol.errors import SpmdError
+from .references import instances
+
+
+class Model:
+    """One kind of model. A kind whose module was never imported has no instances."""
+
+    module: str
+    class_name: str
+    sharded = True
+
+    def __init__(self, found: Any) -> None:
+        self.found = found
+
+    def is_mid_step(self) -> bool:
+        raise NotImplementedError
+
+    def reset(self) -> None:
+        """Runs on every rank at once, after any new groups are in place."""
+        raise NotImplementedError
+
+
+class Ddp(Model):
+    module, class_name, sharded = "torch.nn.parallel", DistributedDataParallel.__name__, False
+
+    def is_mid_step(self) -> bool:
+        try:
+            if hasattr(self.found, "reducer"):
+                self.found.reducer._check_reducer_finalized()
+        except RuntimeError:
+            return True
+        return False
+
+    def reset(self) -> None:
+        """A new reducer, since the old one's hooks and buckets may differ between ranks."""
+        ddp = self.found
+        if not hasattr(ddp, "_comm_hooks"):  # its constructor was cut short
+            return
+        if ddp.mixed_precision or any(
+            hasattr(p, "_in_backward_optimizers") for p in ddp.parameters()
+        ):
+            raise SpmdError("a DDP model uses its own mixed precision or an optimizer in backward")
+        builtin_hook = ddp._get_ddp_logging_data().get("comm_hook", "").partition("HookType.")[2]
+        ddp._remove_autograd_hooks()
+        parameters, sparse = ddp._build_params_for_reducer()
+        names = ddp._build_debug_param_to_name_mapping(parameters)
+        ddp._ddp_init_helper(parameters, sparse, names, ddp.static_graph)
+        ddp._has_rebuilt_buckets, ddp.require_forward_param_sync = False, True
+        if ddp.static_graph:
+            ddp.static_graph = False
+            ddp.find_unused_parameters, unused = False, ddp.find_unused_parameters  # or it warns
+            ddp._set_static_graph()
+            ddp.find_unused_parameters = unused
+        hooks, ddp._comm_hooks = ddp._comm_hooks, []
+        for hook, state in hooks:
+            _restart_power_sgd(state)
+            ddp.register_comm_hook(state, hook)
+        if builtin_hook:
+            ddp._register_builtin_comm_hook(getattr(dist.BuiltinCommHookType, builtin_hook))
+
+
+def _restart_power_sgd(state: Any) -> None:
+    """Its memory is by bucket, and its count of steps decides which collectives it calls."""
+    if hasattr(state, "start_powerSGD_iter"):
+        state.iter = 0
+        for memory in (state.error_dict, state.p_memory_dict, state.q_memory_dict):
+            memory.clear()
+
+
+class Fsdp2(Model):
+    module, class_name = "torch.distributed.fsdp._fully_shard._fsdp_state", "FSDPState"
+
+    def _groups(self) -> list[Any]:
+        state = self.found
+        groups = getattr(state, "_fsdp_param_groups", None)
+        return list(filter(None, [state._fsdp_param_group] if groups is None else groups))
+
+    def is_mid_step(self) -> bool:
+        states = (self.found, *self._groups())
+        return self.found._state_ctx.iter_forward_root is not None or any(
+            each._training_state.name != "IDLE" for each in states
+        )
+
+    def reset(self) -> None:
+        """Without this, the next gradients are silently wrong."""
+        if not self.found._is_root:
+            return
+        for state in self.found._state_ctx.all_states:
+            for group in Fsdp2(state)._groups():
+                group._all_gather_result = None  # waiting for it would raise
+                for parameter in group.fsdp_params:
+                    # optimizer.zero_grad() does not reach these.
+                    parameter.unsharded_accumulated_grad = None
+                    if hasattr(parameter, "_unsharded_param"):
+                        parameter._unsharded_param.grad = None
+        self.found._reset_iter_state()
+
+
+class Fsdp1(Model):
+    module, class_name = "torch.distributed.fsdp", "FullyShardedDataParallel"
+
+    def is_mid_step(self) -> bool:
+        state = getattr(self.found, "training_state", None)
+        return state is not None and bool(state.name != "IDLE")
+
+    def reset(self) -> None:
+        if self.is_mid_step():
+            raise SpmdError("a FullyShardedDataParallel (FSDP1) model was stopped in mid-step")
+
+
+class Pipeline(Model):
+    module, class_name = "torch.distributed.pipelining.schedules", "_PipelineSchedule"
+
+    _LEFT_OVER = (
+        *("_internal_losses", "fwd_recv_ops", "bwd_recv_ops", "unshard_ops", "unsharded_stages"),
+        *("backward_counter", "fwd_cache", "bwd_cache", "backward_state", "dw_runner"),
+    )
+
+    def _parts(self) -> list[Any]:
+        schedule = self.found
+        return [schedule, *getattr(schedule, "_stages", [getattr(schedule, "_stage", None)])]
+
+    def is_mid_step(self) -> bool:
+        return any(getattr(p, n, None) for p in self._parts() for n in self._LEFT_OVER[:3])
+
+    def reset(self) -> None:
+        for part in self._parts():
+            for name in self._LEFT_OVER:
+                getattr(part, name, []).clear()
+        # Stages exchange their shapes in the first step, which may have ended on only some.
+        for name in vars(self.found):
+            if name.startswith("_stage") and name.endswith("_initialized"):
+                setattr(self.found, name, False)
+
+
+def find_models() -> list[Model]:
+    return [
+        kind(found)
+        for kind in (Ddp, Fsdp2, Fsdp1, Pipeline)
+        if (base := getattr(sys.modules.get(kind.module), kind.class_name, None))
+        for found in instances(base)
+    ]
+
+
+def find_optimizers() -> list[torch.optim.Optimizer]:
+    return instances(torch.optim.Optimizer)

@@ -1,0 +1,124 @@
+"""Where a rank is, in the user's terms."""
+
+from __future__ import annotations
+
+import faulthandler
+import linecache
+import os
+import re
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Iterable
+from types import FrameType, TracebackType
+from typing import NamedTuple, NoReturn
+
+OUR_CODE = os.path.dirname(__file__)
+DUMP_SIGNAL = signal.SIGURG  # nobody else uses it, and by default it does nothing
+
+_CELL = re.compile(r"<ipython-input-([0-9]+)-")
+_DUMPED_FRAME = re.compile(r'  File "(.*)", line ([0-9]+) in (.*)')
+_COLLECTIVES = os.path.join("torch", "distributed", "distributed_c10d.py")
+_PLUMBING = ("wrapper", "inner", "_call_impl", "_wrapped_call_impl", "decorate_context")
+_FRAMES_SHOWN = 12
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+    @property
+    def place(self) -> str:
+        if cell := _CELL.match(self.file):
+            return f"cell {cell[1]}, line {self.line}"
+        return f"{self.file.rpartition('-packages/')[2]}, line {self.line}"
+
+
+class Stack:
+    """From the cell inwards."""
+
+    def __init__(self, frames: Iterable[Frame]) -> None:
+        self._frames = list(frames)
+        self._cells = [at for at, frame in enumerate(self._frames) if _CELL.match(frame.file)]
+
+    @classmethod
+    def of_main_thread(cls) -> Stack:
+        frame = sys._current_frames()[threading.main_thread().ident or 0]
+        return cls(reversed(_frames(traceback.walk_stack(frame))))
+
+    @classmethod
+    def of_traceback(cls, frames: TracebackType | None) -> Stack:
+        return cls(_frames(traceback.walk_tb(frames)))
+
+    @classmethod
+    def of_dump(cls, dump: str) -> Stack:
+        """From faulthandler's text, in which the main thread comes last."""
+        found = _DUMPED_FRAME.findall(dump.rpartition("most recent call first")[2])
+        return cls(Frame(file, int(line), function) for file, line, function in reversed(found))
+
+    @property
+    def line(self) -> str:
+        """The innermost line of a cell."""
+        return self._frames[self._cells[-1]].place if self._cells else ""
+
+    @property
+    def call(self) -> str:
+        """The collective that it is in, or else what that line has called."""
+        inner = self._frames[self._cells[-1] + 1 :] if self._cells else []
+        public = [f for f in inner if f.function not in _PLUMBING and f.function[0] not in "_<"]
+        collectives = [frame for frame in public if frame.file.endswith(_COLLECTIVES)]
+        return next((frame.function for frame in collectives or public), "")
+
+    @property
+    def where(self) -> str:
+        return describe_place(self.call, self.line)
+
+    def lines(self) -> tuple[str, ...]:
+        frames = [
+            frame
+            for frame in (self._frames[self._cells[0] :] if self._cells else [])
+            if frame.function not in _PLUMBING and not frame.file.startswith(OUR_CODE)
+        ]
+        shown = list(map(_describe, frames))
+        if len(shown) > _FRAMES_SHOWN:
+            shown[_FRAMES_SHOWN // 2 : -_FRAMES_SHOWN // 2] = ["…"]
+        return tuple(shown)
+
+
+def dump_stacks_to(fd: int) -> None:
+    """On request, and as this process dies. It works while C code holds the GIL."""
+    os.set_inheritable(fd, False)
+    faulthandler.enable(fd)
+    faulthandler.register(DUMP_SIGNAL, fd)
+    faulthandler.register(signal.SIGTERM, fd, chain=True)
+    exit_at_once, pid = os._exit, os.getpid()
+
+    def dump_and_exit(status: int) -> NoReturn:
+        if os.getpid() == pid:
+            faulthandler.dump_traceback(fd)
+        exit_at_once(status)
+
+    os._exit = dump_and_exit
+
+    def in_child() -> None:  # such as a DataLoader's worker, whose stack is not the rank's
+        faulthandler.unregister(signal.SIGTERM)
+        faulthandler.enable(2)
+
+    os.register_at_fork(after_in_child=in_child)
+
+
+def describe_place(call: str, line: str) -> str:
+    """`in all_reduce (cell 7, line 2)`."""
+    return f"in {call} ({line})" if call else line and f"at {line}"
+
+
+def _frames(walk: Iterable[tuple[FrameType, int]]) -> list[Frame]:
+    return [Frame(f.f_code.co_filename, line or 0, f.f_code.co_name) for f, line in walk]
+
+
+def _describe(frame: Frame) -> str:
+    function = "" if frame.function == "<module>" else f", in {frame.function}"
+    source = linecache.getline(frame.file, frame.line).strip()[:100]
+    return f"{frame.place}{function}" + f": {source}" * bool(source and _CELL.match(frame.file))

@@ -1,0 +1,67 @@
+"""An interrupt ends any cell, and the groups work afterwards."""
+
+import pytest
+
+from ..harness.waiting import eventually
+from .conftest import PRELUDE
+
+
+def interrupt(notebook, code):
+    cell = notebook.start(f"%%spmd\nprint('in')\n{code}")
+    cell.until(lambda cell: cell.live == "[0-3] in")
+    notebook.interrupt()
+    return cell
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "while True: total()",
+        "while True: dist.all_reduce(torch.ones(2**23))",
+        "time.sleep(999) if rank == 1 else total()",
+        "dist.recv(torch.ones(1), (rank + 1) % 4)",
+        "dist.barrier() if rank == 1 else total()",
+        "time.sleep(999) if rank == 1 else dist.new_group()",
+    ],
+)
+def test_in_communication(four, code):
+    cell = interrupt(four, code).finish()
+    assert cell.error_name == "CellInterrupted"
+    assert cell.error.endswith("The cell was interrupted on ranks 0-3.")
+    assert "gloo" not in cell.error + cell.text
+    assert four.by_rank("total(), total(dist.new_group())") == [(10, 10)] * 4
+
+
+def test_in_init_process_group(bare):
+    cell = interrupt(bare, "if rank == 1: time.sleep(999)\ndist.init_process_group()").finish()
+    assert cell.error.endswith("The cell was interrupted on ranks 0-3.")
+    assert bare.by_rank("dist.init_process_group() or total()") == [10] * 4
+
+
+def test_a_rank_that_is_stuck_in_c_is_shown_and_can_be_restarted(four):
+    cell = interrupt(four, "if rank == 2: sum(range(10**15))\ntotal()")
+    cell.until(lambda cell: "Waiting for rank 2 to stop" in str(cell.snapshots[-1]["notes"]))
+    four.interrupt()
+    error = cell.finish().error
+    assert f"[2]\n    cell {cell.number}, line 2\n    not answering" in error
+    assert "still running on rank 2. Wait for it, or run %spmd_restart" in error
+    assert f"at cell {cell.number}, line 2" in four.run("%spmd_status").text
+    eventually(lambda: four.start("%spmd ranks=0-1,3 world").finish().error_name is None)
+
+    assert four.run("%spmd_restart").text == "Restarted, with fresh ranks 0-3."
+    assert four.by_rank("'world' in globals()") == [False] * 4
+
+
+def test_a_group_of_only_some_ranks_is_freed_and_has_to_be_made_again(bare):
+    bare.run("%spmd ranks=0-1 dist.init_process_group(rank=rank, world_size=2)")
+    error = interrupt(bare, "total() if rank == 0 else time.sleep(999)").finish().error
+    assert "The process group on ranks 0-1 was destroyed" in error
+    assert not any(bare.by_rank("dist.is_initialized()"))
+
+
+def test_with_torchs_own_checks_on_an_interrupt_still_frees_the_ranks(notebook):
+    notebook.run("%allocate procs=4 env.TORCH_DISTRIBUTED_DEBUG=DETAIL")
+    notebook.run(PRELUDE)
+    notebook.run("%spmd dist.init_process_group()")
+    assert interrupt(notebook, "rank == 1 or total();").finish().error_name == "CellInterrupted"
+    assert notebook.by_rank("total()") == [10] * 4

@@ -1,0 +1,221 @@
+"""Ranks that wait for one that will not come are released, and the groups work afterwards."""
+
+import re
+
+import pytest
+
+HEALED = "The process groups were healed, and the variables kept."
+
+
+def works(notebook):
+    return notebook.by_rank("total()") == [10] * 4
+
+
+@pytest.mark.parametrize(
+    ("call", "name"),
+    [
+        ("dist.all_reduce(torch.ones(1))", "all_reduce"),
+        ("dist.all_reduce(torch.ones(2**23))", "all_reduce"),
+        ("dist.barrier()", "barrier"),
+        ("dist.monitored_barrier()", "monitored_barrier"),
+        ("dist.broadcast(torch.ones(9), src=1)", "broadcast"),
+        ("dist.all_gather_object([None] * 4, rank)", "all_gather_object"),
+        ("dist.all_reduce(torch.ones(1), async_op=True).wait()", "all_reduce"),
+        ("dist.new_group([0, 1, 2, 3])", "new_group"),
+    ],
+)
+def test_one_rank_raises_while_the_others_wait(four, call, name):
+    cell = four.fail(f"%%spmd\nkept = rank\nif rank == 1: raise ValueError('cause')\n{call}")
+    assert cell.error.startswith("[1] ValueError")
+    assert cell.error.count("Traceback") == 1
+    line = f"[0,2-3] waited in {name} (cell {cell.number}, line 3), which rank 1 never called"
+    assert f"\n{line}\n{HEALED}\n" in cell.error
+    assert cell.error.endswith("ValueError: cause. Inspect it with %debug_rank 1")
+    assert cell.text == "" or name == "monitored_barrier"  # which logs who is missing
+    assert works(four)
+    assert four.by_rank("kept, total(dist.new_group())") == [(rank, 10) for rank in range(4)]
+
+
+def test_a_chain_of_sends_and_receives(four):
+    cell = four.fail("""
+        %%spmd
+        if rank == 0: dist.send(torch.ones(1), 1)
+        if rank == 1: 1 / 0
+        if rank > 1: dist.recv(torch.ones(1), rank - 1)
+    """)
+    place = f"cell {cell.number}, line"
+    assert (
+        f"[0] waited in send ({place} 1), and rank 1 never called the matching recv\n"
+        f"[2] waited in recv ({place} 3), and rank 1 never called the matching send\n"
+        f"[3] waited in recv ({place} 3), and rank 2 never called the matching send\n"
+    ) in cell.error
+    ring = "[dist.isend(torch.ones(1), (rank + 1) % 4), dist.irecv(torch.ones(1), (rank - 1) % 4)]"
+    assert four.run(f"%spmd for work in {ring}: work.wait();").text == ""
+
+
+def test_a_receive_from_any_source(four):
+    exchange = (
+        "dist.recv(torch.ones(1)) if rank == 0 else rank == 2 and dist.send(torch.ones(1), 0)"
+    )
+    assert four.by_rank(exchange)[0] == 2
+    assert "[0] waited in recv" in four.fail("%spmd ranks=0 dist.recv(torch.ones(1))").error
+    assert four.by_rank(exchange)[0] == 2
+
+
+def test_subgroups_are_healed_wherever_they_are_held(four):
+    four.run("""
+        %%spmd
+        import collections, dataclasses, functools
+        from torch.distributed.device_mesh import init_device_mesh
+        pair = [dist.new_group([0, 1]), dist.new_group([2, 3])][rank // 2]
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("across", "within"))
+        @dataclasses.dataclass(frozen=True, slots=True)
+        class Frozen: group: object
+        class Plain: group = pair
+        plain = Plain(); plain.own = pair
+        holders = [
+            lambda nested={"a": {"b": (1, (pair,))}}: nested["a"]["b"][1][0],
+            lambda named=collections.namedtuple("Named", "group")(pair): named.group,
+            lambda frozen=Frozen(pair): frozen.group,
+            lambda keyed={pair: 1}: next(iter(keyed)),
+            lambda members={pair}: next(iter(members)),
+            lambda *, keyword=pair: keyword,
+            (lambda enclosed: lambda: enclosed)(pair),
+            functools.partial(lambda group: group, pair),
+            lambda method=pair.rank: method.__self__,
+            lambda: pair, lambda: Plain.group, lambda: plain.own, lambda: mesh.get_group("within"),
+        ]
+    """)
+    cell = four.fail("%%spmd\nassert rank != 3\ntotal(pair)\ntotal(mesh.get_group('across'))")
+    assert re.search(r"\[1-2\] waited in all_reduce .*, which rank 3 never called", cell.error)
+    assert re.search(r"\[0\] waited in all_reduce .*, which rank 2 never called", cell.error)
+    totals = four.by_rank("[total(holder()) for holder in holders]")
+    assert totals == [[3] * 13] * 2 + [[7] * 13] * 2
+
+
+def test_a_rank_at_its_own_work_runs_on_until_it_needs_the_failed_one(four, gate):
+    cell = four.start(f"""
+        %%spmd
+        if rank == 1: raise ValueError("cause")
+        if rank == 3:
+            early = dist.all_reduce(torch.ones(1), async_op=True)
+            {gate.wait}
+            saved = True
+            early.wait()
+        total()
+    """)
+    cell.until(lambda cell: "To be released after that" in str(cell.snapshots[-1:]))
+    assert cell.states == "[3] running · [0,2] waiting · [1] failed"
+    assert "ValueError: cause" in cell.snapshots[-1]["tracebacks"][0][1]
+    gate.open()
+    assert HEALED in cell.finish().error
+    assert four.run("%spmd ranks=3 saved").text == "[3] True"
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "if rank == 2: time.sleep(2)\ntotal();",
+        "if rank == 2: sum(range(10**8))\ntotal();",
+        "try: 1 / (rank - 1)\nexcept ZeroDivisionError: pass\ntotal();",
+        "dist.monitored_barrier()",
+        "if rank == 1: time.sleep(1); dist.send(torch.ones(1), 0)\n"
+        "if rank == 0: dist.recv(torch.ones(1), 1);",
+    ],
+)
+def test_slow_ranks_and_caught_errors_stop_nothing(four, code):
+    assert four.run(f"%%spmd\n{code}").text == ""
+    assert all(four.by_rank("world == id(dist.group.WORLD)"))
+
+
+@pytest.mark.parametrize("code", ["total(); 1 / (rank - 1);", "total(); 1 / 0"])
+def test_an_error_that_leaves_nobody_waiting_heals_nothing(four, code):
+    assert "heal" not in four.fail(f"%spmd {code}").error
+    assert all(four.by_rank("world == id(dist.group.WORLD)"))
+
+
+@pytest.mark.parametrize("code", ["\nif rank != 1: total()", " ranks=0,2-3\ntotal()"])
+def test_waiting_for_a_rank_that_has_finished_or_was_left_out(four, code):
+    cell = four.fail(f"%%spmd{code}")
+    assert re.match(
+        r"\[0,2-3\] waited in all_reduce \(cell \d+, line \d+\), which rank 1 ", cell.error
+    )
+    assert cell.error_name == "CellError"
+    assert works(four)
+
+
+def test_a_collective_left_unmatched_at_the_end_fails_that_cell(four):
+    cell = four.fail("%spmd if rank != 1: dist.all_reduce(torch.ones(1), async_op=True);")
+    assert cell.error.startswith("[0,2-3] started all_reduce, which rank 1 never called\n")
+    assert works(four)
+
+
+def test_a_thread_that_communicates_after_its_cell_is_left_alone(four, gate, tmp_path):
+    four.run(f"""
+        %%spmd
+        import torch.distributed.checkpoint as dcp
+        class SlowWriter(dcp.FileSystemWriter):
+            def write_data(self, *arguments):
+                if rank == 2:
+                    {gate.wait}
+                return super().write_data(*arguments)
+        saving = dcp.async_save({{"x": torch.ones(3)}}, storage_writer=SlowWriter("{tmp_path}/c"))
+        time.sleep(0.5)
+    """)
+    gate.open()
+    assert four.run("%spmd saving.result();").text == ""
+    assert all(four.by_rank("world == id(dist.group.WORLD)"))
+
+
+def test_a_timeout_is_a_failure_and_is_healed(bare, gate):
+    bare.run(
+        "%spmd import datetime; dist.init_process_group(timeout=datetime.timedelta(seconds=3))"
+    )
+    cell = bare.start(f"%%spmd\nif rank == 1:\n    {gate.wait}\ntotal()")
+    cell.until(lambda cell: "failed" in cell.states)
+    gate.open()
+    assert "Timed out" in cell.finish().error
+    assert works(bare)
+
+
+def test_released_ranks_can_be_debugged_after_the_healing(four):
+    four.fail("%%spmd\nassert rank != 1\ntotal()")
+    assert four.run("%debug_rank", typed=["q"]).prompts[0]["prompt"] == "(rank 1) ipdb> "
+    assert "tensor([" in four.run("%debug_rank 2", typed=["p tensor", "q"]).text
+    assert works(four)
+
+
+def test_a_quiet_cell_shows_its_stacks_and_is_not_stopped(four, gate):
+    cell = four.start(f"%%spmd\nif rank == 2:\n    {gate.wait}\ntotal()")
+    cell.until(lambda cell: cell.snapshots and cell.snapshots[-1]["notes"])
+    (note,) = cell.snapshots[-1]["notes"]
+    assert re.search(r"(?s)\[0-1,3\]\n.*in all_reduce\n    waiting for rank 2\n", note)
+    assert f"[2] the odd one out\n    cell {cell.number}, line 2: while not" in note
+    gate.open()
+    assert cell.finish().text == "[0-3] 10.0"
+
+
+def test_a_backend_that_fails_silently_has_its_ranks_stopped(four):
+    """gloo stands in for NCCL, whose calls return once queued, and after an abort as if done."""
+    four.run("""
+        %%spmd
+        import threading
+        from jupyter_spmd.remote.recovery.backends import kind
+        aborted, gloo = threading.Event(), kind("gloo")
+        gloo.fails_silently = True
+        gloo.free = lambda backends: (type(gloo).free(gloo, backends), aborted.set())
+    """)
+    try:
+        cell = four.fail("""
+            %%spmd
+            used_garbage = False
+            assert rank != 1
+            dist.all_reduce(torch.ones(1), async_op=True)
+            try: aborted.wait()
+            except Exception: pass
+            used_garbage = True
+        """)
+    finally:
+        four.run("%spmd del gloo.fails_silently, gloo.free")
+    assert "which rank 1 never called" in cell.error
+    assert four.by_rank("used_garbage, total()") == [(False, 10)] * 4

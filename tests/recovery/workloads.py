@@ -1,0 +1,222 @@
+"""Small, deterministic training runs for four ranks, with faults on demand. Sent as a cell."""
+
+import os
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed import pipelining
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import parallel
+from torch.nn.parallel import DistributedDataParallel
+
+WIDTH = 8
+
+
+class Faults:
+    """Strikes once, on the `visit`-th pass of this rank through `moment` from now on."""
+
+    moment, visit, strike = None, 0, None
+
+    @classmethod
+    def arm(cls, rank, moment, visit, strike=None):
+        mine = rank == "all" or rank == dist.get_rank()
+        cls.moment, cls.visit, cls.strike = moment if mine else None, visit, strike
+
+    @classmethod
+    @torch.compiler.disable
+    def reach(cls, moment):
+        if moment == cls.moment:
+            cls.visit -= 1
+            if cls.visit == 0:
+                cls.moment = None
+                if cls.strike:
+                    return cls.strike()
+                raise ValueError(f"injected in {moment}")
+
+
+class Tripwire(nn.Module):
+    @torch.compiler.disable
+    def forward(self, x):
+        Faults.reach("forward")
+        x = x.clone()
+        if x.requires_grad:
+            x.register_hook(lambda _: Faults.reach("backward"))
+        return x
+
+
+def block():
+    return nn.Sequential(nn.Linear(WIDTH, WIDTH), Tripwire(), nn.Tanh(), nn.Linear(WIDTH, WIDTH))
+
+
+class Run:
+    """Subclasses say how the model is spread over the ranks."""
+
+    def __init__(self):
+        torch.manual_seed(0)
+        self.model = self.spread(nn.Sequential(block(), block()))
+        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.05, momentum=0.9)
+        self.step, self.loss = 0, None
+
+    def data_rank(self):
+        return dist.get_rank()
+
+    def batch(self):
+        generator = torch.Generator().manual_seed(100 * self.step + self.data_rank())
+        inputs = torch.randn(8, WIDTH, generator=generator)
+        return inputs, inputs.flip(1)
+
+    def backward(self, inputs, targets):
+        loss = nn.functional.mse_loss(self.model(inputs), targets)
+        Faults.reach("loss")
+        loss.backward()
+        return loss.detach()
+
+    def train(self, steps):
+        while self.step < steps:
+            Faults.reach("start")
+            self.optimizer.zero_grad()
+            loss = self.backward(*self.batch())
+            dist.all_reduce(loss)
+            Faults.reach("step")
+            self.optimizer.step()
+            self.step, self.loss = self.step + 1, loss.item()
+        return self.loss
+
+
+class Ddp(Run):
+    def spread(self, model, **options):
+        return DistributedDataParallel(model, bucket_cap_mb=1e-4, **options)
+
+
+class DdpFindUnused(Ddp):
+    def spread(self, model):
+        model[0][2].unused = nn.Linear(1, 1)
+        return super().spread(model, find_unused_parameters=True, gradient_as_bucket_view=True)
+
+
+class DdpStaticGraph(Ddp):
+    def spread(self, model):
+        return super().spread(model, static_graph=True)
+
+
+class DdpCommHook(Ddp):
+    """The hook doubles the gradients, so that losing it shows."""
+
+    def spread(self, model):
+        def hook(group, bucket):
+            bucket.buffer().mul_(2)
+            return default_hooks.allreduce_hook(group, bucket)
+
+        group = dist.new_group()
+        model = super().spread(model, process_group=group)
+        model.register_comm_hook(group, hook)
+        return model
+
+
+class DdpNoSync(Ddp):
+    def spread(self, model):
+        return super().spread(model.append(nn.BatchNorm1d(WIDTH)))
+
+    def backward(self, inputs, targets):
+        with self.model.no_sync():
+            super().backward(inputs[:4], targets[:4])
+        return super().backward(inputs[4:], targets[4:])
+
+
+class DdpCompiled(Ddp):
+    def spread(self, model):
+        return torch.compile(DistributedDataParallel(model), backend="aot_eager")
+
+
+class Fsdp(Run):
+    shape, names = (4,), ("shard",)
+
+    def spread(self, model):
+        self.mesh = init_device_mesh("cpu", self.shape, mesh_dim_names=self.names)
+        return self.shard(model, self.mesh)
+
+    def shard(self, model, mesh):
+        for layer in (*(each for part in model for each in (part[0], part[3])), model):
+            fully_shard(layer, mesh=mesh)
+        return model
+
+
+class FsdpAccumulating(Fsdp):
+    def shard(self, model, mesh):
+        for layer in (*model, model):
+            fully_shard(layer, mesh=mesh)
+        return model
+
+    def backward(self, inputs, targets):
+        self.model.set_requires_gradient_sync(False)
+        super().backward(inputs[:4], targets[:4])
+        self.model.set_requires_gradient_sync(True)
+        return super().backward(inputs[4:], targets[4:])
+
+
+class Hsdp(Fsdp):
+    shape, names = (2, 2), ("replicate", "shard")
+
+
+class TensorParallel(Run):
+    def data_rank(self):
+        return 0
+
+    def spread(self, model, mesh=None):
+        self.mesh = mesh or init_device_mesh("cpu", (4,))
+        for part in model:
+            plan = {"0": parallel.ColwiseParallel(), "3": parallel.RowwiseParallel()}
+            parallel.parallelize_module(part, self.mesh, plan)
+        return model
+
+
+class FsdpWithTensorParallel(TensorParallel):
+    def data_rank(self):
+        return dist.get_rank() // 2
+
+    def spread(self, model):
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
+        for layer in (*super().spread(model, mesh["tensor"]), model):
+            fully_shard(layer, mesh=mesh["data"])
+        return model
+
+
+class Pipeline(Run):
+    schedule_class, stages_per_rank = pipelining.Schedule1F1B, 1
+
+    def data_rank(self):
+        return 0
+
+    def spread(self, _):
+        parts, cpu = (
+            nn.ModuleList(block() for _ in range(self.stages_per_rank)),
+            torch.device("cpu"),
+        )
+        stages = [
+            pipelining.PipelineStage(part, 4 * at + dist.get_rank(), 4 * len(parts), cpu)
+            for at, part in enumerate(parts)
+        ]
+        stages = stages if len(stages) > 1 else stages[0]
+        self.schedule = self.schedule_class(stages, 4, loss_fn=nn.functional.mse_loss)
+        return parts
+
+    def backward(self, inputs, targets):
+        losses, rank = [], dist.get_rank()
+        target = {"target": targets, "losses": losses} if rank == 3 else {}
+        self.schedule.step(*[inputs] * (rank == 0), **target)
+        Faults.reach("loss")
+        return sum(losses, torch.zeros(())).detach()
+
+
+class InterleavedPipeline(Pipeline):
+    schedule_class, stages_per_rank = pipelining.ScheduleInterleaved1F1B, 2
+
+
+def resources():
+    """Threads, file descriptors and resident bytes."""
+    with open("/proc/self/statm") as statm:
+        memory = int(statm.read().split()[1]) * os.sysconf("SC_PAGESIZE")
+    return len(os.listdir("/proc/self/task")), len(os.listdir("/proc/self/fd")), memory

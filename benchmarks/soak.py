@@ -76,6 +76,7 @@ def trial(notebook: Notebook, chance: random.Random, results: Results) -> str:
         began = time.monotonic()
         notebook.interrupt()
     said = cell.finish().error + cell.text
+    # Timed only where no rank has work of its own to finish first, as compiling is.
     if (kind != "DdpCompiled" and fault in ("raise", "leave the cell")) or interrupts:
         results.seconds.append(time.monotonic() - began)
     notebook.run("%spmd Faults.arm(None, None, 0)")

@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 TORCH := torch==2.13.0
+# pdb differs between these, so the debugger's tests run on each that is installed.
+MINORS := 3.10 3.11 3.12 3.13
 # The test cluster installs its own packages.
 BROWSER_PACKAGES := chromium fonts-dejavu-core
 
@@ -13,7 +15,7 @@ demo: $(VENV)/demo.installed
 lab: $(VENV)/lab.installed
 	$(BIN)/jupyter lab examples/quickstart.ipynb
 
-test: system-packages lint
+test: system-packages lint $(VENV)/pythons.installed
 	$(BIN)/pytest $(ARGS)
 
 lint: $(VENV)/test.installed
@@ -31,6 +33,14 @@ system-packages:
 $(VENV)/torch.installed:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet $(TORCH)
+	touch $@
+
+$(VENV)/pythons.installed: $(VENV)/torch.installed
+	for minor in $(MINORS); do \
+	    if [ ! -e $(BIN)/python$$minor ] && PYENV_VERSION=$$minor python$$minor -m venv $(VENV)/$$minor 2>/dev/null; then \
+	        $(VENV)/$$minor/bin/pip install --quiet ipykernel || exit; \
+	    fi; \
+	done
 	touch $@
 
 $(VENV)/demo.installed: pyproject.toml $(VENV)/torch.installed

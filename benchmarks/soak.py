@@ -34,7 +34,7 @@ FAULTS = {
     "interrupt at a random time": ("lambda: print('struck')", True),
 }
 PRELUDE = """%%spmd
-import time
+import gc, time
 class Leave(Exception): pass
 def leave(): raise Leave
 def raise_in_transfer(): raise ValueError
@@ -48,7 +48,10 @@ def train(run, steps, large):
         pass
 dist.init_process_group()
 side = dist.new_group()
+# Groups last until they are destroyed, as under torchrun. So all trials share them.
+init_device_mesh = functools.cache(init_device_mesh)
 """
+TIDY = "%spmd del run; torch.compiler.reset(); gc.collect();"
 
 
 @dataclass
@@ -112,17 +115,6 @@ def soak(place: str, trials: int, chance: random.Random) -> bool:
             notebook.close()
     report(place, results)
     return results.outcomes.keys() <= {"same loss", "said to have parted"}
-
-
-# A mesh's groups last until they are destroyed, as under torchrun.
-TIDY = """%%spmd
-del run
-for group in list(dist.distributed_c10d._world.pg_map)[2:]:
-    dist.destroy_process_group(group)
-group = None
-torch.compiler.reset()
-__import__("gc").collect();
-"""
 
 
 def report(place: str, results: Results) -> None:

@@ -1,4 +1,4 @@
-"""The `jupyter spmd` command: allocations whose notebook is not at hand."""
+"""The `jupyter spmd` command: finding, ending and debugging allocations from a terminal."""
 
 from __future__ import annotations
 
@@ -6,11 +6,14 @@ import argparse
 import contextlib
 import sys
 
+from .client.allocation import Allocation
+from .client.attachment import Attachment
 from .output.wording import count, duration
 from .protocol.errors import SpmdError
 from .schedulers.job import Job, held_jobs
 from .schedulers.request import OPTIONS, make_request
 from .schedulers.site import open_site
+from .terminal import prompt_with_history
 
 _PLACE_OPTIONS = ("host", "ssh_config", "state_dir")
 
@@ -23,9 +26,12 @@ def main(argv: list[str] | None = None) -> int:
             jobs = held_jobs(site)
             if arguments.command == "list":
                 print("\n".join(map(_describe, jobs)) or f"No allocations on {site.name}.")
+            elif arguments.command == "cancel":
+                (job := _find(jobs, arguments.job)).end()
+                print(f"{job.title} was cancelled.")
             else:
-                _cancel(jobs, arguments.job)
-    except SpmdError as error:
+                _debug(_find(jobs, arguments.job), arguments.rank)
+    except (SpmdError, KeyboardInterrupt) as error:
         print(error, file=sys.stderr)
         return 1
     return 0
@@ -35,11 +41,14 @@ def _parser() -> argparse.ArgumentParser:
     place = argparse.ArgumentParser(add_help=False)
     for name in _PLACE_OPTIONS:
         place.add_argument("--" + name.replace("_", "-"), help=OPTIONS[name].help)
-    parser = argparse.ArgumentParser(prog="jupyter spmd", description="Find and end allocations.")
+    parser = argparse.ArgumentParser(prog="jupyter spmd", description="Work with allocations.")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("list", parents=[place], help="show the allocations that are held")
     cancel = commands.add_parser("cancel", parents=[place], help="end an allocation")
     cancel.add_argument("job", help="its job id or its name")
+    debug = commands.add_parser("debug", parents=[place], help="open pdb on a rank")
+    debug.add_argument("rank", nargs="?", type=int, help="by default, one that stopped or failed")
+    debug.add_argument("--job", help="the allocation's job id or name, if there are several")
     return parser
 
 
@@ -50,10 +59,23 @@ def _describe(job: Job) -> str:
     return f"{job.id}  {state.phase.value}{left}  {ranks}  {job.record.owner}"
 
 
-def _cancel(jobs: list[Job], wanted: str) -> None:
-    for job in jobs:
-        if wanted == job.id or f"name {wanted}" == job.record.owner:
-            job.end()
-            print(f"{job.title} was cancelled.")
-            return
-    raise SpmdError(f"No allocation has the job id or name {wanted!r}. See `jupyter spmd list`.")
+def _find(jobs: list[Job], wanted: str | None) -> Job:
+    found = [j for j in jobs if wanted in (None, j.id) or f"name {wanted}" == j.record.owner]
+    if wanted is not None and not found:
+        raise SpmdError(
+            f"No allocation has the job id or name {wanted!r}. See `jupyter spmd list`."
+        )
+    if not found:
+        raise SpmdError("No allocation is held here. For a cluster's, pass --host.")
+    if wanted is None and len(found) > 1:
+        raise SpmdError("\n".join(["Choose an allocation with --job:", *map(_describe, found)]))
+    return found[0]
+
+
+def _debug(job: Job, rank: int | None) -> None:
+    attachment = Attachment(job, in_control=False)
+    try:
+        with attachment.connected(), prompt_with_history():  # which learns the number of ranks
+            Allocation(attachment).debug(rank)
+    finally:
+        attachment.detach()

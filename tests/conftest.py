@@ -10,6 +10,7 @@ import pytest
 from .harness import cluster as testbed
 from .harness.gate import Gate
 from .harness.kernel import Notebook
+from .harness.prelude import PRELUDE
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -71,6 +72,31 @@ def _eight_ranks(tmp_path_factory):
 def eight(_eight_ranks):
     """A notebook with eight local ranks on two nodes, shared by the tests that leave it whole."""
     return _eight_ranks
+
+
+@pytest.fixture(scope="session")
+def _four_ranks(tmp_path_factory):
+    notebook = Notebook(tmp_path_factory.mktemp("four"))
+    notebook.run("%allocate nodes=2 procs=2 host=local")
+    yield notebook
+    notebook.close()
+
+
+@pytest.fixture
+def bare(_four_ranks):
+    """Four shared ranks on two nodes, with no variables from earlier tests and no group."""
+    notebook = _four_ranks
+    notebook.give_back()
+    if notebook.start("%spmd %reset -f").finish().error_name:  # some are dead or busy
+        notebook.run("%spmd_restart")
+    notebook.run(PRELUDE)
+    return notebook
+
+
+@pytest.fixture
+def four(bare):
+    bare.run("%spmd dist.init_process_group('gloo'); world = id(dist.group.WORLD)")
+    return bare
 
 
 @pytest.fixture

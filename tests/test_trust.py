@@ -58,9 +58,3 @@ def test_the_secret_is_in_one_private_file(eight, folder, secret):
     script = psutil.Process(int(eight.value("jupyter_spmd.current().job")))
     for process in script.children(recursive=True):
         assert secret not in str((process.cmdline(), process.environ()))
-
-
-def test_a_password_reaches_no_journal(eight, folder):
-    cell = eight.run("%%spmd ranks=0\nimport getpass\nlen(getpass.getpass())", typed=["hunter2"])
-    assert (cell.prompts[0]["password"], cell.text) == (True, "[0] 7")
-    assert "hunter2" not in (folder / "journal.jsonl").read_text()

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import platform
 from types import TracebackType
-from typing import Any
+from typing import Any, Literal, overload
 
 from ..output.exact import ExactOutput
 from ..protocol import messages
 from ..protocol.errors import SpmdError
-from ..protocol.events import RankState, TaskKind
+from ..protocol.events import TaskKind
 from ..protocol.ranks import Ranks, RankSelection, name_ranks, select_ranks
 from ..schedulers.request import make_request
-from . import frontend, reports, transfer
+from . import attaching, background, frontend, reports, transfer
 from .attachment import Attachment
+from .connection import EarlierFailure
 from .following import replay, run_task
 from .results import CellResult, conclude
 
@@ -38,26 +39,67 @@ class Allocation:
     def world_size(self) -> int:
         return self._attachment.world_size
 
-    def run(self, code: str, *, ranks: RankSelection = "all", quiet: bool = False) -> CellResult:
+    @overload
+    def run(
+        self, code: str, *, ranks: RankSelection = ..., quiet: bool = ..., wait: Literal[True] = ...
+    ) -> CellResult: ...
+
+    @overload
+    def run(
+        self, code: str, *, ranks: RankSelection = ..., quiet: bool = ..., wait: bool
+    ) -> CellResult | None: ...
+
+    def run(
+        self, code: str, *, ranks: RankSelection = "all", quiet: bool = False, wait: bool = True
+    ) -> CellResult | None:
         """Run a cell, and show its output as it comes unless `quiet`.
 
         Raises `CellError` if it fails on any rank, and `CellInterrupted` if it is interrupted.
+        Without `wait`, it returns at once, and `follow` gives the result.
         """
         if len(code) > MAX_CELL_CHARS:
             raise SpmdError(
                 f"The cell has {len(code):,} characters, and the limit is {MAX_CELL_CHARS:,}. "
                 "Put its data in a file that the ranks read."
             )
-        run = messages.Run(TaskKind.CELL, self._select(ranks), code, frontend.active.cell_number())
+        chosen, cell = self._select(ranks), frontend.active.cell_number()
+        run = messages.Run(TaskKind.CELL, chosen, code, cell, background=not wait)
         with self._attachment.connected() as connection:
-            names = [node.name for node in self._attachment.nodes]
-            view = frontend.View() if quiet else frontend.active.view(self._attachment.procs, names)
-            transcript = run_task(connection, run, view)[1]
+            try:
+                if not wait:
+                    cell = connection.call(run, messages.Begun).cell
+                    if not quiet:
+                        print(
+                            f"Cell {cell} is running on {name_ranks(chosen)}. %spmd_output follows "
+                            "it, %debug_rank N stops a rank, and %spmd_interrupt ends it."
+                        )
+                    return None
+                transcript = run_task(connection, run, self._view(quiet))[1]
+            except EarlierFailure as refusal:
+                raise background.earlier_failure(connection, refusal.task, str(refusal)) from None
             if transcript.ended:
                 return conclude(transcript)
             return conclude(
                 transcript, connection.call(messages.GetStatus(), messages.StatusReport).stacks
             )
+
+    def follow(
+        self, *, ranks: RankSelection = "all", cell: int | None = None, quiet: bool = False
+    ) -> CellResult:
+        """Wait for the latest cell, or the one with that number, and end as `run` would have.
+
+        It shows the output of `ranks`. An interrupt ends only the waiting.
+        """
+        with self._attachment.connected() as connection:
+            shown = self._select(ranks)
+            tasks = connection.call(messages.FindCell(cell), messages.CellFound).tasks
+            results = [background.watch(connection, t, self._view(quiet), shown) for t in tasks]
+        return results[-1]
+
+    def is_running(self, cell: int | None = None) -> bool:
+        """Whether the latest cell, or the one with that number, has yet to end."""
+        with self._attachment.connected() as connection:
+            return connection.call(messages.FindCell(cell), messages.CellFound).running
 
     def pull(self, name: str, *, rank: int | None = None) -> Any:
         """A variable's values as a list by rank, or with `rank` that rank's value itself."""
@@ -73,20 +115,13 @@ class Allocation:
         return values if rank is None else {name: only for name, (only,) in values.items()}
 
     def debug(self, rank: int | None = None) -> None:
-        """Open pdb where a rank's last cell failed. With no rank, on the first that failed."""
-        ranks = frozenset[int]() if rank is None else self._select_one(rank)
-        run = messages.Run(TaskKind.DEBUG, ranks, cell=frontend.active.cell_number())
+        """Open pdb on a rank: where it has stopped, where it is running, or where it failed.
+
+        With no rank: on one that has stopped, else the first that failed, else one that runs.
+        """
+        chosen = None if rank is None else min(self._select_one(rank))
         with self._attachment.connected() as connection:
-            view = frontend.DebuggerView()
-            transcript = run_task(connection, run, view)[1]
-        for number, failure in transcript.failures.items():
-            died = transcript.states[number] is RankState.DEAD
-            raise SpmdError(f"Rank {number} {failure.summary}." if died else failure.summary)
-        if view.had_no_input:
-            raise SpmdError(
-                "The debugger needs a prompt, and this front end cannot show one. "
-                "Run the cell in JupyterLab, Notebook or VS Code."
-            )
+            attaching.debug(connection, chosen)
 
     def output(self, *, ranks: RankSelection = "all", cell: int | None = None) -> dict[int, str]:
         """The exact text of each rank so far, in the latest cell or in the one with that number."""
@@ -97,10 +132,20 @@ class Allocation:
                     exact.apply(event)
         return exact.by_rank()
 
-    def interrupt(self) -> None:
-        """Interrupt whatever the ranks are running. Any thread may call this."""
+    def interrupt(self, *, wait: bool = False) -> None:
+        """Interrupt whatever the ranks are running. Any thread may call this.
+
+        With `wait`, it waits for the cells to end, and prints how they did.
+        """
         with self._attachment.connected() as connection:
-            connection.send(messages.Interrupt())
+            if not wait:
+                connection.send(messages.Interrupt())
+                return
+            tasks = connection.call(messages.FindRunning(), messages.CellFound).tasks
+            for task in tasks:
+                print(background.interrupt(connection, task, self._view(quiet=False)))
+            if not tasks:
+                print("No cell is running on the ranks.")
 
     def restart(
         self, *, cold: bool = False, nodes: int | None = None, procs: int | None = None
@@ -135,6 +180,10 @@ class Allocation:
     def __repr__(self) -> str:
         ended = ", ended" if self._attachment.ended else ""
         return f"<Allocation: job {self.job}, {name_ranks(range(self.world_size))}{ended}>"
+
+    def _view(self, quiet: bool) -> frontend.View:
+        names = [node.name for node in self._attachment.nodes]
+        return frontend.View() if quiet else frontend.active.view(self._attachment.procs, names)
 
     def _select(self, ranks: RankSelection) -> Ranks:
         return select_ranks(ranks, self.world_size, self._attachment.procs)

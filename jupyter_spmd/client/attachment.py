@@ -20,8 +20,10 @@ _LAST_WORD_S = 1.0  # for the nodes to write down why the hub went, if it did
 
 
 class Attachment:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, in_control: bool = True) -> None:
+        """One that is not `in_control` can watch and debug beside the notebook that is."""
         self.job = job
+        self._greeting = messages.Attach() if in_control else messages.GetShape()
         self.ended: str | None = None  # a sentence that says how
         self.nodes: tuple[messages.NodeInfo, ...] = ()
         self.procs = job.record.procs
@@ -76,7 +78,7 @@ class Attachment:
             )
         connection = HubConnection(self._route(hub), key)
         try:
-            self._note_shape(connection.call(messages.Attach(), messages.Attached))
+            self._note_shape(connection.call(self._greeting, messages.Attached))
         except BaseException:
             connection.close()
             raise

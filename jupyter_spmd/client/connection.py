@@ -31,6 +31,14 @@ class LinkLost(Exception):
     """Callers find out why, and tell the user."""
 
 
+class EarlierFailure(SpmdError):
+    """A cell was refused because of this task, which ran in the background."""
+
+    def __init__(self, reason: str, task: int) -> None:
+        super().__init__(reason)
+        self.task = task
+
+
 class Exchange:
     """Requests that share a number, and the replies to them."""
 
@@ -49,8 +57,10 @@ class Exchange:
             if self._connection.lost:
                 raise LinkLost from None
             return None
-        if frame and isinstance(frame.message, Refused):
-            raise SpmdError(frame.message.reason)
+        if frame and isinstance(refusal := frame.message, Refused):
+            if refusal.failed_task:
+                raise EarlierFailure(refusal.reason, refusal.failed_task)
+            raise SpmdError(refusal.reason)
         return frame
 
     def wait(self, timeout: float) -> Frame | None:

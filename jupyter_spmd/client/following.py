@@ -1,4 +1,4 @@
-"""Running a task and following it to its end: output, prompts and interrupts."""
+"""Following a task: its output, its prompts, and the user's interrupts."""
 
 from __future__ import annotations
 
@@ -10,28 +10,22 @@ from collections.abc import Callable, Iterator
 
 from ..output.transcript import Transcript
 from ..protocol import messages
-from ..protocol.codec import Frame, decode
-from ..protocol.events import Answered, Event, RankState
-from ..protocol.ranks import name_ranks
-from .connection import Exchange, HubConnection
+from ..protocol.codec import Frame, Message, decode
+from ..protocol.events import Event
+from . import frontend
+from .connection import HubConnection, LinkLost
 from .frontend import View
+from .hints import Hints
+from .prompting import Prompter
 
 _TICK_S = 0.1
 _GIVE_UP_GRACE_S = 1.0  # so that a double click on the stop button does not abandon a cell
-_HINT_AFTER_S = 2.0
 
 
 def run_task(connection: HubConnection, run: messages.Run, view: View) -> tuple[int, Transcript]:
     """Returns the task's number and transcript. Ranks are still busy after a second interrupt."""
-    with connection.exchange() as exchange:
-        follower = _Follower(connection, exchange, view)
-        with _interrupts_call(follower.note_interrupt):
-            exchange.send(run)
-            try:
-                follower.follow()
-            finally:
-                view.finish(follower.transcript)
-    return follower.task, follower.transcript
+    transcript = Follower(connection, view).follow(run)
+    return transcript.task, transcript
 
 
 def replay(connection: HubConnection, task: int) -> Iterator[Event]:
@@ -47,94 +41,105 @@ def replay(connection: HubConnection, task: int) -> Iterator[Event]:
                 exchange.send(messages.Follow(task, page.position))
 
 
+def read_events(lines: bytes, task: int) -> list[Event]:
+    decoded = (decode(line).message for line in lines.splitlines())
+    return [event for event in decoded if isinstance(event, Event) and event.task == task]
+
+
 def _read_page(frame: Frame) -> tuple[messages.Page, list[Event]]:
     page = frame.message
     assert isinstance(page, messages.Page)
-    decoded = (decode(line).message for line in frame.payload.splitlines())
-    return page, [e for e in decoded if isinstance(e, Event) and e.task == page.task]
+    return page, read_events(frame.payload, page.task)
 
 
-class _Follower:
-    def __init__(self, connection: HubConnection, exchange: Exchange, view: View) -> None:
-        self._connection, self._exchange, self._view = connection, exchange, view
-        self.transcript = Transcript()
-        self.task = 0
-        self._interrupts: list[float] = []
-        self._forwarded = 0
-        self._trouble_since: float | None = None
+class Follower:
+    """Follows a task to its end, and passes the user's interrupt on to it."""
 
-    def note_interrupt(self) -> None:
-        self._interrupts.append(time.monotonic())
-        self._exchange.wake()
+    attached = False
+    how_to_stop = "Interrupt to stop the cell."
 
-    def follow(self) -> None:
-        caught_up = False
-        while not (caught_up and self.transcript.ended):
-            if self._forwarded < len(self._interrupts):
-                self._forwarded = len(self._interrupts)
-                # Before the first page, the task's number is not known, but it is the latest.
-                self._connection.send(messages.Interrupt(self.task or None))
-            if (
-                len(self._interrupts) > 1
-                and time.monotonic() > self._interrupts[1] + _GIVE_UP_GRACE_S
-            ):
-                return
-            if self.transcript.states and not self.transcript.ended:
-                self._view.refresh(self.transcript, self._hint())
-            if frame := self._exchange.poll(_TICK_S):
-                caught_up = self._take_page(frame)
-            elif caught_up and self.transcript.prompts:
-                self._answer_prompt()
-            if caught_up and self.transcript.prompts.keys() == self.transcript.busy != set():
-                self._answer_prompt()
+    def __init__(
+        self, connection: HubConnection, view: View, transcript: Transcript | None = None
+    ) -> None:
+        self._connection, self._view = connection, view
+        self.transcript = transcript or Transcript()
+        self.prompter = Prompter(connection, self.transcript, self._read, self.attached)
+        self.interrupts: list[float] = []
+        self._hints = Hints(self.transcript, self.how_to_stop)
+        self._handled = 0
+        self._caught_up = self._has_caught_up = False
+        self._wake: Callable[[], None] = lambda: None
 
-    def _take_page(self, frame: Frame) -> bool:
+    def note_interrupt(self, passed_on: bool = False) -> None:
+        self.interrupts.append(time.monotonic())
+        self._handled += passed_on
+        self._wake()
+
+    def on_interrupt(self) -> None:
+        self._connection.send(messages.Interrupt(self.transcript.task))
+
+    def is_done(self) -> bool:
+        return self._caught_up and self.transcript.ended
+
+    def follow(self, request: Message) -> Transcript:
+        with self._connection.exchange() as exchange, _interrupts_call(self.note_interrupt):
+            self._exchange, self._wake = exchange, exchange.wake
+            exchange.send(request)
+            try:
+                while not (self.is_done() or self._gave_up()):
+                    self._advance()
+            finally:
+                self._view.finish(self.transcript)
+                if self.transcript.busy:
+                    with contextlib.suppress(LinkLost):
+                        self._connection.send(messages.Leave())
+        return self.transcript
+
+    def _gave_up(self) -> bool:
+        again = self.interrupts[1:]
+        return bool(again) and time.monotonic() > again[0] + _GIVE_UP_GRACE_S
+
+    def _advance(self) -> None:
+        transcript = self.transcript
+        # Not before the task is known, since other ranks may be running a cell in the background.
+        if self._handled < len(self.interrupts) and transcript.task:
+            self._handled = len(self.interrupts)
+            self.on_interrupt()
+            return
+        if transcript.states and not transcript.ended:
+            hint = self._hints.current(bool(self.interrupts), self.prompter.elsewhere)
+            self._view.refresh(transcript, hint)
+        if self._may_prompt():
+            try:
+                if self.prompter.step():
+                    return
+            except KeyboardInterrupt:
+                self.note_interrupt()
+        if frame := self._exchange.poll(_TICK_S):
+            self._take_page(frame)
+
+    def _may_prompt(self) -> bool:
+        # After an interrupt, the prompts that are known are about to end.
+        ending = self.interrupts and time.monotonic() < self.interrupts[-1] + _GIVE_UP_GRACE_S
+        return self._has_caught_up and self._exchange.inbox.empty() and not ending
+
+    def _take_page(self, frame: Frame) -> None:
         page, events = _read_page(frame)
-        self.task = page.task
         for event in events:
             self.transcript.apply(event)
-            self._view.event(event)
+            self.prompter.event(event)
         if page.last and not (page.caught_up and self.transcript.ended):
             self._exchange.send(messages.Follow(page.task, page.position))
-        return page.caught_up
+        self._caught_up = page.caught_up
+        self._has_caught_up |= page.caught_up
 
-    def _answer_prompt(self) -> None:
-        if time.monotonic() < max(self._interrupts, default=0.0) + _GIVE_UP_GRACE_S:
-            return  # the prompt is about to end
-        rank, prompt = min(self.transcript.prompts.items())
+    def _read(self, prompt: str, secret: bool) -> str:
         self._view.refresh(self.transcript, "", urgent=True)
         try:
             with _interrupts_call(_raise_interrupt):
-                text: str | None = self._view.ask(rank, prompt)
-        except KeyboardInterrupt:
-            self.note_interrupt()
-            return
-        except (EOFError, NotImplementedError):  # the latter from a kernel with no input channel
-            text = None
-        self.transcript.apply(Answered(ranks=frozenset({rank})))
-        self._connection.send(messages.Answer(rank, text))
-
-    def _hint(self) -> str:
-        transcript = self.transcript
-        waiting = transcript.ranks_in(RankState.WAITING)
-        if not (transcript.failures or waiting or self._interrupts):
-            return transcript.quiet
-        self._trouble_since = self._trouble_since or time.monotonic()
-        if time.monotonic() - self._trouble_since < _HINT_AFTER_S:
-            return ""
-        if not transcript.busy:
-            return "Healing the process groups…"
-        working = name_ranks(transcript.busy - waiting or transcript.busy)
-        if self._interrupts:
-            return f"Waiting for {working} to stop. Interrupt again to get the notebook back."
-        sentences = [
-            f"Rank {first} failed ({transcript.failures[first].summary})."
-            for first in transcript.root_causes_first()[:1]
-        ]
-        sentences.append(f"Still at work: {working}.")
-        if waiting:
-            sentences.append(f"To be released after that: {name_ranks(waiting)}.")
-        return f"{' '.join(sentences)} Interrupt to stop the cell.\n{transcript.quiet}".strip()
+                return frontend.active.read(prompt, secret)
+        finally:
+            self._view.note_prompt()
 
 
 def _raise_interrupt() -> None:

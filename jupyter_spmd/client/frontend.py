@@ -7,23 +7,20 @@ import time
 
 from ..output.streaming import RowStream
 from ..output.transcript import Transcript
-from ..protocol.events import Event, Prompted, Text
+from ..protocol.events import Display, Text
 
 
 class View:
-    """Shows one task. This base shows nothing but prompts."""
-
-    def event(self, event: Event) -> None:
-        pass
+    """Shows one task. This base shows nothing."""
 
     def refresh(self, transcript: Transcript, hint: str, urgent: bool = False) -> None:
         """Called often. `urgent` means that a prompt follows, so all output has to show now."""
 
+    def note_prompt(self) -> None:
+        """The user has been prompted, below what this shows."""
+
     def finish(self, transcript: Transcript) -> None:
         pass
-
-    def ask(self, rank: int, prompt: Prompted) -> str:
-        return _read(f"[{rank}] {prompt.prompt}", prompt.secret)
 
 
 class TextView(View):
@@ -46,25 +43,6 @@ class TextView(View):
         self.refresh(transcript, "", urgent=True)
 
 
-class DebuggerView(View):
-    """One rank's text as it is, so that pdb looks as it does locally."""
-
-    had_no_input = False
-
-    def event(self, event: Event) -> None:
-        if isinstance(event, Text):
-            print(event.text, end="", flush=True)
-
-    def ask(self, rank: int, prompt: Prompted) -> str:
-        try:
-            return _read(prompt.prompt, prompt.secret)
-        except KeyboardInterrupt:
-            raise EOFError from None  # which makes pdb quit
-        except NotImplementedError:
-            self.had_no_input = True
-            raise
-
-
 class Frontend:
     def __init__(self) -> None:
         self._progress = ""
@@ -74,6 +52,14 @@ class Frontend:
 
     def view(self, ranks_per_node: int, node_names: list[str]) -> View:
         return TextView()
+
+    def read(self, prompt: str, secret: bool) -> str:
+        return getpass.getpass(prompt) if secret else input(prompt)
+
+    def show(self, output: Text | Display) -> None:
+        """One rank's output as it is, so that pdb looks as it does locally."""
+        text = output.text if isinstance(output, Text) else f"{output.data.get('text/plain', '')}\n"
+        print(text, end="", flush=True)
 
     def progress(self, text: str, final: bool = False) -> None:
         """Show how `allocate` is getting on. The final text stays, and may be empty."""
@@ -86,10 +72,6 @@ def next_refresh(began: float) -> float:
     """At most five a second, and at most a fifth of the time."""
     now = time.monotonic()
     return now + max(0.2, 4 * (now - began))
-
-
-def _read(prompt: str, secret: bool) -> str:
-    return getpass.getpass(prompt) if secret else input(prompt)
 
 
 active = Frontend()

@@ -6,7 +6,7 @@ from ..output.transcript import Transcript
 from ..output.wording import without_colour
 from ..protocol.errors import SpmdError
 from ..protocol.events import RankState
-from ..protocol.ranks import format_ranks, name_ranks
+from ..protocol.ranks import Ranks, format_ranks, name_ranks
 
 _MAX_TRACEBACKS = 8
 _MAX_TRACEBACK_CHARS = 200_000
@@ -55,33 +55,54 @@ def conclude(transcript: Transcript, stacks: str = "") -> CellResult:
 
     `stacks` says where the ranks are that are still running it.
     """
-    released = transcript.ranks_in(RankState.RELEASED)
-    interrupted = transcript.ranks_in(RankState.INTERRUPTED)
-    if transcript.interrupted:
-        interrupted |= released
-    sentences = [_failure(transcript)]
-    if interrupted:
-        sentences.append(f"The cell was interrupted on {name_ranks(interrupted)}.")
+    sentences = _verdict(transcript)
     if not transcript.ended:
         busy = name_ranks(transcript.busy) if transcript.busy else "the ranks"
         sentences.append(
             f"The cell was interrupted, but is still running on {busy}. Wait for it, or run "
             "%spmd_restart for fresh ranks. Meanwhile the others run ranks= cells."
         )
-    if not any(sentences) and transcript.stuck:
-        sentences.append(f"The ranks fell out of step: {transcript.stuck[0]}.")
-    elif not any(sentences) and released:
-        sentences.append(
+    if not sentences:
+        return CellResult(transcript)
+    kind = CellInterrupted if _interrupted(transcript) or not transcript.ended else CellError
+    raise kind(" ".join(sentences + _next_step(transcript)), transcript, stacks)
+
+
+def failure_so_far(transcript: Transcript, reason: str) -> CellError:
+    sentences = [reason, *_verdict(transcript)]
+    if transcript.busy:
+        sentences.append(f"It is still running on {name_ranks(transcript.busy)}.")
+    return CellError(" ".join(sentences + _next_step(transcript)), transcript)
+
+
+def _interrupted(transcript: Transcript) -> Ranks:
+    also = [RankState.RELEASED] * transcript.interrupted
+    return transcript.ranks_in(RankState.INTERRUPTED, *also)
+
+
+def _verdict(transcript: Transcript) -> list[str]:
+    sentences = [_failure(transcript)]
+    if interrupted := _interrupted(transcript):
+        sentences.append(f"The cell was interrupted on {name_ranks(interrupted)}.")
+    if any(sentences) or not transcript.ended:
+        return list(filter(None, sentences))
+    if transcript.stuck:
+        return [f"The ranks fell out of step: {transcript.stuck[0]}."]
+    if released := transcript.ranks_in(RankState.RELEASED):
+        return [
             f"The process group's connections were closed on {name_ranks(released)}. Run the cell "
             "again. If this repeats, it uses a group that healing did not reach: make that anew."
-        )
-    if not any(sentences):
-        return CellResult(transcript)
-    first = next(iter(transcript.root_causes_first()), None)
-    if first in transcript.ranks_in(RankState.FAILED) and transcript.failures[first].lines:
-        sentences.append(f"Inspect it with %debug_rank {first}")
-    kind = CellInterrupted if interrupted or not transcript.ended else CellError
-    raise kind(" ".join(filter(None, sentences)), transcript, stacks)
+        ]
+    return []
+
+
+def _next_step(transcript: Transcript) -> list[str]:
+    for first in transcript.root_causes_first()[:1]:
+        # The user knows why an interrupted cell ended.
+        blamed = (RankState.FAILED, *[RankState.RELEASED] * (not transcript.interrupted))
+        if transcript.states[first] in blamed and transcript.failures[first].lines:
+            return [f"Inspect it with %debug_rank {first}"]
+    return []
 
 
 def _failure(transcript: Transcript) -> str:

@@ -6,6 +6,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from IPython.display import DisplayHandle, display
 
 from ..client import frontend
+from ..protocol.events import Display, Text
 from .completion import complete_options
 from .magics import SpmdMagics
 
@@ -26,6 +27,12 @@ class NotebookFrontend(TerminalFrontend):
         from .view import NotebookView  # ipywidgets is slow to import
 
         return NotebookView(ranks_per_node, node_names)
+
+    def show(self, output: Text | Display) -> None:
+        if isinstance(output, Display):
+            display(output.data, raw=True, metadata=output.metadata)
+        else:
+            super().show(output)
 
     def progress(self, text: str, final: bool = False) -> None:
         if self._handle and text != self._progress:

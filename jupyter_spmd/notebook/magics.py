@@ -20,15 +20,16 @@ from ..protocol.errors import SpmdError
 from ..protocol.ranks import name_ranks
 from ..schedulers import request, values
 from ..schedulers.request import ENV_PREFIX, OPTIONS
-from .options import read_options, split_leading_ranks, split_words
+from .options import read_options, split_leading_options, split_words
 
 OPTION_NAMES = {
     "allocate": (*OPTIONS, ENV_PREFIX),
-    "spmd": ("ranks",),
+    "spmd": ("ranks", "wait"),
     "spmd_pull": ("rank",),
-    "spmd_output": ("ranks", "cell"),
+    "spmd_output": ("ranks", "cell", "wait"),
     "spmd_restart": ("cold", "nodes", "procs"),
 }
+_SWITCHES = {"cold": False, "wait": True}  # and their defaults
 MAX_PRINTED_CHARS = 2_000_000  # Jupyter's server drops faster output
 
 
@@ -70,7 +71,7 @@ class SpmdMagics(Magics):
         return namespace
 
     def _options(self, magic: str, line: str) -> dict[str, str]:
-        return read_options(line, self._namespace, _names_of(magic))
+        return read_options(line, self._namespace, _names_of(magic), _SWITCHES.__contains__)
 
     @no_var_expand
     @line_cell_magic
@@ -97,29 +98,32 @@ class SpmdMagics(Magics):
     def spmd(self, line: str, cell: str | None = None) -> None:
         """Run a cell, or one line, on the ranks.
 
-          %%spmd [ranks=0-3,6]
-          %spmd [ranks=0] CODE
+          %%spmd [ranks=0-3,6] [wait=false]
+          %spmd [ranks=0] [wait=false] CODE
 
         ranks= takes numbers, ranges, all (the default) or leaders (one per node). The variables
         rank, local_rank, world_size and device are predefined, and your own last between cells.
+        With wait=false, the cell runs in the background, and %spmd_output follows it.
         """
         if cell is None:
-            line, cell = split_leading_ranks(line)
+            line, cell = split_leading_options(line)
             if not cell.strip():
                 raise SpmdError(
                     "%spmd needs code on its line. For a whole cell, start it with %%spmd."
                 )
         options = self._options("spmd", line)
-        api.current().run(cell, ranks=options.get("ranks", "all"))
+        api.current().run(cell, ranks=options.get("ranks", "all"), wait=_switch("wait", options))
 
     @no_var_expand
     @line_magic
     def debug_rank(self, line: str) -> None:
-        """Open pdb on a rank, in the frame where its last cell failed or was interrupted.
+        """Open pdb on a rank: where it failed, where it has stopped, or where it is running.
 
           %debug_rank [N]
 
-        With no number, it opens on the rank that failed first. `q` leaves the debugger.
+        With no number: a rank that has stopped, else the one that failed first. At the prompt,
+        `ranks` lists the ranks, `rank N` switches, `all COMMAND` runs on all that are stopped, and
+        `c` or `q` lets them run on.
         """
         words = split_words(line)
         if len(words) > 1 or (words and (words[0].key or "rank").lstrip("-").lower() != "rank"):
@@ -151,16 +155,20 @@ class SpmdMagics(Magics):
     def spmd_output(self, line: str) -> None:
         """Show each rank's exact output in the last %%spmd cell, or in an earlier one.
 
-          %spmd_output [ranks=3] [cell=7]
+          %spmd_output [ranks=3] [cell=7] [wait=false]
 
-        cell= is the number that the notebook shows beside the cell.
+        cell= is the number that the notebook shows beside the cell. One that is still running is
+        followed to its end or until you interrupt, which leaves it running; wait=false shows its
+        output so far instead.
         """
         options = self._options("spmd_output", line)
         cell = _number("cell", options["cell"]) if "cell" in options else None
+        allocation, chosen = api.current(), options.get("ranks", "all")
+        if _switch("wait", options) and allocation.is_running(cell):
+            allocation.follow(ranks=chosen, cell=cell)
+            return
         ranks_of: dict[str, list[int]] = {}
-        for rank, text in (
-            api.current().output(ranks=options.get("ranks", "all"), cell=cell).items()
-        ):
+        for rank, text in allocation.output(ranks=chosen, cell=cell).items():
             ranks_of.setdefault(text, []).append(rank)
         shown = "".join(
             f"── {name_ranks(ranks)} ──\n{text.removesuffix(chr(10)) or '(no output)'}\n"
@@ -182,6 +190,13 @@ class SpmdMagics(Magics):
 
     @no_var_expand
     @line_magic
+    def spmd_interrupt(self, line: str) -> None:
+        """Interrupt the cells that run in the background, and wait for them to end."""
+        self._options("spmd_interrupt", line)
+        api.current().interrupt(wait=True)
+
+    @no_var_expand
+    @line_magic
     def spmd_restart(self, line: str) -> None:
         """Start fresh ranks on the nodes that are held, whatever the old ones are doing.
 
@@ -190,12 +205,8 @@ class SpmdMagics(Magics):
         The variables go. `cold` also imports torch again, as after an upgrade. nodes= and procs=
         change the world, within what was allocated, until they are given again.
         """
-        options = read_options(line, self._namespace, _names_of("spmd_restart"), "cold".__eq__)
-        try:
-            cold = values.switch(options.pop("cold", "false"))
-        except ValueError as wanted:
-            raise SpmdError(f"cold= takes {wanted}.") from None
-        allocation = api.current()
+        options = self._options("spmd_restart", line)
+        allocation, cold = api.current(), _switch("cold", options)
         allocation.restart(cold=cold, **{name: _count(name, n) for name, n in options.items()})
         print(f"Restarted, with fresh {name_ranks(range(allocation.world_size))}.")
 
@@ -205,6 +216,13 @@ class SpmdMagics(Magics):
         """Give the nodes back. The ranks' variables go with them."""
         self._options("deallocate", line)
         print(api.release_current())
+
+
+def _switch(name: str, options: dict[str, str]) -> bool:
+    try:
+        return values.switch(options.pop(name)) if name in options else _SWITCHES[name]
+    except ValueError as wanted:
+        raise SpmdError(f"{name}= takes {wanted}.") from None
 
 
 def _count(name: str, text: str) -> int:

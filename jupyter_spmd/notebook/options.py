@@ -26,10 +26,10 @@ _KEY = re.compile(r"(-{0,2}[A-Za-z_][\w.-]*)=")
 _SPECIAL = re.compile(
     r"""\\(?P<escaped>[\s'"$])|\{\{(?P<braced>\w+)\}\}|(?<!\$)\{(?P<name>[^\W\d]\w*)\}"""
 )
-_LEADING_RANKS = re.compile(
-    r"""\s*(?P<option>(?:--ranks?\s+|(?:--)?ranks?\s*=\s*)(?P<quote>['"]?)
-        (?:all|leaders|[0-9]+(?:[,-]\s*[0-9]+)*|\[[0-9, -]*\]|\{\w+\})(?P=quote))
-        (?P<code>[\s;].*|)""",
+_LEADING_OPTION = re.compile(
+    r"""\s*(?P<option>(?:--(?:ranks?|wait)\s+|(?:--)?(?:ranks?|wait)\s*=\s*)(?P<quote>['"]?)
+        (?:all|leaders|true|false|yes|no|on|off|[0-9]+(?:[,-]\s*[0-9]+)*|\[[0-9, -]*\]|\{\w+\})
+        (?P=quote))(?P<code>[\s;].*|)""",
     re.VERBOSE | re.IGNORECASE | re.DOTALL,
 )
 
@@ -66,17 +66,21 @@ def split_words(line: str) -> list[Word]:
     return [word for word in words if word.key or word.pieces]
 
 
-def split_leading_ranks(line: str) -> tuple[str, str]:
-    """The option and the code of a one-line `%spmd`, where `ranks=0` could be either."""
-    match = _LEADING_RANKS.fullmatch(line)
-    if not match or (re.match(r"\w+\s", match["option"]) and _is_python(line)):
-        return "", line
-    if match["code"].lstrip()[:1] in ("", ";"):
-        raise SpmdError(
-            f"`{match['option']}` could be an option or an assignment. To choose ranks, write "
-            "`%spmd ranks=0 CODE` with no semicolon. To assign, put spaces around the `=`."
-        )
-    return re.sub(r"(?<=,)\s+", "", match["option"]), match["code"].strip()
+def split_leading_options(line: str) -> tuple[str, str]:
+    """The options and the code of a one-line `%spmd`, where `ranks=0` could be either."""
+    options = []
+    while match := _LEADING_OPTION.fullmatch(line):
+        if re.match(r"\w+\s", match["option"]) and _is_python(line):
+            break
+        if match["code"].lstrip()[:1] in ("", ";"):
+            raise SpmdError(
+                f"`{match['option']}` could be an option or an assignment. For the option, write "
+                f"`%spmd {match['option']} CODE` with no semicolon. To assign, put spaces around "
+                "the `=`."
+            )
+        options.append(re.sub(r"(?<=,)\s+", "", match["option"]))
+        line = match["code"].strip()
+    return " ".join(options), line
 
 
 def _is_python(line: str) -> bool:

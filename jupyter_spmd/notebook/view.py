@@ -15,9 +15,11 @@ from ..output.transcript import Transcript
 from ..output.wording import without_colour
 from ..protocol.ranks import format_ranks
 from .excerpts import clip, rank_texts
-from .static import static_outputs
+from .static import Bundle, static_outputs
 
 _APPEAR_AFTER_S = 0.3  # so that a quick cell pays nothing for a widget
+_MOVE_AFTER_S = 1.5  # so that it stays put while the user steps
+_NOTHING: Bundle = ({"text/plain": ""}, {})
 _LIVE_ROWS = 300
 _LIVE_LOG_CHARS = 30_000
 _LIVE_RANK_CHARS = 60_000
@@ -38,12 +40,15 @@ class NotebookView(View):
         self._due = self._began + _APPEAR_AFTER_S
         self._shown: tuple[int, str] | None = None
         self._live: tuple[RanksWidget, DisplayHandle] | None = None
+        self._above_a_prompt = False
 
     def refresh(self, transcript: Transcript, hint: str, urgent: bool = False) -> None:
         now = time.monotonic()
         if (now < self._due and not urgent) or self._shown == (transcript.revision, hint):
             return
         self._shown = (transcript.revision, hint)
+        if self._above_a_prompt and not (urgent or transcript.prompts or transcript.stops):
+            self._replace_widget(_NOTHING)  # so that the log goes on where the user is looking
         snapshot = self._snapshot(transcript, hint)
         if self._live:
             self._live[0].snapshot = snapshot
@@ -54,16 +59,25 @@ class NotebookView(View):
             self._live = (widget, display(data, raw=True, display_id=True))
         self._due = next_refresh(now)
 
+    def note_prompt(self) -> None:
+        self._above_a_prompt = True
+        self._due = time.monotonic() + _MOVE_AFTER_S
+
     def finish(self, transcript: Transcript) -> None:
         outputs = static_outputs(transcript)
         if self._live:
-            widget, handle = self._live
-            data, metadata = outputs.pop(0) if outputs else ({"text/plain": ""}, {})
-            handle.update(data, raw=True, metadata=metadata)
-            widget.layout.close()
-            widget.close()
+            in_place = outputs and not self._above_a_prompt
+            self._replace_widget(outputs.pop(0) if in_place else _NOTHING)
         for data, metadata in outputs:
             display(data, raw=True, metadata=metadata)
+
+    def _replace_widget(self, output: Bundle) -> None:
+        assert self._live is not None
+        widget, handle = self._live
+        self._live, self._above_a_prompt = None, False
+        handle.update(output[0], raw=True, metadata=output[1])
+        widget.layout.close()
+        widget.close()
 
     def _snapshot(self, transcript: Transcript, hint: str) -> dict[str, Any]:
         log, room = [], _LIVE_LOG_CHARS

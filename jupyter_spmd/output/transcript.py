@@ -17,12 +17,16 @@ _CELL_BUDGET = 32 * _RANK_BUDGET
 
 
 class Transcript:
-    def __init__(self) -> None:
-        self.cell = 0
+    def __init__(self, shown: Ranks | None = None) -> None:
+        """With `shown`, only those ranks' output is kept."""
+        self._shown = shown
+        self.task = self.cell = 0
+        self.kind = events.TaskKind.CELL
         self.states: dict[int, RankState] = {}
         self.logs: dict[int, RankLog] = {}
         self.failures: dict[int, Failure] = {}
         self.prompts: dict[int, events.Prompted] = {}
+        self.stops: dict[int, events.DebuggerOpened] = {}
         self.sizes: dict[int, tuple[int, ...]] = {}
         self.notices: list[str] = []
         self.stuck: list[Row] = []
@@ -37,10 +41,13 @@ class Transcript:
         self.quiet = ""
         match event:
             case events.Started():
-                self.cell = event.cell
+                self.task, self.cell, self.kind = event.task, event.cell, event.kind
                 share = _CELL_BUDGET // len(event.ranks)
                 for rank in sorted(event.ranks):
                     self.states[rank] = RankState.RUNNING
+                for rank in sorted(
+                    event.ranks if self._shown is None else event.ranks & self._shown
+                ):
                     self.logs[rank] = RankLog(max(_SMALLEST_RANK_BUDGET, min(_RANK_BUDGET, share)))
             case events.Notice():
                 self.notices.append(event.text)
@@ -68,18 +75,28 @@ class Transcript:
 
     def _apply_to(self, rank: int, event: events.Event) -> None:
         match event:
+            case events.Text() | events.Display() | events.Cleared() if (
+                rank in self.stops or rank not in self.logs
+            ):
+                pass
             case events.Text():
                 self.logs[rank].write(event.text)
             case events.Display():
                 self.logs[rank].display(event)
             case events.Cleared():
                 self.logs[rank].clear(event.wait)
-            case events.Prompted():
+            case events.DebuggerOpened():
+                self.stops[rank] = event
+            case events.DebuggerClosed():
+                self.stops.pop(rank, None)
+                self._apply_to(rank, events.Answered())
+            case events.Prompted() if self.states[rank].busy:
                 self.states[rank], self.prompts[rank] = RankState.PAUSED, event
             case events.Answered() if self.prompts.pop(rank, None):
                 self.states[rank] = RankState.RUNNING
             case events.Finished():
                 self.prompts.pop(rank, None)
+                self.stops.pop(rank, None)
                 self.states[rank], self.sizes[rank] = event.state, event.sizes
                 if event.failure:
                     self.failures[rank] = event.failure

@@ -18,7 +18,7 @@ JOURNAL_VERSION = 1
 class RankState(enum.Enum):
     IDLE = "idle"
     RUNNING = "running"
-    WAITING = "waiting"  # for a rank that will not come
+    WAITING = "waiting"  # for a rank that is paused or will not come
     PAUSED = "paused"  # at a prompt
     DONE = "done"
     FAILED = "failed"
@@ -40,6 +40,21 @@ class TaskKind(enum.Enum):
     DEBUG = "debug"
     PULL = "pull"
     HEAL = "heal"
+
+
+class Onward(enum.Enum):
+    """How a rank goes on from the debugger."""
+
+    STEP = "step"
+    WATCH = "watch"  # until one of the breakpoints that were set at the prompt
+    CONTINUE = "continue"
+    QUIT = "quit"
+    MUTE = "mute"  # and ignores breakpoint() for the rest of the cell
+
+    @property
+    def stays(self) -> bool:
+        """Whether the debugger is still attached."""
+        return self in (Onward.STEP, Onward.WATCH)
 
 
 @dataclass(frozen=True)
@@ -90,11 +105,25 @@ class Cleared(Event):
 class Prompted(Event):
     prompt: str
     secret: bool = False
+    command: bool = False  # whether this is pdb's own prompt
 
 
 @dataclass(frozen=True)
 class Answered(Event):
     """The answer itself is left out, since it may be a password."""
+
+
+@dataclass(frozen=True)
+class DebuggerOpened(Event):
+    """Until `DebuggerClosed`, these ranks' output is the debugger's and not the cell's."""
+
+    where: str
+    at_breakpoint: bool  # one in the code, as opposed to a stop that a debugger asked for
+
+
+@dataclass(frozen=True)
+class DebuggerClosed(Event):
+    onward: Onward
 
 
 @dataclass(frozen=True)
@@ -117,7 +146,7 @@ class InterruptSent(Event):
 
 @dataclass(frozen=True)
 class Waiting(Event):
-    """These ranks, and now no others, wait for one that will not come."""
+    """These ranks, and now no others, wait for one that is paused or will not come."""
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from dataclasses import dataclass
 
 from .codec import Message
@@ -76,6 +77,12 @@ class Run(Message):
     source: str = ""
     cell: int | None = None
     same_python: bool = True  # whether bytecode can travel to the notebook
+    background: bool = False  # answered by `Begun`, and not followed
+
+
+@dataclass(frozen=True)
+class Begun(Message):
+    cell: int
 
 
 @dataclass(frozen=True)
@@ -104,6 +111,37 @@ class FindCell(Message):
 @dataclass(frozen=True)
 class CellFound(Message):
     tasks: tuple[int, ...]
+    running: bool
+
+
+@dataclass(frozen=True)
+class FindRunning(Message):
+    """Answered by `CellFound`, with the tasks of all cells that have not ended."""
+
+
+@dataclass(frozen=True)
+class Debug(Message):
+    """Get a rank to a prompt: where it has stopped, where it failed, or where it is now."""
+
+    rank: int | None
+    cell: int | None = None
+    task: int = 0  # if given, the rank has to be running it
+
+
+@dataclass(frozen=True)
+class Debugging(Message):
+    """Its payload is events that sum up the task as far as `position`."""
+
+    task: int
+    rank: int
+    position: int
+
+
+@dataclass(frozen=True)
+class Claim(Message):
+    """Ask to be the one who answers these ranks' prompts. The reply has those that were granted."""
+
+    ranks: Ranks
 
 
 @dataclass(frozen=True)
@@ -148,6 +186,7 @@ class Ending(Message):
 @dataclass(frozen=True)
 class Refused(Message):
     reason: str
+    failed_task: int = 0  # a background cell whose failure is the reason
 
 
 # Notebook to hub, with no reply.
@@ -158,10 +197,34 @@ class Interrupt(Message):
     task: int | None = None  # every running task if None
 
 
+class Reply(enum.Enum):
+    """To `input()`, all but text are end-of-file."""
+
+    TEXT = "text"
+    END_OF_FILE = "end of file"
+    NO_PROMPT = "no prompt"  # the front end cannot ask
+    SHOW = "show"  # where the debugger is
+    CONTINUE = "continue"
+    QUIT = "quit"
+
+
 @dataclass(frozen=True)
 class Answer(Message):
-    rank: int
-    text: str | None  # None is end-of-file
+    ranks: Ranks = frozenset()
+    text: str = ""
+    reply: Reply = Reply.TEXT
+
+
+@dataclass(frozen=True)
+class Leave(Message):
+    """Give up every claim. Ranks in the debugger run on."""
+
+
+@dataclass(frozen=True)
+class Acknowledge(Message):
+    """The user has seen how this background cell ended."""
+
+    task: int
 
 
 # Between hub and agents. Events, and requests that the hub passes on, travel here too.
@@ -197,6 +260,14 @@ class NotRestarted(Message):
 class Task(Message):
     task: int
     run: Run
+
+
+@dataclass(frozen=True)
+class Halt(Message):
+    """Open the debugger where these ranks are. `abandon` ends a command that one is running."""
+
+    ranks: Ranks
+    abandon: bool = False
 
 
 @dataclass(frozen=True)

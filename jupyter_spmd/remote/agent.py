@@ -200,8 +200,9 @@ class Agent:
             case messages.Interrupt():
                 for engine in self._engines.values():
                     engine.interrupt(message.task)
-            case messages.Answer():
-                self._engines[message.rank].answer(message)
+            case messages.Answer() | messages.Halt():
+                for rank in message.ranks & self._engines.keys():
+                    self._engines[rank].send_aside(message)
             case messages.ReadChunk():
                 self._engines[message.rank].send_aside(message, number)
             case Free():

@@ -6,9 +6,7 @@ socket, and answers what must be answered while the user's code runs.
 
 from __future__ import annotations
 
-import builtins
 import contextlib
-import getpass
 import json
 import os
 import sys
@@ -19,12 +17,14 @@ from typing import Any
 
 from ..protocol.codec import from_fields
 from ..protocol.errors import SpmdError
-from ..protocol.events import Display, Event, Failure, Finished, Prompted, RankState, TaskKind
-from ..protocol.messages import Answer, Chunk, Interrupt, ReadChunk, Refused, Run, Task
-from . import debugger, packing, streams
+from ..protocol.events import Display, Event, Failure, Finished, RankState, TaskKind
+from ..protocol.messages import Answer, Chunk, Halt, Interrupt, ReadChunk, Refused, Run, Task
+from . import packing, streams
 from .channel import Channel, EngineReady, Published
+from .debugger.stops import Stops
 from .environment import READ_ON_IMPORT
 from .interrupts import InterruptGate, Released
+from .prompts import Prompts
 from .recovery.absent import NoRecovery
 from .recovery.guard import start_recovery
 from .recovery.reports import Free, HealPlan, Ledger, Probe, Report, Sighting
@@ -70,8 +70,8 @@ class Engine:
             device=device,
         )
         self._import_settings = {name: os.environ.get(name) for name in READ_ON_IMPORT}
-        builtins.input = lambda prompt="", /: self._ask(prompt, secret=False)
-        getpass.getpass = lambda prompt="Password: ", *_, **__: self._ask(prompt, secret=True)
+        self._prompts = Prompts(self._publish)
+        self._stops = Stops(self._shell, self._gate, self._prompts, self._publish)
 
     def _prepare_torch(self, gpu: int | None) -> Any:
         import torch
@@ -88,13 +88,18 @@ class Engine:
 
     def serve(self) -> None:
         self._gate.install()
+        self._prompts.install()
+        self._stops.install()
         threading.Thread(target=self._serve_side, name="spmd-side", daemon=True).start()
         self._tasks.send(EngineReady(self._pid))
         while True:
-            # Anything else is an interrupt or an answer that came after its task had ended.
+            # Anything else is an interrupt that came after its task had ended.
             if isinstance(message := self._tasks.receive().message, Task):
                 self._busy = True
+                self._prompts.begin_task()
                 finished = self._run_task(message)
+                self._stops.end_task()
+                self._prompts.end_task()
                 streams.flush()
                 if os.getpid() != self._pid:
                     os._exit(0)  # the child of a bare os.fork() reached the end of the cell
@@ -127,8 +132,6 @@ class Engine:
             return Finished(RankState.INTERRUPTED)
         except SpmdError as error:
             return Finished(RankState.FAILED, Failure(str(error)))
-        except SystemExit:  # typed at pdb's prompt
-            return Finished(RankState.DONE)
         except Exception as error:  # noqa: BLE001 - reported; it must not cost the variables
             return Finished(RankState.FAILED, self._shell.failure(error))
 
@@ -136,7 +139,8 @@ class Engine:
         if run.kind is TaskKind.CELL:
             return self._run_cell(run.source, run.cell or task)
         if run.kind is TaskKind.DEBUG:
-            debugger.post_mortem(self._error, self._rank)
+            assert self._error is not None
+            self._stops.post_mortem(self._error)
             return Finished(RankState.DONE)
         names = run.source.split()
         self._packed[task], sizes = packing.pack(self._shell.user_ns, names, run.same_python)
@@ -188,19 +192,6 @@ class Engine:
             self._side.send(event)
             self._published.acquire()  # or text printed after the event could overtake it
 
-    def _ask(self, prompt: object, secret: bool) -> str:
-        if os.getpid() != self._pid or threading.current_thread() is not threading.main_thread():
-            raise EOFError("only a rank's main thread can ask for input")
-        self._publish(Prompted(str(prompt)[-1000:], secret))
-        while True:
-            self._tasks.wait()
-            with self._gate.held():
-                answer = self._tasks.receive().message
-            if isinstance(answer, Answer):
-                if answer.text is None:
-                    raise EOFError("the notebook cannot answer a prompt")
-                return answer.text
-
     def _serve_side(self) -> None:
         with contextlib.suppress(EOFError, ConnectionError):  # the agent has gone
             while True:
@@ -210,6 +201,10 @@ class Engine:
                         self._published.release()
                     case Probe():
                         self._side.send(self._look(message.in_detail), number)
+                    case Answer():
+                        self._prompts.deliver(message)
+                    case Halt() if self._busy:
+                        self._stops.halt(message.abandon)
                     case Free():
                         self._recovery.free(message.latest_task)
                     case ReadChunk():
@@ -223,6 +218,7 @@ class Engine:
             heard_interrupt=self._gate.fired,
             call=stack.call,
             line=stack.line,
+            in_collective=stack.in_collective,
             stack=stack.lines() if in_detail else (),
         )
         return self._recovery.look(seen, busy, in_detail)

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from ..protocol.codec import Frame, Message
 from ..protocol.events import Died, Event, Finished, Text
-from ..protocol.messages import Answer, Interrupt, Task
+from ..protocol.messages import Interrupt, Task
 from .channel import AsyncChannel, EngineReady, Published
 from .lifetime import wait_at_most
 from .processes import send_signal
@@ -73,9 +73,6 @@ class EngineHandle:
         if self.pid is not None and self.busy and task in (None, self.task):
             self._tasks.send(Interrupt(task))
             send_signal(self.pid, signal.SIGINT)  # not its group, or DataLoader workers die
-
-    def answer(self, answer: Answer) -> None:
-        self._tasks.send(answer)
 
     def send_aside(self, request: Message, number: int = 0) -> None:
         self._side.send(request, number)

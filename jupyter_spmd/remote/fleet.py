@@ -113,6 +113,8 @@ class Fleet:
                 raise SpmdError(reply.problem)
         if missing := sorted(set(range(self.shape.nodes)) - replies.keys()):
             names = ",".join(self._folder.node_names[node] for node in missing)
+            if self._joins.keys() - {*self.nodes.values()} >= set(missing):
+                raise SpmdError(f"The agent on {names} ended before its ranks were ready.")
             raise SpmdError(
                 f"{names} did not start within {duration(self.shape.start_timeout)}. "
                 f"Try again, or keep away from it with sbatch=--exclude={names}."

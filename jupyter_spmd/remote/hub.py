@@ -19,9 +19,11 @@ from ..output.wording import duration
 from ..protocol import events, link, messages, records
 from ..protocol.codec import Frame, Message, decode, encode, to_json
 from ..protocol.errors import SpmdError
-from ..protocol.events import RankState
+from ..protocol.events import RankState, TaskKind
 from ..protocol.records import Record
 from . import network
+from .debugger.holders import Holders
+from .debugger.opening import Opener
 from .feed import Feed
 from .fleet import Fleet
 from .folder import Folder
@@ -57,6 +59,7 @@ class Hub:
         self._journal = Journal(folder.path / records.JOURNAL)
         self._feed = Feed(self._journal)
         self._fleet = Fleet(folder, self._send)
+        self._holders = Holders(self._world, self._fleet, self._on_event)
         self._controller: bytes | None = None
         self._chunk_requests: dict[int, set[int]] = {}  # by rank; all are the controller's
         self._reason: str | None = None
@@ -80,6 +83,9 @@ class Hub:
         async with running_until(self._ended) as self._spawn:
             self._supervisor = Supervisor(
                 self._world, self._fleet, self._on_event, self._start_task, self._spawn
+            )
+            self._opener = Opener(
+                self._world, self._fleet, self._holders, self._supervisor, self._start_task
             )
             for part in (self._serve(), self._start(), self._supervisor.watch(), self._shut_down()):
                 self._spawn(part)
@@ -105,9 +111,11 @@ class Hub:
         while True:
             await asyncio.sleep(_TICK_S)
             self._fleet.broadcast(messages.Ping())
-            if self._controller:
-                self._send(self._controller, messages.Ping())
-            if self._controller or self._world.busy:
+            users = {*filter(None, [self._controller]), *self._holders.by_rank.values()}
+            for peer in users:
+                self._send(peer, messages.Ping())
+            # Ranks at a breakpoint, and those that wait for them, would hold the nodes for ever.
+            if users or self._world.ranks_in(RankState.RUNNING):
                 self._last_used = time.monotonic()
             elif linger is not None and time.monotonic() - self._last_used > linger:
                 self._end(f"it was idle for {duration(linger)} with no notebook attached")
@@ -133,8 +141,10 @@ class Hub:
         return True
 
     def _lose(self, peer: bytes) -> None:
+        self._holders.let_go(peer, vanished=True)
         if peer == self._controller:
-            self._drop_controller()
+            self._hand_control_to(None)
+            self._holders.end_questions()
         elif peer in self._fleet.nodes:
             node = self._fleet.remove(peer)
             if not self._ending.is_set() and node < self._fleet.shape.nodes:
@@ -145,12 +155,11 @@ class Hub:
             if not self._fleet.nodes:
                 self._end("the agents on all of its nodes were lost")
 
-    def _drop_controller(self) -> None:
-        self._controller = None
+    def _hand_control_to(self, peer: bytes | None) -> None:
+        if self._controller and self._controller != peer:
+            self._holders.let_go(self._controller, vanished=True)
+        self._controller, self._last_used = peer, time.monotonic()
         self._chunk_requests.clear()
-        # Nobody is left to answer, and a rank at a prompt would hold the nodes for ever.
-        for rank in self._world.ranks_in(RankState.PAUSED):
-            self._answer(messages.Answer(rank, None))
 
     async def _serve(self) -> None:
         while True:
@@ -163,14 +172,8 @@ class Hub:
                     self._from_agent(peer, frame)
                 else:
                     self._from_notebook(peer, frame)
-            except SpmdError as error:
-                self._send(peer, messages.Refused(str(error)), number)
             except Exception as error:  # noqa: BLE001 - one bad message must not cost the allocation
-                traceback.print_exc()
-                log = self._folder.path / records.LOG
-                self._send(
-                    peer, messages.Refused(f"The hub failed with {error!r}. See {log}."), number
-                )
+                self._refuse(peer, number, error)
             await asyncio.sleep(0)  # a full socket never suspends us, which would starve the rest
 
     def _from_agent(self, peer: bytes, frame: Frame) -> None:
@@ -201,8 +204,13 @@ class Hub:
                 if not task.busy and not self._restarting:
                     self._supervisor.end_of(task)
             self._feed.record(entry, task)
+            if isinstance(entry, events.Prompted | events.Answered):
+                self._supervisor.nudge()
+            elif isinstance(entry, events.DebuggerClosed):
+                self._supervisor.note_resumed()
+            self._holders.after(entry, task)
         if isinstance(event, events.Prompted) and not self._controller:
-            self._drop_controller()
+            self._holders.end_questions()
         if isinstance(event, events.Died) and self._controller:
             for rank in event.ranks:
                 for number in self._chunk_requests.pop(rank, ()):
@@ -219,20 +227,30 @@ class Hub:
         message, number, _ = frame
         match message:
             case messages.Attach():
-                self._drop_controller()
-                self._controller, self._last_used = peer, time.monotonic()
+                self._hand_control_to(peer)
                 self._send(peer, self._fleet.attached, number)
             case messages.GetShape():
                 self._send(peer, self._fleet.attached, number)
             case messages.GetStatus():
                 self._spawn(self._report_status(peer, number))
             case messages.FindCell():
-                self._send(
-                    peer, messages.CellFound(self._world.tasks_of_cell(message.cell)), number
-                )
+                tasks = self._world.tasks_of_cell(message.cell)
+                running = any(self._world.tasks[task].is_open for task in tasks)
+                self._send(peer, messages.CellFound(tasks, running), number)
+            case messages.FindRunning():
+                tasks = tuple(n for n, t in self._world.tasks.items() if t.is_open and t.is_cell)
+                self._send(peer, messages.CellFound(tasks, bool(tasks)), number)
+            case messages.Debug() if not self._restarting:
+                self._spawn(self._debug(peer, number, message))
+            case messages.Claim():
+                self._send(peer, messages.Claim(self._holders.claim(peer, message.ranks)), number)
+            case messages.Answer():
+                self._holders.answer(peer, message)
+            case messages.Leave():
+                self._holders.let_go(peer, vanished=False)
             case messages.Follow():
                 self._follow(peer, number, self._world.tasks[message.task], message.position)
-            case _ if peer != self._controller:
+            case _ if peer != self._controller and not isinstance(message, messages.Debug):
                 raise SpmdError(
                     "Another notebook has taken control of this allocation. "
                     "Run %allocate again to take it back."
@@ -242,24 +260,52 @@ class Hub:
             case _ if self._restarting:
                 raise SpmdError("The ranks are still restarting. Try again in a moment.")
             case messages.Run():
-                task = self._start_task(message)
-                self._follow(peer, number, task, task.start)
+                self._run(peer, number, message)
+            case messages.Acknowledge():
+                self._world.acknowledge(message.task)
             case messages.Interrupt():
-                for task in self._world.running_tasks():
-                    if message.task in (None, task.number):
-                        self._on_event(events.InterruptSent(task=task.number))
-                self._supervisor.nudge()
-                self._fleet.broadcast(message)
+                self._interrupt(message)
             case messages.Restart():
                 shape, self._restarting = self._fleet.reshaped(message), True
                 self._spawn(self._restart(peer, number, shape, message.cold))
-            case messages.Answer():
-                self._answer(message)
             case messages.ReadChunk():
                 if self._world.ranks[message.rank].state is RankState.DEAD:
                     raise SpmdError(self._cannot_pull(message.rank))
                 self._chunk_requests.setdefault(message.rank, set()).add(number)
                 self._fleet.send([message.rank], message, number)
+
+    def _run(self, peer: bytes, number: int, run: messages.Run) -> None:
+        if run.kind is TaskKind.CELL and (failed := self._world.take_unseen_failure()):
+            reason = f"Nothing was run, because {failed.title} went wrong in the background."
+            self._send(peer, messages.Refused(reason, failed.number), number)
+            return
+        task = self._start_task(run)
+        if run.background:
+            self._send(peer, messages.Begun(task.cell), number)
+        else:
+            self._follow(peer, number, task, task.start)
+
+    def _interrupt(self, interrupt: messages.Interrupt) -> None:
+        self._fleet.broadcast(interrupt)
+        for task in self._world.running_tasks():
+            if interrupt.task in (None, task.number):
+                self._on_event(events.InterruptSent(task=task.number))
+                self._holders.end_prompts(task)
+        self._supervisor.nudge()
+
+    async def _debug(self, peer: bytes, number: int, request: messages.Debug) -> None:
+        try:
+            reply, summary = await self._opener.open(peer, request, self._controller)
+            self._send(peer, reply, number, summary)
+        except Exception as error:  # noqa: BLE001 - it would end the hub
+            self._refuse(peer, number, error)
+
+    def _refuse(self, peer: bytes, number: int, error: Exception) -> None:
+        reason = str(error)
+        if not isinstance(error, SpmdError):
+            traceback.print_exception(error)
+            reason = f"The hub failed with {error!r}. See {self._folder.path / records.LOG}."
+        self._send(peer, messages.Refused(reason), number)
 
     def _start_task(self, run: messages.Run) -> TaskRecord:
         task, run = self._world.begin(run)
@@ -295,12 +341,6 @@ class Hub:
             return self._send(peer, page, number, lines)
 
         self._spawn(self._feed.send(task, position, send))
-
-    def _answer(self, answer: messages.Answer) -> None:
-        rank = self._world.ranks[answer.rank]
-        if rank.task and rank.prompting:
-            self._on_event(events.Answered(task=rank.task.number, ranks=frozenset({answer.rank})))
-            self._fleet.send([answer.rank], answer)
 
     async def _report_status(self, peer: bytes, number: int) -> None:
         self._send(peer, await gather_status(self._world, self._fleet, self._supervisor), number)

@@ -21,6 +21,12 @@ class InterruptGate:
         self._releasing = False
         self.pending = False  # a signal came while the gate was shut
         self.fired = False  # during the current task
+        self.count = 0  # of the exceptions that it has raised
+        self.last_raised: type[BaseException] = KeyboardInterrupt
+
+    @property
+    def is_open(self) -> bool:
+        return self._open
 
     def install(self) -> None:
         signal.signal(signal.SIGINT, self._on_signal)
@@ -54,11 +60,11 @@ class InterruptGate:
 
     def fire(self) -> None:
         self.pending = False
-        if self._releasing:
-            self._releasing = False
-            raise Released
-        self.fired = True
-        raise KeyboardInterrupt
+        self.last_raised = Released if self._releasing else KeyboardInterrupt
+        self.fired |= not self._releasing
+        self._releasing = False
+        self.count += 1
+        raise self.last_raised
 
     def _on_signal(self, *_: object) -> None:
         if self._open:

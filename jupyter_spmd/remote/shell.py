@@ -74,6 +74,7 @@ def _json_fallback(value: object) -> str:
 def _run_async(cell: Coroutine[Any, Any, Any]) -> Any:
     loop = get_asyncio_loop()
     task = loop.create_task(cell)
+    RankShell.instance().coroutine = cell
     while True:
         try:
             return loop.run_until_complete(task)
@@ -90,6 +91,8 @@ def _refuse_debug(line: str) -> None:
 class RankShell(InteractiveShell):
     publish: Callable[[Event], None]  # set by the engine, as is the next
     was_released: Callable[[BaseException], bool]
+    debugger_cls: Any = None  # in place of IPython's property, so that it can be set
+    coroutine: object = None  # of the latest cell that awaited
     _predefined: Mapping[str, object] = {}
     _shown: tuple[BaseException, str] | None = None
     _failed_at = 0.0

@@ -35,6 +35,10 @@ class Frame(NamedTuple):
             return f"cell {cell[1]}, line {self.line}"
         return f"{self.file.rpartition('-packages/')[2]}, line {self.line}"
 
+    @property
+    def place_in_function(self) -> str:
+        return self.place if self.function == "<module>" else f"{self.place}, in {self.function}"
+
 
 class Stack:
     """From the cell inwards."""
@@ -70,6 +74,10 @@ class Stack:
         public = [f for f in inner if f.function not in _PLUMBING and f.function[0] not in "_<"]
         collectives = [frame for frame in public if frame.file.endswith(_COLLECTIVES)]
         return next((frame.function for frame in collectives or public), "")
+
+    @property
+    def in_collective(self) -> bool:
+        return bool(self._frames) and self._frames[-1].file.endswith(_COLLECTIVES)
 
     @property
     def where(self) -> str:
@@ -109,6 +117,15 @@ def dump_stacks_to(fd: int) -> None:
     os.register_at_fork(after_in_child=in_child)
 
 
+def is_cell(file: str) -> bool:
+    return bool(_CELL.match(file))
+
+
+def describe_frame(frame: FrameType, line: int) -> str:
+    """`cell 7, line 2, in forward`."""
+    return _frames([(frame, line)])[0].place_in_function
+
+
 def describe_place(call: str, line: str) -> str:
     """`in all_reduce (cell 7, line 2)`."""
     return f"in {call} ({line})" if call else line and f"at {line}"
@@ -119,6 +136,5 @@ def _frames(walk: Iterable[tuple[FrameType, int]]) -> list[Frame]:
 
 
 def _describe(frame: Frame) -> str:
-    function = "" if frame.function == "<module>" else f", in {frame.function}"
     source = linecache.getline(frame.file, frame.line).strip()[:100]
-    return f"{frame.place}{function}" + f": {source}" * bool(source and _CELL.match(frame.file))
+    return frame.place_in_function + f": {source}" * bool(source and is_cell(frame.file))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from dataclasses import replace
 
+from ..protocol.events import RankState
 from ..protocol.messages import GetStatus, RankStatus, StatusReport
 from .fleet import Fleet
 from .recovery.supervisor import Supervisor
@@ -21,10 +22,20 @@ async def gather_status(world: World, fleet: Fleet, supervisor: Supervisor) -> S
         status = reported.get(at) or RankStatus(
             at, fleet.node_of(at), rank.state, detail="its node is not answering"
         )
-        if rank.task and at in seen:
+        if rank.stop:
+            post_mortem = rank.failure if rank.task and not rank.task.is_cell else None
+            why = (
+                f": {post_mortem.summary}"
+                if post_mortem and rank.outcome is RankState.FAILED
+                else ""
+            )
+            status = replace(status, detail=f"at {rank.stop.where}{why}")
+        elif rank.task and at in seen:
             status = replace(status, detail=describe_place(seen[at].call, seen[at].line))
         elif rank.failure and not rank.task:
             status = replace(status, detail=rank.failure.summary)
         ranks.append(replace(status, state=rank.state))
-    busy = frozenset(status.rank for status in ranks if status.state.busy)
-    return StatusReport(tuple(ranks), supervisor.describe(seen, busy) if seen else "")
+    moving = frozenset(at for at, rank in enumerate(world.ranks) if rank.task and not rank.stop)
+    notes = [supervisor.describe(seen, moving) if seen else ""]
+    notes += map(world.explain_pause, world.running_tasks())
+    return StatusReport(tuple(ranks), "\n".join(filter(None, notes)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
+from collections.abc import Iterator
 
 _DESCRIPTORS = {"stdout": 1, "stderr": 2}
 
@@ -24,6 +25,21 @@ def flush() -> None:
     for name in _DESCRIPTORS:
         with contextlib.suppress(ValueError, OSError):  # the user's code closed it
             getattr(sys, f"__{name}__").flush()
+
+
+@contextlib.contextmanager
+def fresh() -> Iterator[None]:
+    """For the debugger, which may find the streams redirected, or in the middle of a write."""
+    names = [form for name in _DESCRIPTORS for form in (name, f"__{name}__")]
+    kept = {name: getattr(sys, name) for name in names}
+    with contextlib.suppress(RuntimeError):
+        flush()
+    install()
+    try:
+        yield
+    finally:
+        flush()
+        vars(sys).update(kept)
 
 
 def _open(name: str) -> None:

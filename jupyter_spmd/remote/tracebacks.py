@@ -10,7 +10,7 @@ import IPython
 
 from .stacks import OUR_CODE
 
-_MACHINERY = (OUR_CODE, os.path.dirname(IPython.__file__))
+MACHINERY = (OUR_CODE, os.path.dirname(IPython.__file__))
 _LONGEST_CHAIN = 20  # a chain can be a circle
 
 
@@ -24,7 +24,7 @@ def chain_of(error: BaseException | None) -> Iterator[BaseException]:
 
 def users_frames(error: BaseException) -> TracebackType | None:
     frames = error.__traceback__
-    while frames and frames.tb_frame.f_code.co_filename.startswith(_MACHINERY):
+    while frames and frames.tb_frame.f_code.co_filename.startswith(MACHINERY):
         frames = frames.tb_next
     return frames
 

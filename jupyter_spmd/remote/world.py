@@ -29,6 +29,9 @@ class TaskRecord:
     interrupted: bool = False
     troubled: bool = False  # it did not end well on some rank
     problem: str = ""  # the first failure
+    alarming: bool = False  # more went wrong than the user's own interrupt
+    reported: bool = False
+    muted: bool = False  # the user has quit the debugger at a breakpoint
     recovering: bool = False
     heard_at: float = field(default_factory=time.monotonic)
     silence_explained: float = 0.0
@@ -40,20 +43,34 @@ class TaskRecord:
     def is_open(self) -> bool:
         return bool(self.busy) or self.recovering
 
+    @property
+    def expects_releases(self) -> bool:
+        return self.interrupted or self.reported
+
+    @property
+    def is_cell(self) -> bool:
+        return self.kind is TaskKind.CELL
+
+    @property
+    def title(self) -> str:
+        others = {TaskKind.DEBUG: "a debugger", TaskKind.PULL: "a pull", TaskKind.HEAL: "healing"}
+        return others.get(self.kind, f"cell {self.cell}")
+
 
 @dataclass
 class RankRecord:
     outcome: RankState = RankState.IDLE  # of its last cell, which a pull or pdb does not change
     failure: Failure | None = None
     task: TaskRecord | None = None
-    prompting: bool = False
+    prompt: events.Prompted | None = None
+    stop: events.DebuggerOpened | None = None
     waiting: bool = False
 
     @property
     def state(self) -> RankState:
         if self.task is None:
             return self.outcome
-        if self.prompting:
+        if self.prompt:
             return RankState.PAUSED
         return RankState.WAITING if self.waiting else RankState.RUNNING
 
@@ -64,9 +81,11 @@ class World:
         self.tasks: dict[int, TaskRecord] = {}
         self.latest_task = 0
         self.recovering: TaskRecord | None = None
+        self._unwatched: dict[int, TaskRecord] = {}  # background cells whose end nobody has seen
 
     def renew(self, size: int) -> None:
         self.ranks = [RankRecord() for _ in range(size)]
+        self._unwatched.clear()
 
     def ranks_in(self, *states: RankState) -> Ranks:
         return frozenset(at for at, rank in enumerate(self.ranks) if rank.state in states)
@@ -74,6 +93,15 @@ class World:
     @property
     def busy(self) -> bool:
         return any(rank.task for rank in self.ranks)
+
+    @property
+    def prompting(self) -> Ranks:
+        return self.ranks_in(RankState.PAUSED)
+
+    @property
+    def paused(self) -> bool:
+        """Whether any rank is at a prompt, or is running a command for its debugger."""
+        return any(rank.prompt or rank.stop for rank in self.ranks)
 
     @property
     def alive(self) -> Ranks:
@@ -84,8 +112,6 @@ class World:
 
     def begin(self, run: Run) -> tuple[TaskRecord, Run]:
         """Start a task on all of the ranks that it asks for, or refuse it."""
-        if run.kind is TaskKind.DEBUG and not run.ranks:
-            run = replace(run, ranks=self._root_cause())
         self._check(run)
         self.latest_task += 1
         task = TaskRecord(self.latest_task, run.kind, run.cell or self.latest_task, set(run.ranks))
@@ -94,34 +120,64 @@ class World:
             del self.tasks[old.number]
         for rank in run.ranks:
             self.ranks[rank].task = task
+        if run.background:
+            self._unwatched[task.number] = task
         return task, replace(run, cell=task.cell)
 
-    def _check(self, run: Run) -> None:
-        if max(run.ranks) >= len(self.ranks):
+    def take_unseen_failure(self) -> TaskRecord | None:
+        """A background cell that has gone wrong since the user last heard of it."""
+        for task in list(self._unwatched.values()):
+            if not task.is_open:
+                del self._unwatched[task.number]
+            if task.alarming:
+                task.alarming, task.reported = False, True
+                return task
+        return None
+
+    def acknowledge(self, task: int) -> None:
+        self._unwatched.pop(task, None)
+
+    def check_alive(self, ranks: Ranks) -> None:
+        if max(ranks) >= len(self.ranks):
             raise SpmdError(
                 "Nothing was run: the ranks were restarted. Run %allocate to re-attach."
             )
+        if dead := ranks & self.ranks_in(RankState.DEAD):
+            raise SpmdError(f"Nothing was run: {self.explain_death(dead)}")
+
+    def _check(self, run: Run) -> None:
         if self.recovering and run.kind is not TaskKind.HEAL:
             raise SpmdError("Nothing was run: the process groups are being healed. Try again.")
-        if dead := run.ranks & self.ranks_in(RankState.DEAD):
-            raise SpmdError(f"Nothing was run: {self.explain_death(dead)}")
+        self.check_alive(run.ranks)
         if busy := {rank for rank in run.ranks if self.ranks[rank].task}:
             task = self.ranks[min(busy)].task
             assert task is not None
-            work = "healing" if task.kind is TaskKind.HEAL else f"cell {task.cell}"
             raise SpmdError(
-                f"Nothing was run: {work} is still running on {name_ranks(busy)}. "
-                "%spmd_status shows where. To interrupt it, run "
-                "`import jupyter_spmd; jupyter_spmd.current().interrupt()`. "
-                "%spmd_restart ends it for certain, with the variables."
+                f"Nothing was run: {task.title} is still running on {name_ranks(task.busy)}. "
+                f"{self._way_out(task)}"
             )
-        if run.kind is TaskKind.DEBUG and not run.ranks <= (failed := self.ranks_in(*_DEBUGGABLE)):
-            hint = (
-                f"It failed on {name_ranks(failed)}: try %debug_rank {min(self._root_cause())}."
-                if failed
-                else "A failure is kept until the next cell runs on that rank."
+
+    def _way_out(self, task: TaskRecord) -> str:
+        if task.kind is TaskKind.DEBUG:
+            return "Leave it with q."
+        if task.kind is not TaskKind.CELL or task.interrupted:
+            return (
+                "%spmd_status shows where. %spmd_restart ends it for certain, with the variables."
             )
-            raise SpmdError(f"The last cell did not fail on {name_ranks(run.ranks)}. {hint}")
+        return (
+            f"{self.explain_pause(task)} `%spmd_output cell={task.cell}` follows it, and "
+            "%spmd_interrupt interrupts it."
+        ).lstrip()
+
+    def explain_pause(self, task: TaskRecord) -> str:
+        prompting = self.prompting & task.busy if task.kind is TaskKind.CELL else frozenset()
+        if stopped := [rank for rank in prompting if self.ranks[rank].stop]:
+            return (
+                f"`%debug_rank {min(stopped)}` opens pdb, which has stopped {name_ranks(stopped)}."
+            )
+        if prompting:
+            return f"Input is wanted on {name_ranks(prompting)}: %spmd_output asks for it."
+        return ""
 
     def explain_death(self, dead: Ranks) -> str:
         failure = self.ranks[min(dead)].failure
@@ -133,18 +189,30 @@ class World:
             f"{rescue if alive else ''}%spmd_restart gives fresh ranks."
         )
 
-    def _root_cause(self) -> Ranks:
+    def root_cause(self) -> int | None:
         failures = [
             (BLAME.index(rank.outcome), rank.failure.time, at)
             for at, rank in enumerate(self.ranks)
             if rank.state in _DEBUGGABLE and rank.failure
         ]
-        if not failures:
+        return min(failures)[2] if failures else None
+
+    def post_mortem_ranks(self, wanted: int) -> Ranks:
+        """All that have a failure's frames, if the wanted one does."""
+        failed = self.ranks_in(*_DEBUGGABLE)
+        with_frames = frozenset(r for r in failed if (f := self.ranks[r].failure) and f.lines)
+        if wanted in with_frames:
+            return with_frames
+        if wanted in failed:
             raise SpmdError(
-                "There is nothing to debug: no rank failed in its last cell. "
-                "A failure is kept until the next cell runs on that rank."
+                "The cell ended before any of its code ran, so there are no frames to debug."
             )
-        return frozenset({min(failures)[2]})
+        hint = (
+            f"That cell failed on {name_ranks(failed)}: try %debug_rank {self.root_cause()}."
+            if self.root_cause() is not None
+            else "A failure is kept until the next cell runs on that rank."
+        )
+        raise SpmdError(f"Rank {wanted} is idle, and its last cell did not fail. {hint}")
 
     def tasks_of_cell(self, cell: int | None) -> tuple[int, ...]:
         """The latest run of a cell. It has several tasks if it used `%spmd` several times."""
@@ -177,9 +245,16 @@ class World:
             case events.Recovering() | events.Recovered() if task:
                 task.recovering = isinstance(event, events.Recovering)
                 self.recovering = task if task.recovering else None
-            case events.Prompted() | events.Answered():
-                for number in event.ranks:
-                    self.ranks[number].prompting = isinstance(event, events.Prompted)
+            case events.Stuck() if task:
+                task.alarming |= not task.expects_releases
+            case events.Prompted() | events.Answered() if task:
+                for rank in map(self.ranks.__getitem__, event.ranks & task.busy):
+                    rank.prompt = event if isinstance(event, events.Prompted) else None
+                    rank.waiting = False
+            case events.DebuggerOpened() | events.DebuggerClosed() if task:
+                for rank in map(self.ranks.__getitem__, event.ranks & task.busy):
+                    rank.stop = event if isinstance(event, events.DebuggerOpened) else None
+                    rank.prompt = None
             case Finished():
                 # Its last word may come after the news of its death, which has then ended the task.
                 event = replace(event, ranks=event.ranks - self.ranks_in(RankState.DEAD))
@@ -197,9 +272,11 @@ class World:
                 rank.task.busy.discard(number)
                 if event.state is not RankState.DONE:
                     rank.task.troubled = True
+                    stopped = event.state in (RankState.INTERRUPTED, RankState.RELEASED)
+                    rank.task.alarming |= not (stopped and rank.task.expects_releases)
                     cause = event.failure.summary if event.failure else event.state.value
                     rank.task.problem = rank.task.problem or f"on rank {number}, {cause}"
-            rank.task, rank.prompting, rank.waiting = None, False, False
+            rank.task, rank.prompt, rank.stop, rank.waiting = None, None, None, False
 
     def _die(self, event: events.Died) -> list[events.Event]:
         failure = Failure(event.cause, "\n    ".join((event.cause, *event.stack)))

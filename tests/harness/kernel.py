@@ -23,6 +23,8 @@ class Cell:
         self._idle = False
         self._deadline = time.monotonic() + PATIENCE_S
         self._displays = {}
+        self._answered, self._marker = 0, None
+        self.printed = ""  # the streams alone
         self.outputs = []  # MIME bundles
         self.error_name = None
         self.error = ""
@@ -64,6 +66,40 @@ class Cell:
             self._receive()
         return self
 
+    def at_prompt(self):
+        """Waits for a prompt that has not been answered."""
+        self.until(lambda cell: len(cell.prompts) > self._answered)
+        return self.prompts[-1]["prompt"]
+
+    def type(self, line):
+        """Answers the prompt, and returns what was printed before the next one or the end."""
+        self.at_prompt()
+        self._catch_up()
+        shown = len(self.printed)
+        self._answer(line)
+        while not self._idle and len(self.prompts) == self._answered:
+            self._receive()
+        self._catch_up()
+        return self.printed[shown:].rstrip("\n")
+
+    def send(self, line):
+        self.at_prompt()
+        self._answer(line)
+
+    def _answer(self, line):
+        self._answered += 1
+        self._deadline = time.monotonic() + PATIENCE_S
+        self._client.input(line)
+
+    def _catch_up(self):
+        """Output travels apart from prompts. The kernel's reply here follows all of it."""
+        if self._idle:
+            return
+        self._marker = self._client.control_channel.session.msg("kernel_info_request")
+        self._client.control_channel.send(self._marker)
+        while self._marker:
+            self._receive()
+
     def ends_within(self, seconds):
         self._deadline = time.monotonic() + seconds
         with contextlib.suppress(AssertionError):
@@ -79,10 +115,12 @@ class Cell:
             message = iopub.get_msg()
             if message["parent_header"].get("msg_id") == self._id:
                 self._apply(message["msg_type"], message["content"])
+            elif self._marker and message["parent_header"].get("msg_id") == self._marker["msg_id"]:
+                self._marker = None
         else:
             self.prompts.append(stdin.get_msg()["content"])
             if self._typed:
-                self._client.input(self._typed.pop(0))
+                self._answer(self._typed.pop(0))
 
     def _apply(self, kind, content):
         match kind:
@@ -92,8 +130,10 @@ class Cell:
                 self.number = content["execution_count"]
             case "stream":
                 self.outputs.append({"text/plain": content["text"]})
+                self.printed += without_colour(content["text"])
             case "display_data" | "execute_result" | "update_display_data":
-                data = content["data"] | {"text/plain": content["data"]["text/plain"] + "\n"}
+                text = content["data"]["text/plain"]
+                data = content["data"] | {"text/plain": text and text + "\n"}
                 name = content.get("transient", {}).get("display_id")
                 if kind == "update_display_data":
                     self.outputs[self._displays[name]] = data

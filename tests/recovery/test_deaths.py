@@ -6,8 +6,8 @@ import signal
 import psutil
 import pytest
 
+from ..harness.prelude import PRELUDE
 from ..harness.waiting import eventually, is_alive
-from .conftest import PRELUDE
 
 
 @pytest.mark.parametrize(

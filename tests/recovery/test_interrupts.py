@@ -2,8 +2,8 @@
 
 import pytest
 
+from ..harness.prelude import PRELUDE
 from ..harness.waiting import eventually
-from .conftest import PRELUDE
 
 
 def interrupt(notebook, code):

@@ -167,21 +167,35 @@ def test_a_thread_that_communicates_after_its_cell_is_left_alone(four, gate, tmp
     assert all(four.by_rank("world == id(dist.group.WORLD)"))
 
 
-def test_a_timeout_is_a_failure_and_is_healed(bare, gate):
-    bare.run(
-        "%spmd import datetime; dist.init_process_group(timeout=datetime.timedelta(seconds=3))"
-    )
+@pytest.mark.parametrize(
+    "limit",
+    [
+        "dist.init_process_group(timeout=short)",
+        "dist.init_process_group(); dist.distributed_c10d._set_pg_timeout(short)",
+    ],
+)
+def test_a_timeout_is_a_failure_and_is_healed(bare, gate, limit):
+    bare.run(f"%spmd import datetime; short = datetime.timedelta(seconds=3); {limit}")
     cell = bare.start(f"%%spmd\nif rank == 1:\n    {gate.wait}\ntotal()")
-    cell.until(lambda cell: "failed" in cell.states)
+    cell.until(lambda cell: "released" in cell.states)
     gate.open()
-    assert "Timed out" in cell.finish().error
+    assert "for rank 1, past the group's timeout of 3 s" in cell.finish().error
+    assert works(bare)
+    error = bare.fail("%spmd dist.recv(torch.ones(1), (rank + 1) % 4)").error
+    assert "past the group's timeout of 3 s" in error
+
+
+def test_different_collectives_time_out_too(bare):
+    bare.run("%spmd dist.init_process_group(timeout=__import__('datetime').timedelta(seconds=3))")
+    error = bare.fail("%spmd dist.barrier() if rank == 1 else total()").error
+    assert "past the group's timeout of 3 s" in error
     assert works(bare)
 
 
 def test_released_ranks_can_be_debugged_after_the_healing(four):
     four.fail("%%spmd\nassert rank != 1\ntotal()")
     assert four.run("%debug_rank", typed=["q"]).prompts[0]["prompt"] == "(rank 1) ipdb> "
-    assert "tensor([" in four.run("%debug_rank 2", typed=["p tensor", "q"]).text
+    assert "tensor([" in four.run("%debug_rank 2", typed=["p value", "q"]).text
     assert works(four)
 
 

@@ -1,5 +1,6 @@
 """Small, deterministic training runs for four ranks, with faults on demand. Sent as a cell."""
 
+import functools
 import os
 
 import torch
@@ -13,6 +14,7 @@ from torch.distributed.tensor import parallel
 from torch.nn.parallel import DistributedDataParallel
 
 WIDTH = 8
+hook_group = functools.cache(dist.new_group)
 
 
 class Faults:
@@ -110,7 +112,7 @@ class DdpCommHook(Ddp):
             bucket.buffer().mul_(2)
             return default_hooks.allreduce_hook(group, bucket)
 
-        group = dist.new_group()
+        group = hook_group()
         model = super().spread(model, process_group=group)
         model.register_comm_hook(group, hook)
         return model

@@ -10,6 +10,7 @@ import functools
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
@@ -28,7 +29,9 @@ def group_key(epoch: str, name: str, members: list[int]) -> str:
 class Account:
     """One backend of one group."""
 
-    def __init__(self, key: str, name: str, backend: Any, members: list[int]) -> None:
+    def __init__(
+        self, key: str, name: str, backend: Any, members: list[int], timeout: float
+    ) -> None:
         self.key, self.name, self.backend, self.members = key, name, backend, members
         self.kind = backends.kind(name)
         self._member_set = frozenset(members)
@@ -37,6 +40,7 @@ class Account:
         self.listening = 0
         self.not_collectives = 0  # in torch's sequence number
         self.held_at: int | None = None
+        self.timeout = timeout
 
     @property
     def collectives(self) -> int:
@@ -51,7 +55,7 @@ class Account:
     def tally(self, destroyed: bool = False) -> Tally:
         sent, received = tuple(self.sent.items()), tuple(self.received.items())
         counts = (self.collectives, sent, received, self.listening)
-        return Tally(self.key, self.name, self._member_set, *counts, destroyed)
+        return Tally(self.key, self.name, self._member_set, *counts, destroyed, self.timeout)
 
 
 class Accounts:
@@ -59,6 +63,7 @@ class Accounts:
         self.epoch = ""  # names the default group on all ranks; empty for one that is not kept
         self.freed: Future[None] = Future()
         self.destroyed: list[Tally] = []
+        self.timeouts: dict[str, timedelta] = {}  # by the group's name
         self._by_group: dict[dist.ProcessGroup, dict[str, Account]] = {}
 
     def __iter__(self) -> Iterator[Account]:
@@ -76,8 +81,17 @@ class Accounts:
         if not (members := list(c10d._world.pg_group_ranks.get(group, ()))):
             return {}
         key = group_key(self.epoch, group.group_name, members)
-        found = backends.backends_of(group).items()
-        return self._by_group.setdefault(group, {n: Account(key, n, b, members) for n, b in found})
+        found, timeout = backends.backends_of(group).items(), self.timeout_of(group).total_seconds()
+        accounts = {name: Account(key, name, each, members, timeout) for name, each in found}
+        return self._by_group.setdefault(group, accounts)
+
+    def timeout_of(self, group: dist.ProcessGroup) -> timedelta:
+        return self.timeouts.get(group.group_name, c10d.default_pg_timeout)
+
+    def set_timeout(self, group: dist.ProcessGroup, timeout: timedelta) -> None:
+        self.timeouts[group.group_name] = timeout
+        for account in self._of(group).values():
+            account.timeout = timeout.total_seconds()
 
     def _for_tensor(self, group: dist.ProcessGroup, tensors: Any) -> Account | None:
         accounts = self._of(group)

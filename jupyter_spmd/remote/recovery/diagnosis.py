@@ -6,10 +6,12 @@ rank is never taken for a failed one.
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from ...output.wording import duration
 from ...protocol.ranks import Ranks, name_ranks
 from .reports import Ledger, Sighting, Tally
 
@@ -23,6 +25,8 @@ class Wait:
     operation: str  # "collective", "send", "recv" or "join"
     peers: Ranks
     any_will_do: bool = False
+    timeout: float = math.inf
+    timed_out: bool = False
 
 
 class _Books:
@@ -65,14 +69,15 @@ def waits(ledgers: Ledgers) -> dict[int, list[Wait]]:
     for book in _books(ledgers).values():
         for rank, tally in book.tallies.items():
             if not tally.destroyed:
-                found[rank] += _unmatched(rank, ledgers[rank], book)
+                started = _unmatched(rank, ledgers[rank], book)
+                found[rank] += (replace(wait, timeout=tally.timeout) for wait in started)
     arrived: dict[str, set[int]] = defaultdict(set)
     for rank, ledger in ledgers.items():
         for tally in filter(None, (*ledger.tallies, ledger.joining)):
             arrived[tally.group].add(rank)
     for rank, ledger in ledgers.items():
         if (group := ledger.joining) and (absent := group.members - arrived[group.group]):
-            found[rank].append(Wait("join", absent))
+            found[rank].append(Wait("join", absent, timeout=group.timeout))
     return {rank: unmatched for rank, unmatched in found.items() if unmatched}
 
 
@@ -108,6 +113,23 @@ def doomed(unmatched: Mapping[int, list[Wait]], gone: Ranks) -> dict[int, Wait]:
     return found
 
 
+def overdue(
+    seen: Mapping[int, Sighting], unmatched: Mapping[int, list[Wait]], waited: Mapping[int, float]
+) -> dict[int, Wait]:
+    """Ranks that have `waited` for more seconds than their group's timeout."""
+    found = {}
+    for rank, seconds in waited.items():
+        pending, ledger = unmatched.get(rank, []), seen[rank].ledger
+        if not pending and seen[rank].in_collective and ledger and ledger.tallies:
+            # The counts agree, as when ranks call different collectives. The group is not known.
+            longest = max(tally.timeout for tally in ledger.tallies)
+            pending = [Wait("collective", frozenset(), timeout=longest)]
+        for wait in pending:
+            if seconds > wait.timeout:
+                found[rank] = replace(wait, timed_out=True)
+    return found
+
+
 def partial_groups(ledgers: Ledgers) -> tuple[str, ...]:
     """Groups that some members have and others lack, having never made or already destroyed it."""
     return tuple(
@@ -137,6 +159,9 @@ def explain(wait: Wait, seen: Sighting, gone: Ranks) -> str:
     counterpart = {"send": "recv", "recv": "send"}.get(wait.operation)
     call = seen.call or (wait.operation if counterpart else seen.last_collective) or "a collective"
     waited = f"waited in {call}" + (f" ({seen.line})" if seen.line else "")
+    if wait.timed_out:
+        whom = f" for {peers}" * bool(wait.peers)
+        return f"{waited}{whom}, past the group's timeout of {duration(wait.timeout)}"
     if seen.rank in gone:
         waited = f"started {call}"
     if counterpart:

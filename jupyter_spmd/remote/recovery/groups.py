@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
@@ -22,6 +22,9 @@ from .meeting import meet
 from .reports import Tally
 
 _STORE_TIMEOUT = timedelta(seconds=60)
+# A running collective's timeout cannot be put off for a debugger. So torch gets about the longest
+# that fits its 32-bit milliseconds, and the hub enforces the user's own.
+_NO_TIMEOUT = timedelta(days=24)
 
 
 class Groups:
@@ -46,6 +49,12 @@ class Groups:
         _replace("init_process_group", self._wrap_init)
         _replace("destroy_process_group", self._wrap_destroy)
         _replace("_new_process_group_helper", self._wrap_helper)
+        if hasattr(c10d, "_set_pg_timeout"):
+            _replace("_set_pg_timeout", self._wrap_set_timeout)
+        if hasattr(groups := cast(Any, dist.ProcessGroup), "set_timeout"):
+            plain = groups.set_timeout
+            deferred = self._wrap_set_timeout(lambda timeout, group: plain(group, timeout))
+            groups.set_timeout = lambda group, timeout: deferred(timeout, group)
 
     def begin_task(self, task: int) -> None:
         self._task, self._attempt = task, 0
@@ -90,9 +99,9 @@ class Groups:
         key = group_key(self.accounts.epoch, name, members)
         patience = timeout if isinstance(timeout, timedelta) else c10d.default_pg_timeout
         with self._gate.held():
-            self.joining = Tally(key, "", frozenset(members))
+            self.joining = Tally(key, "", frozenset(members), timeout=patience.total_seconds())
             try:
-                meet(self._meeting_store, f"spmd/meet/{key}", len(members), patience, give_up)
+                meet(self._meeting_store, f"spmd/meet/{key}", len(members), give_up)
                 with self.connecting():
                     yield
             finally:
@@ -142,11 +151,33 @@ class Groups:
 
         return destroy_process_group
 
+    def _wrap_set_timeout(self, original: Any) -> Any:
+        def _set_pg_timeout(timeout: timedelta, group: Any = None) -> None:
+            if not self.accounts.epoch:
+                original(timeout, group)
+                return
+            original(_NO_TIMEOUT, group)  # which checks the group
+            self.accounts.set_timeout(group or c10d._get_default_group(), timeout)
+
+        return _set_pg_timeout
+
+    def _defer_timeout(self, call: dict[str, Any]) -> None:
+        if not self.accounts.epoch or not isinstance(call.get("timeout"), timedelta):
+            return
+        if not _backend_names(call["backend"]) <= {"gloo", "nccl"}:
+            return
+        self.accounts.timeouts[call["group_name"]], call["timeout"] = call["timeout"], _NO_TIMEOUT
+        if options := call.get("backend_options"):
+            options._timeout = _NO_TIMEOUT  # torch warns if the two differ
+        if "nccl" in _backend_names(call["backend"]):
+            call["store"].set_timeout(_NO_TIMEOUT)  # NCCL's first collective waits there
+
     def _wrap_helper(self, original: Any) -> Any:
         signature = inspect.signature(original)
 
         def _new_process_group_helper(*arguments: Any, **options: Any) -> Any:
-            call = signature.bind(*arguments, **options).arguments
+            bound = signature.bind(*arguments, **options)
+            call = bound.arguments
             members, blocks = call["global_ranks_in_group"], call.get("device_id") is not None
             # NCCL otherwise connects on first use, and code may rely on not waiting here.
             blocks |= "gloo" in _backend_names(call["backend"])
@@ -156,7 +187,8 @@ class Groups:
                     timeout = call.get("timeout")
                     stack.enter_context(self._joined(call["group_name"], members, timeout))
                 before = sockets.open_sockets()
-                made = original(*arguments, **options)
+                self._defer_timeout(call)
+                made = original(*bound.args, **bound.kwargs)
                 if "nccl" not in _backend_names(call["backend"]) or call.get("device_id") is None:
                     self.gloo_sockets |= sockets.open_sockets() - before
             return made

@@ -35,7 +35,7 @@ class _Recipe:
 def rebuild(groups: Groups, plan: HealPlan, namespace: dict[str, Any]) -> list[dist.ProcessGroup]:
     """Returns the old groups, to be dropped last: Python lets go of the GIL while they end."""
     old, epoch = list(c10d._world.pg_map), groups.accounts.epoch
-    recipes = [_recipe(group) for group in old] if epoch else []
+    recipes = [_recipe(group, groups.accounts.timeout_of(group)) for group in old] if epoch else []
     kept = [r for r in recipes if group_key(epoch, r.name, r.members) not in plan.drop]
     if old:
         c10d._abort_process_group()
@@ -59,7 +59,7 @@ def rebuild(groups: Groups, plan: HealPlan, namespace: dict[str, Any]) -> list[d
     return list(retired)
 
 
-def _recipe(group: dist.ProcessGroup) -> _Recipe:
+def _recipe(group: dist.ProcessGroup, timeout: timedelta) -> _Recipe:
     found = backends.backends_of(group)
     if unknown := [name for name in found if not backends.kind(name).healable]:
         raise SpmdError(f"a group uses the {unknown[0]} backend")
@@ -71,7 +71,7 @@ def _recipe(group: dist.ProcessGroup) -> _Recipe:
         group.group_desc,
         list(c10d._world.pg_group_ranks[group]),
         c10d._world.pg_map[group][0],
-        max(backend.options._timeout for backend in found.values()),
+        timeout,
         next(filter(None, options), None),
         tag.removeprefix("user:") if tag.startswith("user:") else None,
         group.bound_device_id,

@@ -6,7 +6,6 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
@@ -17,26 +16,22 @@ _FIRST_GAP_S = 0.001
 _LONGEST_GAP_S = 0.05
 
 
-def meet(store: Any, key: str, size: int, timeout: timedelta, give_up: Callable[[], bool]) -> None:
+def meet(store: Any, key: str, size: int, give_up: Callable[[], bool]) -> None:
     """Returns on all `size` ranks or on none, so that nobody goes on to connect alone."""
     if store.add(f"{key}/arrived", 1) == size:
         store.compare_set(key, "", "go")
-    deadline, gap = time.monotonic() + timeout.total_seconds(), _FIRST_GAP_S
-    while not (store.check([key]) or give_up() or time.monotonic() > deadline):
+    gap = _FIRST_GAP_S
+    while not (store.check([key]) or give_up()):
         time.sleep(gap)
         gap = min(gap * 1.5, _LONGEST_GAP_S)
-    if store.compare_set(key, "", "off") == b"go":
-        return
-    if time.monotonic() > deadline:
-        arrived = store.add(f"{key}/arrived", 0)
-        raise dist.DistStoreError(f"Only {arrived} of {size} ranks joined within {timeout}.")
-    raise Released
+    if store.compare_set(key, "", "off") != b"go":
+        raise Released
 
 
 class AnySourceWork(dist.Work):
     """gloo's receive from any source, which closing the connections does not end.
 
-    So a thread does the waiting. If it is given up, that thread stays until the group's timeout.
+    So a thread does the waiting. If it is given up, that thread stays until the rank ends.
     """
 
     def __init__(self, work: Any, freed: Future[None], on_source: Callable[[int], None]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from ...protocol.codec import Message
@@ -22,6 +23,7 @@ class Tally:
     received: Counts = ()
     listening: int = 0  # receives from any source that have not finished
     destroyed: bool = False  # during the latest task
+    timeout: float = math.inf  # the one that the user asked for, in seconds
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,7 @@ class Sighting(Message):
     heard_interrupt: bool = False
     call: str = ""  # what its cell has called, such as `all_reduce`
     line: str = ""  # `cell 7, line 2`
+    in_collective: bool = False
     stack: tuple[str, ...] = ()  # only in detail, as is the next
     last_collective: str = ""
 

@@ -32,6 +32,7 @@ _GAP_IN_TROUBLE_S = 0.5
 _GAP_S = 2.0
 _QUIET_S = 15.0
 _HEAL_TIMEOUT_S = 180
+_HEALED = "The process groups were healed, and the variables kept."
 _RESTART = "The variables can still be read and saved. %spmd_restart gives fresh ranks."
 
 Seen = dict[int, Sighting]
@@ -49,7 +50,7 @@ class Supervisor:
         self._world, self._fleet, self._spawn = world, fleet, spawn
         self._emit, self._start_task = emit, start_task
         self._changed = asyncio.Event()
-        self._changed_at = self._probe_at = 0.0
+        self._changed_at = self._probe_at = self._paused_at = 0.0
         self.forget()
 
     def forget(self) -> None:
@@ -69,9 +70,18 @@ class Supervisor:
             self._inspections[message.rank] = message
 
     def nudge(self) -> None:
-        """A task has started, was interrupted, or has ended on some rank."""
+        """A task has started, was interrupted, or has prompted or ended on some rank."""
         self._changed_at = self._probe_at = time.monotonic()
         self._changed.set()
+
+    def note_resumed(self) -> None:
+        """A rank has left the debugger, so those that waited for it may not any more."""
+        self.nudge()
+        self._show_waiting(frozenset())
+
+    async def waiters(self) -> Ranks:
+        """The ranks that have started an operation which a peer has not matched yet."""
+        return frozenset(diagnosis.waits(_ledgers_of(await self.look())))
 
     async def look(self, in_detail: bool = False) -> Seen:
         replies = await self._fleet.ask(Probe(in_detail), Sightings)
@@ -83,6 +93,8 @@ class Supervisor:
                 self._changed.clear()
                 await self._changed.wait()
             await asyncio.sleep(_TICK_S)
+            if self._world.paused:
+                self._paused_at = time.monotonic()
             if self._world.busy and not self._world.recovering:
                 with _logging_errors():
                     if time.monotonic() >= self._probe_at:
@@ -117,7 +129,8 @@ class Supervisor:
         running = world.ranks_in(RankState.RUNNING, RankState.WAITING)
         gone = frozenset(at for at, rank in enumerate(world.ranks) if rank.task is None)
         unmatched = {} if self._freed else diagnosis.waits(_ledgers_of(self._seen))
-        stuck = diagnosis.doomed(unmatched, gone)
+        prompting = world.prompting
+        stuck = diagnosis.doomed(unmatched, gone | prompting)
         deaf = any(
             task and task.interrupted and not self._seen[rank].heard_interrupt
             for rank in running & still
@@ -126,10 +139,12 @@ class Supervisor:
         now = time.monotonic()
         longest = _GAP_IN_TROUBLE_S if gone else _GAP_S
         self._probe_at = now + min(longest, (now - self._changed_at) / 5)
+        waited = {r: now - max(self._still_since[r], self._paused_at) for r in still & running}
+        overdue = {} if self._freed else diagnosis.overdue(self._seen, unmatched, waited)
         if stuck and still >= world.alive and stuck.keys() >= world.alive - gone:
             await self._free(stuck, gone)
-        elif deaf and self._traffic_is_still:
-            await self._free({}, gone)
+        elif (deaf or overdue) and self._traffic_is_still:
+            await self._free(overdue, gone)
         else:
             self._show_waiting(frozenset(stuck) & still & running)
 
@@ -157,9 +172,8 @@ class Supervisor:
 
     async def _explain_silence(self) -> None:
         for task in self._world.running_tasks():
-            silence = time.monotonic() - task.heard_at
-            prompting = self._world.ranks_in(RankState.PAUSED)
-            if silence > max(_QUIET_S, 2 * task.silence_explained) and not prompting:
+            silence = time.monotonic() - max(task.heard_at, self._paused_at)
+            if silence > max(_QUIET_S, 2 * task.silence_explained):
                 task.silence_explained = silence
                 stacks = self.describe(await self.look(in_detail=True), frozenset(task.busy))
                 text = f"No output for {duration(silence)}. Nothing was stopped.\n{stacks}"
@@ -195,6 +209,7 @@ class Supervisor:
         notes = [f"Healing failed; the job's log says why. {_RESTART}"]
         with _logging_errors():
             notes = await self._heal(task) if await self._come_to_rest(task) else []
+        task.alarming |= notes not in ([], [_HEALED])
         if task.recovering:  # unless the ranks were restarted meanwhile
             self._emit(events.Recovered(tuple(notes), task=task.number))
 
@@ -291,4 +306,4 @@ def _outcome(plan: HealPlan, any_left: bool) -> str:
     if not any_left:
         return "Only some ranks had a process group, so it was destroyed. Initialise it again."
     dropped = " Groups that only some of their ranks had were destroyed." * bool(plan.drop)
-    return f"The process groups were healed, and the variables kept.{dropped}"
+    return _HEALED + dropped

@@ -58,7 +58,7 @@ def test_without_a_prompt_the_debugger_says_so(failed):
 
 
 def test_nothing_to_debug(failed):
-    assert "did not fail on rank 2. It failed on rank 6" in failed.refuse("%debug_rank 2")
+    assert "did not fail. That cell failed on rank 6" in failed.refuse("%debug_rank 2")
     assert "There is no rank 8" in failed.refuse("%debug_rank 8")
     assert "not a rank's number" in failed.refuse("%debug_rank six")
     failed.run("%spmd 1")

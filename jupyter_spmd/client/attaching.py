@@ -1,0 +1,67 @@
+"""%debug_rank and `jupyter spmd debug`: joining a rank to debug it, and leaving it unharmed."""
+
+from __future__ import annotations
+
+import contextlib
+
+from ..output.transcript import Transcript
+from ..protocol import messages
+from ..protocol.errors import Interrupted, SpmdError
+from ..protocol.events import TaskKind
+from ..protocol.ranks import name_ranks
+from . import frontend
+from .connection import HubConnection, LinkLost
+from .following import Follower, read_events
+
+
+class _Session(Follower):
+    attached = True
+
+    def on_interrupt(self) -> None:
+        self.prompter.debugger.leave()
+
+    def is_done(self) -> bool:
+        if self.transcript.kind is TaskKind.DEBUG:  # or the next cell would find the ranks busy
+            return self.transcript.ended
+        return not self.prompter.debugger.held
+
+    def begin(self, reply: messages.Debugging) -> None:
+        transcript = self.transcript
+        stopped = frozenset(transcript.stops.keys() & transcript.prompts.keys())
+        granted = self._connection.call(messages.Claim(stopped), messages.Claim).ranks
+        if reply.rank not in granted:
+            raise SpmdError(f"Rank {reply.rank} did not get to a prompt. See %spmd_status.")
+        self.prompter.debugger.take(granted, reply.rank)
+        self.follow(messages.Follow(reply.task, reply.position))
+
+
+def debug(connection: HubConnection, rank: int | None) -> None:
+    transcript = Transcript(shown=frozenset())
+    session = _Session(connection, frontend.View(), transcript)
+    try:
+        with connection.exchange() as exchange:
+            exchange.send(messages.Debug(rank, frontend.active.cell_number()))
+            reply, _, summary = exchange.receive()
+        assert isinstance(reply, messages.Debugging)
+        for event in read_events(summary, reply.task):
+            transcript.apply(event)
+        session.begin(reply)
+    except KeyboardInterrupt:
+        raise Interrupted("The debugger was not opened, and no rank was stopped.") from None
+    finally:
+        with contextlib.suppress(LinkLost):
+            connection.send(messages.Leave())
+    session.prompter.debugger.flush()
+    if deaths := session.prompter.debugger.deaths:
+        raise SpmdError(f"{deaths[0]} %spmd_restart gives fresh ranks.")
+    if session.prompter.had_no_input:
+        raise SpmdError(
+            "The debugger needs a prompt, and this front end cannot show one. "
+            "Run the cell in JupyterLab, Notebook or VS Code."
+        )
+    if transcript.kind is TaskKind.CELL and transcript.busy:
+        print(
+            f"Left the debugger. Cell {transcript.cell} runs on, on {name_ranks(transcript.busy)}."
+        )
+    elif session.interrupts:
+        print("Left the debugger.")

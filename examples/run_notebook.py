@@ -5,7 +5,9 @@ A cell tagged `raises-exception` may fail. A cell's `typed` metadata answers its
 
 from __future__ import annotations
 
+import contextlib
 import json
+import queue
 import sys
 import textwrap
 from pathlib import Path
@@ -29,6 +31,9 @@ def run_cell(client: BlockingKernelClient, source: str, typed: list[str]) -> boo
             shown[place] = "\n".join(content["traceback"]) + "\n"
 
     def on_prompt(message: dict[str, Any]) -> None:
+        with contextlib.suppress(queue.Empty):  # output travels apart from prompts
+            while True:
+                on_output(client.get_iopub_msg(timeout=0.2))
         answer = typed.pop(0)
         shown[len(shown)] = f"{message['content']['prompt']}{answer}\n"
         client.input(answer)

@@ -30,7 +30,8 @@ def main(argv: list[str] | None = None) -> int:
                 (job := _find(jobs, arguments.job)).end()
                 print(f"{job.title} was cancelled.")
             else:
-                _debug(_find(jobs, arguments.job), arguments.rank)
+                rank = arguments.flagged_rank if arguments.rank is None else arguments.rank
+                _debug(_find(jobs, arguments.job), rank)
     except (SpmdError, KeyboardInterrupt) as error:
         print(error, file=sys.stderr)
         return 1
@@ -48,6 +49,7 @@ def _parser() -> argparse.ArgumentParser:
     cancel.add_argument("job", help="its job id or its name")
     debug = commands.add_parser("debug", parents=[place], help="open pdb on a rank")
     debug.add_argument("rank", nargs="?", type=int, help="by default, one that stopped or failed")
+    debug.add_argument("--rank", type=int, dest="flagged_rank", help=argparse.SUPPRESS)
     debug.add_argument("--job", help="the allocation's job id or name, if there are several")
     return parser
 

@@ -18,7 +18,12 @@ class _Session(Follower):
     attached = True
 
     def on_interrupt(self) -> None:
-        self.prompter.debugger.leave()
+        debugger = self.prompter.debugger
+        debugger.halt() if debugger.is_busy and len(self.interrupts) == 1 else debugger.leave()
+
+    def _read(self, prompt: str, secret: bool) -> str:
+        self.interrupts, self._handled = [], 0  # any earlier one has ended only a command
+        return super()._read(prompt, secret)
 
     def is_done(self) -> bool:
         if self.transcript.kind is TaskKind.DEBUG:  # or the next cell would find the ranks busy
@@ -52,16 +57,18 @@ def debug(connection: HubConnection, rank: int | None) -> None:
         with contextlib.suppress(LinkLost):
             connection.send(messages.Leave())
     session.prompter.debugger.flush()
-    if deaths := session.prompter.debugger.deaths:
-        raise SpmdError(f"{deaths[0]} %spmd_restart gives fresh ranks.")
+    if dead := session.prompter.debugger.dead:
+        raise SpmdError(
+            f"With {name_ranks(dead)} dead, it takes %spmd_restart to run on all again."
+        )
     if session.prompter.had_no_input:
         raise SpmdError(
             "The debugger needs a prompt, and this front end cannot show one. "
             "Run the cell in JupyterLab, Notebook or VS Code."
         )
-    if transcript.kind is TaskKind.CELL and transcript.busy:
-        print(
-            f"Left the debugger. Cell {transcript.cell} runs on, on {name_ranks(transcript.busy)}."
-        )
+    if transcript.kind is TaskKind.CELL and transcript.interrupted:
+        print(f"Left the debugger. Cell {transcript.cell} was interrupted.")
+    elif transcript.kind is TaskKind.CELL and transcript.states[reply.rank].busy:
+        print(f"Left the debugger. Cell {transcript.cell} is still running.")
     elif session.interrupts:
         print("Left the debugger.")

@@ -20,6 +20,7 @@ _REPLY_CHARS = 100_000
 _PLACES_SHOWN = 8
 # Narrow, so that `rank + 1` and `all(x)` stay Python.
 _SWITCH = re.compile(r"rank\s+\[?([0-9]{1,9})\]?", re.IGNORECASE)
+_SWITCH_OR_ASSIGN = re.compile(r"rank\s*=\s*([0-9]{1,9})")
 _ALL = re.compile(r"all(?:\s+([^\s(=].*))?", re.IGNORECASE | re.DOTALL)
 _COMMANDS = (
     "`ranks` lists the ranks, `rank N` switches, `all COMMAND` runs on all that are stopped."
@@ -32,13 +33,14 @@ class Debugger:
         self._connection, self._transcript, self._echo = connection, transcript, echo
         self.held: set[int] = set()
         self.focus: int | None = None
-        self.deaths: list[str] = []
+        self.dead: set[int] = set()
         self._due: set[int] = set()  # expected back at a prompt
         self._streaming: int | None = None  # shown as it comes; the others' text is collected
         self._collected: dict[int, RankLog] = {}
         self._followers: Ranks = frozenset()  # they go on if the focus does
         self._carry_on: set[int] = set()  # in mid-step when the user continued
         self._repeat = ""
+        self._left_out: Ranks = frozenset()
         self._explained = False
 
     @property
@@ -109,9 +111,11 @@ class Debugger:
         self._due -= ranks
         self._carry_on -= ranks
         news = f"The cell has ended on {name_ranks(ranks)}."
-        if event.state is RankState.DEAD and event.failure:
+        if event.failure and event.failure.summary == events.RESTARTED:
+            news = "The ranks were restarted."
+        elif event.state is RankState.DEAD and event.failure:
             news = f"{name_ranks(ranks).capitalize()} died: it {event.failure.summary}."
-            self.deaths.append(news)
+            self.dead |= ranks
         elif event.state is RankState.FAILED and event.failure:
             news = f"The cell failed on {name_ranks(ranks)}: {event.failure.summary}"
         if self.focus in ranks or event.state is not RankState.DONE:
@@ -164,8 +168,9 @@ class Debugger:
 
     def obey(self, line: str) -> None:
         assert self.focus is not None
-        if not self._transcript.prompts[self.focus].command:
-            self._send([self.focus], line)
+        prompts = self._transcript.prompts
+        if not (asked := prompts[self.focus]).command:  # such as `cl`'s, which `all` asks of all
+            self._send((r for r in self.stopped if prompts[r].prompt == asked.prompt), line)
             return
         command = line.strip() or self._repeat
         self._repeat = ""
@@ -173,6 +178,8 @@ class Debugger:
             print(self._list_ranks())
         elif switch := _SWITCH.fullmatch(command):
             self._go_to(int(switch[1]))
+        elif switch := _SWITCH_OR_ASSIGN.fullmatch(command):
+            print(f"*** `rank {switch[1]}` switches, and `!{command}` sets the variable.")
         elif not (to_all := _ALL.fullmatch(command)):
             self._followers = self.stopped - {self.focus}
             self._streaming = self.focus
@@ -181,7 +188,18 @@ class Debugger:
             print("*** `all` takes one pdb command, as in `all p x.shape` or `all n`.")
         else:
             self._repeat, self._followers, self._streaming = command, frozenset(), None
-            self._send(self.stopped, to_all[1])
+            self._send_to_all(to_all[1])
+
+    def _send_to_all(self, command: str) -> None:
+        ready = {rank for rank in self.stopped if self._transcript.prompts[rank].command}
+        if (left_out := self._transcript.busy - ready) and left_out != self._left_out:
+            print(f"Left out, since not at this prompt: {name_ranks(left_out)}.", flush=True)
+        self._left_out = left_out
+        self._send(ready, command)
+
+    def halt(self) -> None:
+        """Bring the ranks that are running a command back to the prompt."""
+        self._connection.send(messages.Halt(frozenset(self._due), abandon=True))
 
     def end_of_file(self) -> None:
         self._send(self.stopped & {self.focus}, reply=Reply.END_OF_FILE)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 
 from ..output.transcript import Transcript
+from ..output.wording import CHECKING_GROUPS
 from ..protocol.events import RankState
 from ..protocol.ranks import Ranks, name_ranks
 
@@ -31,7 +32,7 @@ class Hints:
         if time.monotonic() - self._trouble_since < _HINT_AFTER_S:
             return ""
         if not transcript.busy:
-            return "Healing the process groups…"
+            return CHECKING_GROUPS
         working = name_ranks(transcript.busy - waiting or transcript.busy)
         if interrupted:
             return f"Waiting for {working} to stop. Interrupt again to get the notebook back."

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..output.transcript import Transcript
-from ..output.wording import without_colour
+from ..output.wording import CHECKING_GROUPS, without_colour
 from ..protocol.errors import SpmdError
 from ..protocol.events import RankState
 from ..protocol.ranks import Ranks, format_ranks, name_ranks
@@ -56,12 +56,15 @@ def conclude(transcript: Transcript, stacks: str = "") -> CellResult:
     `stacks` says where the ranks are that are still running it.
     """
     sentences = _verdict(transcript)
-    if not transcript.ended:
-        busy = name_ranks(transcript.busy) if transcript.busy else "the ranks"
+    if busy := transcript.busy:
         sentences.append(
-            f"The cell was interrupted, but is still running on {busy}. Wait for it, or run "
-            "%spmd_restart for fresh ranks. Meanwhile the others run ranks= cells."
+            f"In spite of the interrupt, the cell is still running on {name_ranks(busy)}. Wait for "
+            "it, or run %spmd_restart for fresh ranks, without the variables."
         )
+        if transcript.states.keys() - busy:
+            sentences.append("Meanwhile the others run ranks= cells.")
+    elif not transcript.ended:
+        sentences.append(CHECKING_GROUPS)
     if not sentences:
         return CellResult(transcript)
     kind = CellInterrupted if _interrupted(transcript) or not transcript.ended else CellError
@@ -90,14 +93,18 @@ def _verdict(transcript: Transcript) -> list[str]:
         return [f"The ranks fell out of step: {transcript.stuck[0]}."]
     if released := transcript.ranks_in(RankState.RELEASED):
         return [
-            f"The process group's connections were closed on {name_ranks(released)}. Run the cell "
-            "again. If this repeats, it uses a group that healing did not reach: make that anew."
+            f"On {name_ranks(released)}, the cell used a process group whose connections are "
+            "closed. After destroy_process_group(), call init_process_group(), and make any "
+            "subgroup or mesh again, with the models that use it. Otherwise, run the cell again."
         ]
     return []
 
 
 def _next_step(transcript: Transcript) -> list[str]:
-    for first in transcript.root_causes_first()[:1]:
+    ordered = transcript.root_causes_first()
+    if ordered and transcript.states[ordered[0]] is RankState.RELEASED and transcript.stuck:
+        ordered = [rank for rank in ordered if rank in transcript.stuck[0].ranks] or ordered
+    for first in ordered[:1]:
         # The user knows why an interrupted cell ended.
         blamed = (RankState.FAILED, *[RankState.RELEASED] * (not transcript.interrupted))
         if transcript.states[first] in blamed and transcript.failures[first].lines:

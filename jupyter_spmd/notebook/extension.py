@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import sys
+import types
+
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.display import DisplayHandle, display
 
-from ..client import frontend
+from ..client import api, frontend
+from ..client.results import CellError, CellInterrupted
+from ..protocol.errors import SpmdError
 from ..protocol.events import Display, Text
 from .completion import complete_options
 from .magics import SpmdMagics
@@ -44,8 +49,20 @@ class NotebookFrontend(TerminalFrontend):
             self._handle = None
 
 
+def _debug_ranks_too(shell: InteractiveShell, force: bool = False) -> None:
+    """After a %%spmd cell has failed, `%debug` and `%pdb on` would open our own frames."""
+    if not isinstance(vars(sys).get("last_value"), CellError | CellInterrupted):
+        type(shell).debugger(shell, force)
+    elif force or shell.call_pdb:
+        try:
+            api.current().debug()
+        except SpmdError as error:  # under `%pdb on`, IPython is already showing an error
+            print(error)
+
+
 def load(shell: InteractiveShell) -> None:
     shell.register_magics(SpmdMagics)
+    shell.debugger = types.MethodType(_debug_ranks_too, shell)  # type: ignore[method-assign]
     if complete_options not in shell.Completer.custom_matchers:
         shell.Completer.custom_matchers.append(complete_options)
     frontend.active = (NotebookFrontend if hasattr(shell, "kernel") else TerminalFrontend)(shell)

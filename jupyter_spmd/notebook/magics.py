@@ -30,6 +30,7 @@ OPTION_NAMES = {
     "spmd_restart": ("cold", "nodes", "procs"),
 }
 _SWITCHES = {"cold": False, "wait": True}  # and their defaults
+_POST_MORTEM = re.compile(r"%debug(_rank)?|(import i?pdb\s*;?\s*)?i?pdb\.pm\(\)")
 MAX_PRINTED_CHARS = 2_000_000  # Jupyter's server drops faster output
 
 
@@ -112,6 +113,10 @@ class SpmdMagics(Magics):
                     "%spmd needs code on its line. For a whole cell, start it with %%spmd."
                 )
         options = self._options("spmd", line)
+        if _POST_MORTEM.fullmatch(cell.strip()):  # as a cell, it would replace the failure
+            chosen = options.get("ranks", "")
+            api.current().debug(int(chosen) if chosen.isdecimal() else None)
+            return
         api.current().run(cell, ranks=options.get("ranks", "all"), wait=_switch("wait", options))
 
     @no_var_expand
@@ -126,7 +131,8 @@ class SpmdMagics(Magics):
         `c` or `q` lets them run on.
         """
         words = split_words(line)
-        if len(words) > 1 or (words and (words[0].key or "rank").lstrip("-").lower() != "rank"):
+        keys = {(word.key or "rank").lstrip("-").lower() for word in words}
+        if len(words) > 1 or keys - {"rank", "ranks"}:
             raise SpmdError("%debug_rank takes one rank, as in `%debug_rank 3`.")
         api.current().debug(_number("rank", words[0].value(self._namespace)) if words else None)
 

@@ -1,10 +1,14 @@
-"""Quantities as people read them."""
+"""Quantities as people read them, and sentences that both ends need."""
 
 from __future__ import annotations
 
 import re
 
 _ESCAPE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
+CHECKING_GROUPS = (
+    "The process groups are being checked and healed. That waits for threads that still "
+    "communicate, such as an asynchronous checkpoint's."
+)
 
 
 def count(number: int, noun: str) -> str:

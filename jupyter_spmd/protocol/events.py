@@ -13,6 +13,7 @@ from .codec import Message
 from .ranks import Ranks
 
 JOURNAL_VERSION = 1
+RESTARTED = "was restarted"  # as a cause of death
 
 
 class RankState(enum.Enum):

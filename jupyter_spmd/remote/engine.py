@@ -31,6 +31,7 @@ from .recovery.reports import Free, HealPlan, Ledger, Probe, Report, Sighting
 from .rendezvous import Rendezvous
 from .shell import RankShell, is_interrupt
 from .stacks import Stack, dump_stacks_to
+from .tracebacks import being_handled
 
 
 def main(tasks_fd: str, side_fd: str, stacks_fd: str, gpu: str) -> None:
@@ -71,7 +72,9 @@ class Engine:
         )
         self._import_settings = {name: os.environ.get(name) for name in READ_ON_IMPORT}
         self._prompts = Prompts(self._publish)
-        self._stops = Stops(self._shell, self._gate, self._prompts, self._publish)
+        self._stops = Stops(
+            self._shell, self._gate, self._prompts, self._publish, self._recovery.only_among
+        )
 
     def _prepare_torch(self, gpu: int | None) -> Any:
         import torch
@@ -159,15 +162,16 @@ class Engine:
     def _ended_by(self, error: BaseException) -> Finished:
         failure, released = self._shell.failure(error), self._recovery.was_released(error)
         self._recovery.note_failure(error)
+        if released and (cause := being_handled(error, self._recovery.was_released)):
+            self._error = cause  # as when `finally:` has waited in a barrier
+            return Finished(RankState.FAILED, self._shell.failure(cause))
         if self._gate.fired and is_interrupt(error) and not released:
             return Finished(RankState.INTERRUPTED, failure)
         if not released:
             return Finished(RankState.FAILED, failure)
         where = Stack.of_traceback(error.__traceback__).where
-        if cause := self._recovery.broken:
-            summary = (
-                f"The process groups are closed, because {cause}. %spmd_restart makes new ranks"
-            )
+        if why := self._recovery.broken:
+            summary = f"The process groups are closed, because {why}. %spmd_restart makes new ranks"
             return Finished(RankState.FAILED, Failure(summary, time=failure.time))
         return Finished(RankState.RELEASED, replace(failure, summary=f"waited {where}".strip()))
 

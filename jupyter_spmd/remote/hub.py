@@ -246,6 +246,8 @@ class Hub:
                 self._send(peer, messages.Claim(self._holders.claim(peer, message.ranks)), number)
             case messages.Answer():
                 self._holders.answer(peer, message)
+            case messages.Halt():
+                self._holders.halt(peer, message)
             case messages.Leave():
                 self._holders.let_go(peer, vanished=False)
             case messages.Follow():
@@ -318,7 +320,7 @@ class Hub:
 
     async def _restart(self, peer: bytes, number: int, shape: Record, cold: bool) -> None:
         world = self._world
-        self._on_event(events.Died("was restarted", ranks=world.alive))
+        self._on_event(events.Died(events.RESTARTED, ranks=world.alive))
         if world.recovering:
             self._on_event(events.Recovered((), task=world.recovering.number))
         world.renew(shape.world_size)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+
+_LONGEST_DELAY_S = 10
 
 
 class Released(BaseException):
@@ -23,6 +25,9 @@ class InterruptGate:
         self.fired = False  # during the current task
         self.count = 0  # of the exceptions that it has raised
         self.last_raised: type[BaseException] = KeyboardInterrupt
+        # Whether the user's code is at work that is better finished. `resume` marks its end.
+        self.is_bad_moment: Callable[[], bool] = lambda: False
+        self._delay: threading.Timer | None = None
 
     @property
     def is_open(self) -> bool:
@@ -37,6 +42,7 @@ class InterruptGate:
 
     def close(self) -> None:
         self._open = False
+        self._end_delay()
         self.install()  # since libraries such as Lightning leave SIGINT ignored
 
     @contextmanager
@@ -56,9 +62,16 @@ class InterruptGate:
     def release(self) -> None:
         """From another thread: raise `Released` in the user's code as soon as Python runs."""
         self._releasing = True
-        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+        _signal_main_thread()
+
+    def resume(self) -> None:
+        """Raise an interrupt that came at a bad moment, if that is over."""
+        on_main_thread = threading.current_thread() is threading.main_thread()
+        if self._delay and self._open and on_main_thread and not self.is_bad_moment():
+            self.fire()
 
     def fire(self) -> None:
+        self._end_delay()
         self.pending = False
         self.last_raised = Released if self._releasing else KeyboardInterrupt
         self.fired |= not self._releasing
@@ -67,6 +80,19 @@ class InterruptGate:
         raise self.last_raised
 
     def _on_signal(self, *_: object) -> None:
-        if self._open:
+        if not self._open:
+            self.pending = True
+        elif self._delay or self._releasing or not self.is_bad_moment():
             self.fire()
-        self.pending = True
+        else:
+            self._delay = threading.Timer(_LONGEST_DELAY_S, _signal_main_thread)
+            self._delay.start()
+
+    def _end_delay(self) -> None:
+        if delay := self._delay:
+            self._delay = None
+            delay.cancel()
+
+
+def _signal_main_thread() -> None:
+    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)

@@ -23,6 +23,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 f"Python {sys.version_info.major}.{sys.version_info.minor}"
             )
         torch = sys.modules.get("torch")
+        if torch and isinstance(value, torch.nn.parallel.DistributedDataParallel):
+            raise TypeError(
+                "a DDP model needs its process group. Pull what it wraps, after "
+                "`%spmd inner = model.module`"
+            )
         # A slice would bring all of its storage along.
         if torch and type(value) is torch.Tensor and _is_small_view(value):
             return value.detach().clone().requires_grad_(value.requires_grad).__reduce_ex__(5)

@@ -34,7 +34,7 @@ class Prompts:
     def obstacle(self) -> str:
         """Why nobody can be asked now."""
         if os.getpid() != self._pid:
-            return "a worker process has no prompt"
+            return "a worker process has no prompt. For a DataLoader, pass num_workers=0"
         return "" if self._in_task else "a thread has no prompt once its cell has ended"
 
     def begin_task(self) -> None:

@@ -7,6 +7,7 @@ import base64
 import contextlib
 import gc
 import json
+import pdb
 import re
 import signal
 import subprocess
@@ -84,10 +85,6 @@ def _run_async(cell: Coroutine[Any, Any, Any]) -> Any:
                 raise
 
 
-def _refuse_debug(line: str) -> None:
-    raise UsageError("To debug a rank, run %debug_rank in a plain cell, right after the failure.")
-
-
 class RankShell(InteractiveShell):
     publish: Callable[[Event], None]  # set by the engine, as is the next
     was_released: Callable[[BaseException], bool]
@@ -105,7 +102,6 @@ class RankShell(InteractiveShell):
             config=config, displayhook_class=_ResultHook, display_pub_class=_Publisher
         )
         shell.loop_runner = _run_async
-        shell.register_magic_function(_refuse_debug, "line", "debug")
         warnings.filterwarnings("ignore", "To exit: use 'exit'")  # ranks refuse that too
         return shell
 
@@ -173,6 +169,13 @@ class RankShell(InteractiveShell):
         if re.fullmatch(r"-{20,}\s*", without_colour(stb[0]) if stb else ""):
             stb = stb[1:]  # the rule above a traceback; the label takes its place
         self._shown = (evalue, self.InteractiveTB.stb2text(stb))
+
+    def debugger(self, force: bool = False) -> None:
+        """For `%pdb on`, and for `%debug` in a longer cell."""
+        if (error := vars(sys).get("last_value")) is None:
+            raise UsageError("Failures last until the next cell. Use %debug_rank right after one.")
+        if not is_interrupt(error):
+            pdb.post_mortem(users_frames(error) or error.__traceback__)
 
     def show_usage_error(self, exc: BaseException) -> None:
         pass  # it ends the cell, and `failure` reports it

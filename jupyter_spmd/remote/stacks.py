@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import faulthandler
+import itertools
 import linecache
 import os
 import re
 import signal
 import sys
+import sysconfig
 import threading
 import traceback
 from collections.abc import Iterable
@@ -17,9 +19,11 @@ from typing import NamedTuple, NoReturn
 OUR_CODE = os.path.dirname(__file__)
 DUMP_SIGNAL = signal.SIGURG  # nobody else uses it, and by default it does nothing
 
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _CELL = re.compile(r"<ipython-input-([0-9]+)-")
 _DUMPED_FRAME = re.compile(r'  File "(.*)", line ([0-9]+) in (.*)')
 _COLLECTIVES = os.path.join("torch", "distributed", "distributed_c10d.py")
+_WRAPPERS = os.path.join(OUR_CODE, "recovery")
 _PLUMBING = ("wrapper", "inner", "_call_impl", "_wrapped_call_impl", "decorate_context")
 _FRAMES_SHOWN = 12
 
@@ -71,6 +75,7 @@ class Stack:
     def call(self) -> str:
         """The collective that it is in, or else what that line has called."""
         inner = self._frames[self._cells[-1] + 1 :] if self._cells else []
+        inner = list(itertools.takewhile(lambda frame: not _is_ours(frame), inner))
         public = [f for f in inner if f.function not in _PLUMBING and f.function[0] not in "_<"]
         collectives = [frame for frame in public if frame.file.endswith(_COLLECTIVES)]
         return next((frame.function for frame in collectives or public), "")
@@ -121,6 +126,10 @@ def is_cell(file: str) -> bool:
     return bool(_CELL.match(file))
 
 
+def is_library(file: str) -> bool:
+    return "-packages/" in file or file.startswith((_STANDARD_LIBRARY, OUR_CODE, "<frozen "))
+
+
 def describe_frame(frame: FrameType, line: int) -> str:
     """`cell 7, line 2, in forward`."""
     return _frames([(frame, line)])[0].place_in_function
@@ -129,6 +138,11 @@ def describe_frame(frame: FrameType, line: int) -> str:
 def describe_place(call: str, line: str) -> str:
     """`in all_reduce (cell 7, line 2)`."""
     return f"in {call} ({line})" if call else line and f"at {line}"
+
+
+def _is_ours(frame: Frame) -> bool:
+    """Such as a signal's handler, but not our wrappers of torch's calls, which have their names."""
+    return frame.file.startswith(OUR_CODE) and not frame.file.startswith(_WRAPPERS)
 
 
 def _frames(walk: Iterable[tuple[FrameType, int]]) -> list[Frame]:

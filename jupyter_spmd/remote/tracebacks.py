@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+import traceback
+from collections.abc import Callable, Iterator
 from types import TracebackType
 
 import IPython
 
-from .stacks import OUR_CODE
+from .stacks import OUR_CODE, is_library
 
 MACHINERY = (OUR_CODE, os.path.dirname(IPython.__file__))
 _LONGEST_CHAIN = 20  # a chain can be a circle
@@ -20,6 +21,18 @@ def chain_of(error: BaseException | None) -> Iterator[BaseException]:
             return
         yield error
         error = error.__cause__ or error.__context__
+
+
+def being_handled(
+    error: BaseException, is_release: Callable[[BaseException], bool]
+) -> Exception | None:
+    """An error from the user's code that a rank had in hand as it began to wait for its peers."""
+    for each in chain_of(error):
+        if isinstance(each, Exception) and not is_release(each):
+            files = (frame.f_code.co_filename for frame, _ in traceback.walk_tb(each.__traceback__))
+            if not all(map(is_library, files)):
+                return each
+    return None
 
 
 def users_frames(error: BaseException) -> TracebackType | None:

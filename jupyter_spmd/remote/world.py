@@ -6,6 +6,7 @@ import asyncio
 import time
 from dataclasses import dataclass, field, replace
 
+from ..output.wording import CHECKING_GROUPS
 from ..protocol import events
 from ..protocol.errors import SpmdError
 from ..protocol.events import BLAME, Failure, Finished, RankState, TaskKind
@@ -61,6 +62,7 @@ class TaskRecord:
 class RankRecord:
     outcome: RankState = RankState.IDLE  # of its last cell, which a pull or pdb does not change
     failure: Failure | None = None
+    last_task: int = 0  # that cell's
     task: TaskRecord | None = None
     prompt: events.Prompted | None = None
     stop: events.DebuggerOpened | None = None
@@ -147,7 +149,7 @@ class World:
 
     def _check(self, run: Run) -> None:
         if self.recovering and run.kind is not TaskKind.HEAL:
-            raise SpmdError("Nothing was run: the process groups are being healed. Try again.")
+            raise SpmdError(f"Nothing was run yet. {CHECKING_GROUPS} Try again in a moment.")
         self.check_alive(run.ranks)
         if busy := {rank for rank in run.ranks if self.ranks[rank].task}:
             task = self.ranks[min(busy)].task
@@ -162,8 +164,9 @@ class World:
             return "Leave it with q."
         if task.kind is not TaskKind.CELL or task.interrupted:
             return (
-                "%spmd_status shows where. %spmd_restart ends it for certain, with the variables."
-            )
+                f"{self.explain_pause(task)} %spmd_status shows where. If it never ends, "
+                "%spmd_restart gives fresh ranks, without the variables."
+            ).lstrip()
         return (
             f"{self.explain_pause(task)} `%spmd_output cell={task.cell}` follows it, and "
             "%spmd_interrupt interrupts it."
@@ -182,20 +185,20 @@ class World:
     def explain_death(self, dead: Ranks) -> str:
         failure = self.ranks[min(dead)].failure
         assert failure is not None
-        alive = self.alive
+        alive, first = self.alive, f"rank {min(dead)}" if len(dead) > 1 else "it"
         rescue = f"The others keep their variables and run ranks={format_ranks(alive)} cells. "
         return (
-            f"{name_ranks(dead)} died (rank {min(dead)} {failure.summary}). "
+            f"{name_ranks(dead)} died ({first} {failure.summary}). "
             f"{rescue if alive else ''}%spmd_restart gives fresh ranks."
         )
 
     def root_cause(self) -> int | None:
         failures = [
-            (BLAME.index(rank.outcome), rank.failure.time, at)
+            (-rank.last_task, BLAME.index(rank.outcome), rank.failure.time, at)
             for at, rank in enumerate(self.ranks)
             if rank.state in _DEBUGGABLE and rank.failure
         ]
-        return min(failures)[2] if failures else None
+        return min(failures)[-1] if failures else None
 
     def post_mortem_ranks(self, wanted: int) -> Ranks:
         """All that have a failure's frames, if the wanted one does."""
@@ -269,6 +272,7 @@ class World:
             if rank.task:
                 if rank.task.kind is TaskKind.CELL:
                     rank.outcome, rank.failure = event.state, event.failure
+                    rank.last_task = rank.task.number
                 rank.task.busy.discard(number)
                 if event.state is not RankState.DONE:
                     rank.task.troubled = True

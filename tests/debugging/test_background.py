@@ -76,6 +76,9 @@ def test_an_interrupt_while_the_debugger_is_waiting_leaves_the_cell_running(four
         cell.send(line)
     cell.until(lambda cell: "\nbegun" in cell.printed or "[0] begun" in cell.printed)
     four.interrupt()
+    if "sleep" in command:  # the first one ends only that command
+        cell.at_prompt()
+        four.interrupt()
     assert "Left the debugger" in cell.finish().text
     gate.open()
     four.run("jupyter_spmd.current().follow();")

@@ -16,10 +16,10 @@ def test_the_nan_is_found_on_rank_2_and_fixed(tmp_path):
     shown = without_colour(subprocess.check_output(command, cwd=EXAMPLES, env=env, text=True))
     for expected in (
         "[2] step 3 loss=nan\n[0-3] step 4 loss=nan",
-        "(rank 2) ipdb> p rows.isfinite().all()\ntensor(True)",
+        "tensor([ True,  True,  True,  True,  True, False,  True,  True])",
         "[0-1,3] True\n[2]     False",
-        "(rank 2) ipdb> p standardise(shard[3]).isfinite().all()\ntensor(True)",
-        "Cell 8 runs on, on ranks 0-3.",
+        "Cell 8 is still running.",
         "Cell 8 was interrupted.",
     ):
         assert expected in shown
+    assert "tensor(True)" in shown.partition("[2] stopped at")[2]

@@ -62,6 +62,50 @@ def test_one_rank_that_steps_into_a_collective_hands_the_prompt_on(four, stopped
     assert untouched(four)
 
 
+def test_a_typed_collective_needs_all_of_its_ranks(four, stopped):
+    stopped.type("rank 0")
+    assert "in which ranks 1-3 would take no part" in stopped.type("total()")
+    assert stopped.type("all p total()") == "[0-3] 10.0"
+    stopped.type("c")
+    assert stopped.text.endswith("[0-3] 4.0")
+    assert untouched(four)
+
+
+def test_nor_do_ddp_and_dtensor_communicate_from_one_prompt(four):
+    cell = four.start("""
+        %%spmd
+        from torch.distributed.tensor import distribute_tensor, init_device_mesh, Shard
+        spread = distribute_tensor(torch.arange(4), init_device_mesh("cpu", (4,)), [Shard(0)])
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.BatchNorm1d(1))
+        x = torch.ones(2, 1)
+        loss = model(x).sum()
+        if rank == 1: breakpoint()
+        loss.backward()
+        model.module.bias.grad.item()
+    """)
+    for command in ("p model(x)", "p spread.full_tensor()", "dist.barrier()"):
+        assert "would take no part" in cell.type(command)
+    assert cell.type("p (spread * 3).to_local()") == "tensor([3])"
+    assert cell.type("all p 1") == "Left out, since not at this prompt: ranks 0,2-3.\n[1] 1"
+    cell.type("c")
+    assert cell.text.endswith("[0-3] 2.0")
+
+
+def test_a_question_of_pdbs_that_all_ask_is_answered_once(stopped):
+    stopped.type("all b 4")
+    stopped.type("all cl")
+    stopped.type("y")
+    assert stopped.type("all p 1") == "[0-3] 1"
+    stopped.type("c")
+    assert stopped.finish().text.endswith("[0-3] 4.0")
+
+
+def test_rank_equals_is_asked_about(stopped):
+    assert "`rank 2` switches" in stopped.type("rank=2")
+    assert len(set(stopped.type("all p rank").splitlines())) == 4
+    stopped.type("c")
+
+
 def test_torchs_breakpoint(four):
     cell = four.start("%%spmd\nfor i in range(3):\n    dist.breakpoint(2, skip=1)\ntotal()")
     assert cell.at_prompt() == "(rank 2) ipdb> "

@@ -201,3 +201,39 @@ def test_post_mortem(one):
     assert arrow(cell.type("up")) == "fail(0)"
     cell.type("n")
     assert cell.finish().error_name is None
+
+
+def test_post_mortem_inside_a_handler(one):
+    cell = one.start("""
+        %%spmd
+        def divide(by): 1 / by
+        try: divide(0)
+        except ZeroDivisionError: pdb.post_mortem()
+        print("on")
+    """)
+    assert cell.at_prompt() == "(rank 0) ipdb> "
+    assert cell.type("p by") == "0"
+    cell.type("q")
+    assert cell.text.endswith("on")
+
+
+def test_pdb_on_in_a_rank(one):
+    try:
+        cell = one.start("%%spmd\n%pdb on\n(lambda by: 1 / by)(0)")
+        assert cell.type("p by") == "0"
+        cell.type("c")
+        assert "ZeroDivisionError" in cell.error
+    finally:
+        one.give_back()
+        one.run("%spmd %pdb off")
+
+
+def test_a_script_under_run_dash_d(one):
+    (one.home / "stepped.py").write_text("first = 1\nsecond = 2\nprint('end')\n")
+    for _ in range(2):
+        cell = one.start("%spmd %run -d stepped.py")
+        assert cell.at_prompt() == "(rank 0) ipdb> "
+        cell.type("n")
+        assert cell.type("p first") == "1"
+        cell.type("c")
+        assert cell.finish().text.endswith("end")

@@ -28,7 +28,13 @@ def test_pdb_lists_the_cell_and_walks_its_frames(failed):
     assert "jupyter_spmd" not in text
 
 
-@pytest.mark.parametrize("line", ["%debug_rank", "%debug_rank rank=6", "n = 6\n%debug_rank {n}"])
+@pytest.mark.parametrize(
+    "line",
+    [
+        *("%debug_rank", "%debug_rank rank=6", "%debug_rank ranks=6", "n = 6\n%debug_rank {n}"),
+        *("%debug", "%spmd %debug", "%%spmd ranks=6\nimport pdb; pdb.pm()"),
+    ],
+)
 def test_ways_to_name_the_rank(failed, line):
     assert failed.run(line, typed=["q"]).prompts[0]["prompt"] == "(rank 6) ipdb> "
 
@@ -55,6 +61,23 @@ def test_an_interrupt_at_the_prompt_leaves_the_debugger(failed):
 def test_without_a_prompt_the_debugger_says_so(failed):
     assert "needs a prompt" in failed.refuse("%debug_rank 6", stdin=False)
     assert failed.by_rank("rank") == list(range(8))
+
+
+def test_pdb_on_opens_the_rank_that_failed(eight):
+    try:
+        assert (
+            "\n60" in eight.fail("%pdb on\n%spmd 1 / (rank - 6)", typed=["p rank * 10", "q"]).text
+        )
+    finally:
+        eight.run("%pdb off")
+
+
+def test_a_new_failure_comes_before_an_older_running_cell(eight, gate):
+    eight.run(f"%%spmd ranks=0 wait=false\n{gate.wait}")
+    eight.fail("%spmd ranks=1 1 / 0")
+    prompt = eight.run("%debug_rank", typed=["q"]).prompts[0]["prompt"]
+    eight.run("%spmd_interrupt")
+    assert prompt == "(rank 1) ipdb> "
 
 
 def test_nothing_to_debug(failed):

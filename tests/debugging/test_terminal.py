@@ -55,6 +55,19 @@ def test_beside_a_running_cell_and_with_history(four, running, gate, terminal):
     assert not running.prompts
 
 
+def test_ctrl_c_ends_a_slow_command_and_not_the_debugger(four, running, gate, terminal):
+    session = terminal(four, "--rank", "1")
+    session.read()
+    session.process.sendline("print('asleep'.upper()); time.sleep(999)")
+    session.process.expect("ASLEEP")
+    session.process.sendintr()
+    assert "KeyboardInterrupt" in session.read()
+    assert session.type("p mine") == "10"
+    four.interrupt()
+    running.finish()
+    assert f"Cell {running.number} was interrupted" in session.type("p mine")
+
+
 def test_a_closed_terminal_strands_no_rank(four, running, gate, terminal):
     closed = terminal(four, "1")
     closed.read()

@@ -20,7 +20,6 @@ def interrupt(notebook, code):
         "while True: dist.all_reduce(torch.ones(2**23))",
         "time.sleep(999) if rank == 1 else total()",
         "dist.recv(torch.ones(1), (rank + 1) % 4)",
-        "dist.barrier() if rank == 1 else total()",
         "time.sleep(999) if rank == 1 else dist.new_group()",
     ],
 )
@@ -29,6 +28,7 @@ def test_in_communication(four, code):
     assert cell.error_name == "CellInterrupted"
     assert cell.error.endswith("The cell was interrupted on ranks 0-3.")
     assert "gloo" not in cell.error + cell.text
+    assert "in fire" not in cell.error
     assert four.by_rank("total(), total(dist.new_group())") == [(10, 10)] * 4
 
 

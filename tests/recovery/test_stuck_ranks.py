@@ -185,11 +185,18 @@ def test_a_timeout_is_a_failure_and_is_healed(bare, gate, limit):
     assert "past the group's timeout of 3 s" in error
 
 
-def test_different_collectives_time_out_too(bare):
-    bare.run("%spmd dist.init_process_group(timeout=__import__('datetime').timedelta(seconds=3))")
-    error = bare.fail("%spmd dist.barrier() if rank == 1 else total()").error
-    assert "past the group's timeout of 3 s" in error
-    assert works(bare)
+def test_collectives_of_different_kinds_are_released(four):
+    for _ in range(2):  # the second time, with the first one's still on torch's record
+        cell = four.fail("%spmd dist.barrier() if rank == 1 else total()")
+        assert "whose all_reduce met the barrier of rank 1" in cell.error
+        assert "whose barrier met the all_reduce of ranks 0,2-3" in cell.error
+        assert works(four)
+
+
+def test_different_collectives_in_different_groups_are_not(four):
+    four.run("%spmd pair = [dist.new_group([0, 1]), dist.new_group([2, 3])][rank // 2]")
+    code = "if rank % 2: __import__('threading').Event().wait(2)\n"
+    assert four.run(f"%%spmd\n{code}total(pair) if rank < 2 else dist.barrier(pair);").text == ""
 
 
 def test_released_ranks_can_be_debugged_after_the_healing(four):

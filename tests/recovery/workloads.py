@@ -83,14 +83,28 @@ class Run:
             loss = self.backward(*self.batch())
             dist.all_reduce(loss)
             Faults.reach("step")
-            self.optimizer.step()
+            self.update()
             self.step, self.loss = self.step + 1, loss.item()
         return self.loss
+
+    def update(self):
+        self.optimizer.step()
 
 
 class Ddp(Run):
     def spread(self, model, **options):
         return DistributedDataParallel(model, bucket_cap_mb=1e-4, **options)
+
+
+class DdpScheduled(Ddp):
+    def __init__(self):
+        super().__init__()
+        self.schedule = torch.optim.lr_scheduler.ExponentialLR(self.optimizer, 0.7)
+
+    def update(self):
+        super().update()
+        Faults.reach("schedule")
+        self.schedule.step()
 
 
 class DdpFindUnused(Ddp):

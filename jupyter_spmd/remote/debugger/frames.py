@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import sys
-import sysconfig
 import traceback
 from collections.abc import Iterator
 from types import FrameType
@@ -13,8 +12,6 @@ from typing import Any
 
 from ..stacks import is_cell
 from ..tracebacks import MACHINERY
-
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
 def callers(frame: FrameType) -> list[FrameType]:
@@ -47,11 +44,6 @@ def runs_for_user(frame: FrameType | None) -> bool:
 def is_statement(frame: FrameType) -> bool:
     """IPython runs each top-level statement of a cell in a frame of its own."""
     return frame.f_code.co_name == "<module>" and is_cell(frame.f_code.co_filename)
-
-
-def is_library(frame: FrameType) -> bool:
-    file = frame.f_code.co_filename
-    return "-packages/" in file or file.startswith((_STANDARD_LIBRARY, "<frozen "))
 
 
 @contextlib.contextmanager

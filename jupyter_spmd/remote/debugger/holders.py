@@ -42,6 +42,10 @@ class Holders:
     def answer(self, peer: bytes, answer: Answer) -> None:
         self._pass_on(replace(answer, ranks=answer.ranks & self._held_by(peer)))
 
+    def halt(self, peer: bytes, halt: Halt) -> None:
+        ranks = halt.ranks & self._held_by(peer)
+        self._fleet.send(ranks, replace(halt, ranks=ranks))
+
     def let_go(self, peer: bytes, vanished: bool) -> None:
         held = self._held_by(peer)
         debugged = held & self._debugged

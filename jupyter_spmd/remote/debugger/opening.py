@@ -68,7 +68,7 @@ class Opener:
         running = {rank for task in cells for rank in task.busy}
         cause = world.root_cause()
         # A failure from before a running cell is not what the user is asking about.
-        if cause is not None and (not cells or any(cause in task.ranks for task in cells)):
+        if cause is not None and all(task.number <= world.ranks[cause].last_task for task in cells):
             return cause
         if running:
             return min(running - await self._supervisor.waiters() or running)
@@ -81,6 +81,8 @@ class Opener:
         ranks = self._world.post_mortem_ranks(rank)
         task = self._start_task(Run(TaskKind.DEBUG, ranks, cell=cell))
         self._holders.hold(peer, ranks)
+        if (failed := self._world.tasks.get(self._world.ranks[rank].last_task)) and not failed.busy:
+            self._world.acknowledge(failed.number)
         await wait_at_most(_POST_MORTEM_S, task.grown, lambda: task.busy <= self._world.prompting)
         return task
 

@@ -11,10 +11,11 @@ from typing import Any
 
 from ...protocol.events import DebuggerClosed, DebuggerOpened, Event, Onward, Prompted
 from ...protocol.messages import Answer, Reply
+from ...protocol.ranks import Ranks
 from .. import streams
 from ..interrupts import InterruptGate
 from ..prompts import Prompts
-from ..stacks import describe_frame, is_cell
+from ..stacks import describe_frame, is_cell, is_library
 from . import frames
 from .commands import Commands
 
@@ -24,13 +25,14 @@ _NO_PROMPT = (
 )
 
 
-@dataclass
+@dataclass(eq=False)
 class Context:
     """What the debuggers of one task share."""
 
     gate: InterruptGate
     prompts: Prompts
     publish: Callable[[Event], None]
+    only_among: Callable[[Ranks], contextlib.AbstractContextManager[Any]]
     muted: bool = False  # breakpoint() is ignored
     ended: bool = False
     halt_wanted: bool = False
@@ -42,6 +44,7 @@ class RankPdb(Commands):
         self._shared = shared
         self.is_open = self.evaluating = False
         self._began_at_breakpoint = False
+        self._unasked = False  # the next stop is one that no debugger is waiting for
         self._live: list[FrameType] = []  # the stack, unless this is a post-mortem
         self._in_own_code = False  # whether to select the innermost frame that is not a library's
         self._interrupts_seen = 0
@@ -64,6 +67,22 @@ class RankPdb(Commands):
             self.interaction(stack[-1], None)
         self._raise_what_is_due()
 
+    def run(self, *arguments: Any, **options: Any) -> None:
+        """For `%run -d` and `%%debug`. IPython's last call, with no code, is to leave pdb."""
+        self.rcLines.clear()
+        if arguments[0]:
+            self.onward, self._unasked = Onward.STEP, True
+            super().run(*arguments, **options)
+
+    def interaction(self, frame: FrameType | None, subject: Any) -> None:
+        if self.is_open:
+            super().interaction(frame, subject)
+        elif not self._shared.muted:  # pdb's and ipdb's own post_mortem come straight here
+            traceback = getattr(subject, "__traceback__", subject)
+            with self._opened([], at_breakpoint=True, traceback=traceback):
+                super().interaction(frame, subject if hasattr(self, "do_exceptions") else traceback)
+            self._raise_what_is_due()
+
     def post_mortem(self, error: BaseException, in_own_code: bool) -> None:
         self.reset()
         assert error.__traceback__ is not None
@@ -83,6 +102,7 @@ class RankPdb(Commands):
         traceback: TracebackType | None = None,
     ) -> Iterator[None]:
         shared = self._shared
+        at_breakpoint, self._unasked = at_breakpoint or self._unasked, False
         with shared.prompts.turn, streams.fresh():
             self._live, self._in_own_code, self.stdout = stack, in_own_code, sys.stdout
             shown, selected = self.get_stack(None, traceback)
@@ -137,7 +157,7 @@ class RankPdb(Commands):
             stack = super().get_stack(frame, traceback)[0]
         cells = (at for at, (each, _) in enumerate(stack) if is_cell(each.f_code.co_filename))
         stack = [e for e in stack[next(cells, 0) :] if not frames.is_machinery(e[0])] or stack
-        own = [at for at, (each, _) in enumerate(stack) if not frames.is_library(each)]
+        own = [at for at, (each, _) in enumerate(stack) if not is_library(each.f_code.co_filename)]
         return stack, own[-1] if own and self._in_own_code else len(stack) - 1
 
     def trace_dispatch(self, frame: FrameType, event: str, arg: Any) -> Any:
@@ -178,8 +198,10 @@ class RankPdb(Commands):
         self.preloop()
         resumed = False
         while not (resumed or self._was_interrupted):
-            with contextlib.suppress(KeyboardInterrupt):
+            try:
                 resumed = self._obey(self._next_command())
+            except KeyboardInterrupt:
+                self.message("--KeyboardInterrupt--")
 
     def _next_command(self) -> Answer:
         prompts = self._shared.prompts
@@ -193,7 +215,7 @@ class RankPdb(Commands):
         """Whether the rank is to run on."""
         match answer.reply:
             case Reply.TEXT:
-                return self._run_command(answer.text)
+                return self._run_command(answer.text, answer.ranks)
             case Reply.SHOW:
                 self.print_stack_entry(self.stack[self.curindex])
                 return False
@@ -205,13 +227,16 @@ class RankPdb(Commands):
                 self.onward = Onward.QUIT
         return True
 
-    def _run_command(self, line: str) -> bool:
+    def _run_command(self, line: str, given_to: Ranks) -> bool:
         assert self.curframe is not None
         if line.strip() in ("exit()", "quit()"):  # which Python 3.13 would call
             line = "quit"
         try:
             self.evaluating = True
-            with frames.assignments_kept(self.curframe, self.variables):
+            with (
+                self._shared.only_among(given_to),
+                frames.assignments_kept(self.curframe, self.variables),
+            ):
                 return bool(self.onecmd(self.precmd(line)))
         except (Exception, SystemExit) as error:  # noqa: BLE001 - a typo must not end the cell
             self.error(f"{type(error).__name__}: {error}")

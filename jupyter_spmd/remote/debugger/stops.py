@@ -5,6 +5,7 @@ from __future__ import annotations
 import _thread
 import functools
 import inspect
+import os
 import pdb
 import signal
 import sys
@@ -12,12 +13,14 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any
 
 import IPython.core.debugger
 
 from ...protocol.events import Event
+from ...protocol.ranks import Ranks
 from ..interrupts import InterruptGate
 from ..prompts import Prompts
 from ..shell import RankShell, is_interrupt
@@ -37,25 +40,30 @@ class Stops:
         gate: InterruptGate,
         prompts: Prompts,
         publish: Callable[[Event], None],
+        only_among: Callable[[Ranks], AbstractContextManager[Any]],
     ) -> None:
         self._shell, self._gate, self._prompts = shell, gate, prompts
-        self._new_context = functools.partial(Context, gate, prompts, publish)
+        self._new_context = functools.partial(Context, gate, prompts, publish, only_among)
         self._shared = self._new_context()
         self._debuggers: dict[threading.Thread, RankPdb] = {}
         self._abandoning = False
+        self._excused: tuple[int, Context] | None = None  # so that it is said once
         self._passes: Counter[tuple[str, int]] = Counter()
 
     def install(self) -> None:
         signal.signal(_HALT_SIGNAL, self._on_signal)
         # breakpoint() looks this up each time, and so still honours PYTHONBREAKPOINT=0.
         pdb.set_trace = IPython.core.debugger.set_trace = self._set_trace
+        pdb.post_mortem = self._post_mortem_here
         self._shell.debugger_cls = lambda *_, **__: self._debugger()  # for ipdb
+        self._shell.InteractiveTB.debugger_cls = self._shell.debugger_cls  # for %run -d
         if hasattr(distributed := sys.modules.get("torch.distributed"), "breakpoint"):
             distributed.breakpoint = self._wrap_torchs(distributed.breakpoint)  # type: ignore[union-attr]
 
     def end_task(self) -> None:
         self._shared.ended = True
         self._shared, self._passes = self._new_context(), Counter()
+        self._shell.InteractiveTB.pdb = None
         while self._debuggers:
             self._debuggers.popitem()[1].detach()
 
@@ -71,10 +79,21 @@ class Stops:
         return self._debuggers[thread]
 
     def _set_trace(self, frame: FrameType | None = None, header: str | None = None) -> None:
-        if obstacle := self._prompts.obstacle:
-            print(f"breakpoint() was skipped: {obstacle}.", flush=True)
-        elif not self._shared.muted:
+        if self._can_prompt():
             self._debugger().stop(frames.callers(frame or sys._getframe(1)), True, header or "")
+
+    def _post_mortem_here(self, t: Any = None) -> None:
+        if not (subject := t or sys.exc_info()[1]):
+            raise ValueError("post_mortem() needs a traceback, or an exception being handled")
+        if self._can_prompt():
+            self._debugger().reset()
+            self._debugger().interaction(None, subject)
+
+    def _can_prompt(self) -> bool:
+        if (obstacle := self._prompts.obstacle) and self._excused != (os.getpid(), self._shared):
+            self._excused = (os.getpid(), self._shared)
+            print(f"breakpoint() was skipped: {obstacle}.", flush=True)
+        return not (obstacle or self._shared.muted)
 
     def _wrap_torchs(self, original: Callable[..., None]) -> Callable[..., None]:
         """torch's would read /dev/stdin, and change every group's timeout for good."""

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
+from ...protocol.ranks import Ranks
 from .reports import HealPlan, Inspection, Ledger, Sighting
 
 
@@ -33,6 +35,10 @@ class NoRecovery:
 
     def note_failure(self, error: BaseException) -> None:
         pass
+
+    def only_among(self, ranks: Ranks) -> AbstractContextManager[Any]:
+        """Refuses communication that needs any other rank."""
+        return nullcontext()
 
     def look(self, seen: Sighting, busy: bool, in_detail: bool) -> Sighting:
         return seen if busy else replace(seen, progress=0)

@@ -85,6 +85,10 @@ class Accounts:
         accounts = {name: Account(key, name, each, members, timeout) for name, each in found}
         return self._by_group.setdefault(group, accounts)
 
+    def keys_by_name(self) -> dict[str, str]:
+        groups = list(c10d._world.pg_map)
+        return {g.group_name: account.key for g in groups for account in self._of(g).values()}
+
     def timeout_of(self, group: dist.ProcessGroup) -> timedelta:
         return self.timeouts.get(group.group_name, c10d.default_pg_timeout)
 

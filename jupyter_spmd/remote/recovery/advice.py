@@ -3,43 +3,44 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from ...protocol.ranks import format_ranks, name_ranks
 from .diagnosis import Ledgers
-from .reports import Inspection
+from .reports import Inspection, Replica
+
+Copies = dict[int, Replica]  # one DDP model, by rank
+
+_CHECKPOINT = "Load a checkpoint before you train on."
+_RECIPES_SHOWN = 4
 
 
 def advise(ledgers: Ledgers, found: Mapping[int, Inspection], aborted_nccl: bool) -> list[str]:
     """`ledgers` are those of the ranks that ran the cell."""
-    notes = []
     steps = {rank: ledger.steps_ended for rank, ledger in ledgers.items()}
     torn = {rank for rank, ledger in ledgers.items() if ledger.steps_begun > ledger.steps_ended}
-    # Ranks that are ahead may have stepped on what an aborted collective left behind.
-    behind = [rank for rank in sorted(steps.keys() - torn) if steps[rank] == min(steps.values())]
-    uneven = len(set(steps.values())) > 1
-    if uneven:
-        ranks_of = _grouped(steps)
-        taken = ", ".join(f"[{format_ranks(ranks_of[n])}] {n}" for n in sorted(ranks_of))
-        notes.append(f"The ranks' optimizers are out of step. Steps in this cell: {taken}.")
+    epochs = {rank: sum(found[rank].epochs) for rank in steps.keys() & found.keys()}
+    if len({len(found[rank].epochs) for rank in epochs}) > 1:  # they are not the same schedulers
+        epochs = {}
+    parted = [copies for copies in _models(found) if len(_versions(copies)) > 1]
+    notes = []
+    if _lagging(steps):
+        notes.append(f"The ranks' optimizers are out of step. Steps in this cell: {_tell(steps)}.")
+    if _lagging(epochs):
+        notes.append(f"The learning-rate schedulers are out of step: {_tell(epochs)}.")
     if torn:
         notes.append(f"On {name_ranks(torn)}, an optimizer step was stopped halfway.")
-    differing = _differing_replicas(found)
-    if differing:
-        notes.append(f"The replicas of a DDP model now differ: {differing}.")
-    if notes:
-        sharded = any(inspection.sharded for inspection in found.values())
-        if behind and not sharded:
-            notes.append(_copy_from(behind[0]))
-        elif torn or aborted_nccl or not uneven:
-            notes.append("Load a checkpoint before you train on.")
-        else:
-            notes.append(
-                f"If {name_ranks(behind)} stopped between backward and the step, run "
-                f"`%spmd ranks={format_ranks(behind)} optimizer.step()`. "
-                "Otherwise load a checkpoint."
-            )
-    return notes
+    for copies in parted[:_RECIPES_SHOWN]:
+        versions = " against ".join(f"[{format_ranks(r)}]" for r in _versions(copies))
+        notes.append(f"The replicas of a DDP model now differ: {versions}.")
+    if not notes:
+        return []
+    if parted and not any(inspection.sharded for inspection in found.values()):
+        return notes + [_copy(copies, steps, epochs, torn) for copies in parted[:_RECIPES_SHOWN]]
+    # Ranks that are ahead may have stepped on what an aborted collective left behind.
+    if torn or (_lagging(steps) and aborted_nccl) or (parted and not _lagging(steps)):
+        return [*notes, _CHECKPOINT]
+    return notes + list(_catch_up(_lagging(steps), _lagging(epochs), found))
 
 
 def gradient_advice(found: Mapping[int, Inspection]) -> list[str]:
@@ -51,29 +52,79 @@ def gradient_advice(found: Mapping[int, Inspection]) -> list[str]:
     return []
 
 
-def _copy_from(rank: int) -> str:
-    return (
-        f"To go on from rank {rank}'s state, run this on all ranks:\n"
-        f"    if rank == {rank}:\n"
-        "        torch.save([model.state_dict(), optimizer.state_dict()], 'state.pt')\n"
-        "    torch.distributed.barrier()\n"
-        "    state = torch.load('state.pt', map_location='cpu')\n"
-        "    model.load_state_dict(state[0]); optimizer.load_state_dict(state[1])"
+def _catch_up(
+    unstepped: list[int], unscheduled: list[int], found: Mapping[int, Inspection]
+) -> Iterator[str]:
+    if unstepped and unstepped[0] in found:
+        yield (
+            f"If {name_ranks(unstepped)} stopped between backward and the step, "
+            f"{_step('optimizer', found[unstepped[0]].optimizer, unstepped)} before any "
+            "zero_grad(). Otherwise load a checkpoint."
+        )
+    if unscheduled:
+        scheduler = found[unscheduled[0]].scheduler
+        yield f"To bring the schedulers level, {_step('scheduler', scheduler, unscheduled)}."
+
+
+def _step(kind: str, name: str, ranks: list[int]) -> str:
+    if name:
+        return f"run `%spmd ranks={format_ranks(ranks)} {name}.step()`"
+    return f"step the {kind} on {name_ranks(ranks)}"
+
+
+def _copy(
+    copies: Copies, steps: Mapping[int, int], epochs: Mapping[int, int], torn: set[int]
+) -> str:
+    if not (whole := copies.keys() - torn):
+        return _CHECKPOINT
+    # The rank that is behind, since the others may have used an aborted collective's result.
+    source = min(whole, key=lambda rank: (steps.get(rank, 0), -epochs.get(rank, 0), rank))
+    names = copies[source].names
+    if not names or any(replica.names != names for replica in copies.values()):
+        return (
+            f"To go on with that model, copy its state, its optimizer's and its scheduler's from "
+            f"rank {source} to {name_ranks(copies.keys() - {source})}."
+        )
+    parts, file = f"[{', '.join(names)}]", f"'spmd-state-of-rank-{source}.tmp'"
+    barrier = f"torch.distributed.barrier({names[0]}.process_group)"
+    lines = (
+        f"To go on from rank {source}'s state, run this cell:",
+        f"%%spmd ranks={format_ranks(copies)}",
+        "import os, torch",
+        f"if rank == {source}: torch.save([part.state_dict() for part in {parts}], {file})",
+        barrier,
+        f"_states = torch.load({file}, 'cpu', weights_only=False)",
+        f"for _part in {parts}: _part.load_state_dict(_states.pop(0))",
+        barrier,
+        f"if rank == {source}: os.remove({file})",
     )
+    return "\n    ".join(lines)
 
 
-def _differing_replicas(found: Mapping[int, Inspection]) -> str:
-    checksums: dict[str, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
+def _models(found: Mapping[int, Inspection]) -> Iterator[Copies]:
+    alike: dict[str, dict[int, list[Replica]]] = defaultdict(lambda: defaultdict(list))
     for rank, inspection in found.items():
-        for model, checksum in inspection.replicas:
-            checksums[model][rank].append(checksum)
-    for by_rank in checksums.values():
+        for replica in sorted(inspection.replicas, key=lambda each: (each.names, each.checksum)):
+            alike[replica.identity][rank].append(replica)
+    for by_rank in alike.values():
         # A rank may also hold an older model of the same shape, kept by a traceback, say.
+        if len(set(map(len, by_rank.values()))) > 1:
+            by_rank = {rank: [r for r in held if r.names] for rank, held in by_rank.items()}
         if len(set(map(len, by_rank.values()))) == 1:
-            versions = _grouped({rank: hash(tuple(sorted(c))) for rank, c in by_rank.items()})
-            if len(versions) > 1:
-                return " against ".join(f"[{format_ranks(r)}]" for r in sorted(versions.values()))
-    return ""
+            for copies in zip(*by_rank.values(), strict=True):
+                yield dict(zip(by_rank, copies, strict=True))
+
+
+def _versions(copies: Copies) -> list[list[int]]:
+    return sorted(_grouped({rank: replica.checksum for rank, replica in copies.items()}).values())
+
+
+def _lagging(counts: Mapping[int, int]) -> list[int]:
+    return _grouped(counts)[min(counts.values())] if len(set(counts.values())) > 1 else []
+
+
+def _tell(counts: Mapping[int, int]) -> str:
+    return ", ".join(f"[{format_ranks(r)}] {n}" for n, r in sorted(_grouped(counts).items()))
 
 
 def _grouped(values: Mapping[int, int]) -> dict[int, list[int]]:

@@ -6,12 +6,14 @@ import contextlib
 import json
 import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
+
+from .reports import Collective
 
 _C10D: Any = torch._C._distributed_c10d
 _UNUSED_TAG = 0x5BD00000
@@ -116,10 +118,15 @@ def gloo_pending() -> dict[str, bool]:
     }
 
 
-def last_collective(names: Sequence[str]) -> str:
-    entries = [e for name in names for e in json.loads(kind(name).recorded()).get("entries", ())]
-    unfinished = [entry for entry in entries if not entry.get("retired")]
-    return str(unfinished[0]["profiling_name"]).partition(":")[2] if unfinished else ""
+def unfinished(name: str, keys: Mapping[str, str], since_ns: int) -> Iterator[Collective]:
+    """The oldest of each group. `keys` are by the groups' names, which earlier ones had too."""
+    left = dict(keys)
+    for entry in json.loads(kind(name).recorded()).get("entries", ()):
+        operation = entry["profiling_name"].partition(":")[2]
+        if entry.get("retired") or entry.get("is_p2p") or operation == "coalesced":
+            continue
+        if entry["time_created_ns"] > since_ns and (key := left.pop(entry["process_group"][0], "")):
+            yield Collective(f"{key}/{name}", entry["collective_seq_id"], operation)
 
 
 def _dump(function: str, entries: bool) -> bytes:

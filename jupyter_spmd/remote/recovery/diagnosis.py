@@ -6,6 +6,7 @@ rank is never taken for a failed one.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -27,6 +28,7 @@ class Wait:
     any_will_do: bool = False
     timeout: float = math.inf
     timed_out: bool = False
+    clash: tuple[str, str] | None = None  # the kind of its collective, and of theirs
 
 
 class _Books:
@@ -130,6 +132,21 @@ def overdue(
     return found
 
 
+def clashes(seen: Mapping[int, Sighting]) -> dict[int, Wait]:
+    """Ranks whose collective has met one of another kind, which no wait will mend."""
+    callers: dict[tuple[str, int], dict[str, set[int]]] = defaultdict(lambda: defaultdict(set))
+    for rank, sighting in seen.items():
+        for each in sighting.unfinished:
+            callers[each.group, each.number][each.kind].add(rank)
+    return {
+        rank: wait
+        for kinds in callers.values()
+        for mine, theirs in itertools.permutations(kinds, 2)
+        for wait in [Wait("collective", frozenset(kinds[theirs]), clash=(mine, theirs))]
+        for rank in kinds[mine]
+    }
+
+
 def partial_groups(ledgers: Ledgers) -> tuple[str, ...]:
     """Groups that some members have and others lack, having never made or already destroyed it."""
     return tuple(
@@ -157,8 +174,11 @@ def explain(wait: Wait, seen: Sighting, gone: Ranks) -> str:
     """`waited in all_reduce (cell 7, line 2), which rank 1 never called`."""
     peers = name_ranks(wait.peers & gone or wait.peers)
     counterpart = {"send": "recv", "recv": "send"}.get(wait.operation)
-    call = seen.call or (wait.operation if counterpart else seen.last_collective) or "a collective"
+    recorded = seen.unfinished[0].kind if seen.unfinished else "a collective"
+    call = seen.call or (wait.operation if counterpart else recorded)
     waited = f"waited in {call}" + (f" ({seen.line})" if seen.line else "")
+    if wait.clash:
+        return f"{waited}, whose {wait.clash[0]} met the {wait.clash[1]} of {peers}"
     if wait.timed_out:
         whom = f" for {peers}" * bool(wait.peers)
         return f"{waited}{whom}, past the group's timeout of {duration(wait.timeout)}"

@@ -7,6 +7,8 @@ import functools
 import inspect
 import os
 import sys
+import time
+import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from datetime import timedelta
@@ -30,8 +32,10 @@ _NO_TIMEOUT = timedelta(days=24)
 class Groups:
     """Only a default group of all ranks, under their own numbers, is kept track of and healed."""
 
-    def __init__(self, gate: InterruptGate) -> None:
-        self._gate = gate
+    def __init__(self, gate: InterruptGate, hand_over: Callable[[dist.ProcessGroup], None]) -> None:
+        self._gate, self._hand_over = gate, hand_over
+        self._destroyed: Callable[[], dist.ProcessGroup | None] = lambda: None  # the default group
+        self.epoch_began = 0  # in nanoseconds
         self.rank, self.world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         self._store_address = (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
         self.accounts = Accounts()
@@ -39,6 +43,7 @@ class Groups:
         self.broken = ""  # why the groups were closed for good
         self.store_sockets: set[sockets.Socket] = set()
         self.gloo_sockets: set[sockets.Socket] = set()
+        self._left_open: set[sockets.Socket] = set()  # by groups that were destroyed
         self._sockets_before: set[sockets.Socket] | None = None
         self._task = self._attempt = self._initialised_in = 0
         self._settings: dict[str, Any] = {}
@@ -73,6 +78,7 @@ class Groups:
 
     def begin_epoch(self, tracked: bool = True) -> None:
         self._attempt += 1
+        self.epoch_began = time.time_ns()
         self.accounts.epoch = f"{self._task}.{self._attempt}" if tracked else ""
         self.store_sockets, self.gloo_sockets, self.broken = set(), set(), ""
 
@@ -118,6 +124,8 @@ class Groups:
                 return self._initialise_again(settings, lambda: original(*arguments, **options))
             own_place = (settings["rank"], settings["world_size"]) == (self.rank, self.world_size)
             tracked = own_place and settings["backend"] <= {"gloo", "nccl"}
+            self._left_open |= self.gloo_sockets
+            alike = tracked and settings["backend"] == self._settings.get("backend")
             self.begin_epoch(tracked)
             self._settings, self._initialised_in = settings, self._task
             if not tracked:
@@ -125,9 +133,19 @@ class Groups:
             everyone = list(range(self.world_size))
             with self._joined("0", everyone, settings["timeout"]) if tracked else self.connecting():
                 c10d._world.group_count = 0  # a failed attempt leaves it raised
-                return original(*arguments, **options)
+                made = original(*arguments, **options)
+                self._retire_predecessors(alike)
+                return made
 
         return init_process_group
+
+    def _retire_predecessors(self, alike: bool) -> None:
+        """A destroyed gloo group would go on working, and nothing would free its waiters."""
+        sockets.cut(self._left_open)
+        self._left_open = set()
+        if alike and (held := self._destroyed()):
+            self._hand_over(held)
+        self._destroyed = lambda: None
 
     def _initialise_again(self, settings: dict[str, Any], original: Callable[[], Any]) -> Any:
         changed = [name for name, value in settings.items() if value != self._settings.get(name)]
@@ -146,6 +164,8 @@ class Groups:
     def _wrap_destroy(self, original: Any) -> Any:
         def destroy_process_group(*arguments: Any, **options: Any) -> None:
             list(self.accounts)  # so that each group's last tally is kept
+            if self.accounts.epoch and not self.broken and dist.is_initialized():
+                self._destroyed = weakref.ref(c10d._get_default_group())
             original(*arguments, **options)
             self.accounts.close_destroyed()
 

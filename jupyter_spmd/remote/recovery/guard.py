@@ -9,7 +9,7 @@ from typing import Any
 from ..interrupts import InterruptGate
 from .absent import NoRecovery
 
-_WATCHING = ("begin_task", "end_task", "note_failure", "look", "free")
+_WATCHING = ("begin_task", "end_task", "note_failure", "only_among", "look", "free")
 
 
 def start_recovery(gate: InterruptGate) -> NoRecovery:

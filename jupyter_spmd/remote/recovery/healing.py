@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import contextlib
 import sys
 from dataclasses import dataclass
 from datetime import timedelta
@@ -16,6 +17,7 @@ from ...protocol.errors import SpmdError
 from . import backends, references
 from .accounts import group_key
 from .groups import Groups
+from .models import Ddp, find_models
 from .reports import HealPlan
 
 
@@ -32,7 +34,7 @@ class _Recipe:
     device: torch.device | None
 
 
-def rebuild(groups: Groups, plan: HealPlan, namespace: dict[str, Any]) -> list[dist.ProcessGroup]:
+def rebuild(groups: Groups, plan: HealPlan) -> list[dist.ProcessGroup]:
     """Returns the old groups, to be dropped last: Python lets go of the GIL while they end."""
     old, epoch = list(c10d._world.pg_map), groups.accounts.epoch
     recipes = [_recipe(group, groups.accounts.timeout_of(group)) for group in old] if epoch else []
@@ -53,10 +55,23 @@ def rebuild(groups: Groups, plan: HealPlan, namespace: dict[str, Any]) -> list[d
         made[0].bound_device_id = kept[0].device
     c10d._world.group_count = plan.group_count
     pairs = [(recipe.old, new) for recipe, new in zip(kept, made, strict=True)]
-    ours = [vars(m) for name, m in list(sys.modules.items()) if name.startswith("torch.distrib")]
     retired = frozenset(old)  # which the swap leaves alone, unlike a list
-    references.replace_everywhere(pairs, [namespace, vars(builtins), *ours])
+    _swap(pairs)
     return list(retired)
+
+
+def hand_over(old: dist.ProcessGroup) -> None:
+    """Move whatever holds a default group that was destroyed to the one that follows it."""
+    _swap([(old, c10d._get_default_group())])
+    for model in find_models():
+        if isinstance(model, Ddp) and model.is_in_use:
+            with contextlib.suppress(SpmdError, AttributeError):  # its next use says what is wrong
+                model.reset()
+
+
+def _swap(pairs: list[tuple[dist.ProcessGroup, dist.ProcessGroup]]) -> None:
+    ours = [vars(m) for name, m in list(sys.modules.items()) if name.startswith("torch.distrib")]
+    references.replace_everywhere(pairs, [vars(sys.modules["__main__"]), vars(builtins), *ours])
 
 
 def _recipe(group: dist.ProcessGroup, timeout: timedelta) -> _Recipe:

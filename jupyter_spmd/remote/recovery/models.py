@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, ClassVar
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -33,6 +36,45 @@ class Model:
 
 class Ddp(Model):
     module, class_name, sharded = "torch.nn.parallel", DistributedDataParallel.__name__, False
+    # What was not frozen as each was made. It may be now, as a GAN's discriminator is by turns.
+    _trained: ClassVar[WeakKeyDictionary[Any, frozenset[str]]] = WeakKeyDictionary()
+
+    @classmethod
+    def install(cls) -> None:
+        build: Any = DistributedDataParallel._build_params_for_reducer
+
+        def noting(ddp: DistributedDataParallel) -> Any:
+            cls._trained[ddp] = _not_frozen(ddp)
+            return build(ddp)
+
+        DistributedDataParallel._build_params_for_reducer = noting  # type: ignore[method-assign]
+
+    @property
+    def is_in_use(self) -> bool:
+        """Whether its constructor has ended, and its group is live."""
+        live = dist.distributed_c10d._world.pg_map
+        return hasattr(self.found, "_comm_hooks") and self.found.process_group in live
+
+    def _trained_names(self) -> frozenset[str]:
+        names = self._trained.get(self.found)
+        unchanged = names and names <= dict(self.found.module.named_parameters()).keys()
+        return names if names and unchanged else _not_frozen(self.found)
+
+    def synchronised(self) -> list[torch.Tensor]:
+        names = self._trained_names() - set(self.found.parameters_to_ignore)
+        return [p for name, p in self.found.module.named_parameters() if name in names]
+
+    @contextlib.contextmanager
+    def _frozen_as_at_first(self) -> Iterator[None]:
+        named, trained = self.found.module.named_parameters(), self._trained_names()
+        changed = [p for name, p in named if p.requires_grad != (name in trained)]
+        for parameter in changed:
+            parameter.requires_grad ^= True
+        try:
+            yield
+        finally:
+            for parameter in changed:
+                parameter.requires_grad ^= True
 
     def is_mid_step(self) -> bool:
         try:
@@ -53,9 +95,10 @@ class Ddp(Model):
             raise SpmdError("a DDP model uses its own mixed precision or an optimizer in backward")
         builtin_hook = ddp._get_ddp_logging_data().get("comm_hook", "").partition("HookType.")[2]
         ddp._remove_autograd_hooks()
-        parameters, sparse = ddp._build_params_for_reducer()
-        names = ddp._build_debug_param_to_name_mapping(parameters)
-        ddp._ddp_init_helper(parameters, sparse, names, ddp.static_graph)
+        with self._frozen_as_at_first():
+            parameters, sparse = ddp._build_params_for_reducer()
+            names = ddp._build_debug_param_to_name_mapping(parameters)
+            ddp._ddp_init_helper(parameters, sparse, names, ddp.static_graph)
         ddp._has_rebuilt_buckets, ddp.require_forward_param_sync = False, True
         if ddp.static_graph:
             ddp.static_graph = False
@@ -68,6 +111,10 @@ class Ddp(Model):
             ddp.register_comm_hook(state, hook)
         if builtin_hook:
             ddp._register_builtin_comm_hook(getattr(dist.BuiltinCommHookType, builtin_hook))
+
+
+def _not_frozen(ddp: Any) -> frozenset[str]:
+    return frozenset(name for name, p in ddp.module.named_parameters() if p.requires_grad)
 
 
 def _restart_power_sgd(state: Any) -> None:
@@ -151,7 +198,3 @@ def find_models() -> list[Model]:
         if (base := getattr(sys.modules.get(kind.module), kind.class_name, None))
         for found in instances(base)
     ]
-
-
-def find_optimizers() -> list[torch.optim.Optimizer]:
-    return instances(torch.optim.Optimizer)

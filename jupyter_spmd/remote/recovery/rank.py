@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import threading
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -12,21 +13,25 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from ...protocol.errors import SpmdError
+from ...protocol.ranks import Ranks
 from ..interrupts import InterruptGate, Released
 from ..tracebacks import chain_of
-from . import activity, backends, healing, sockets, training
+from . import activity, backends, healing, sockets
 from .absent import NoRecovery
 from .groups import Groups
-from .models import find_models
+from .inspection import inspect_models
+from .isolation import OnlyAmong
+from .models import Ddp, find_models
 from .reports import HealPlan, Inspection, Ledger, Sighting
+from .steps import StepCounter
 
 
 class RankRecovery(NoRecovery):
     def __init__(self, gate: InterruptGate) -> None:
         self._gate = gate
-        self._groups = Groups(gate)
+        self._groups = Groups(gate, healing.hand_over)
         self._accounts = self._groups.accounts
-        self._steps = training.StepCounter()
+        self._steps = StepCounter(gate)
         self._closing = threading.RLock()
         self._closed: set[tuple[str, str]] = set()
         self._damaged = self._mid_step = False
@@ -34,6 +39,7 @@ class RankRecovery(NoRecovery):
         self._retired: set[str] = set()  # gloo backends, as torch's Flight Recorder names them
         self._groups.install()
         self._steps.install()
+        Ddp.install()
 
     @property
     def broken(self) -> str:
@@ -44,7 +50,7 @@ class RankRecovery(NoRecovery):
         self._groups.begin_task(task)
 
     def begin_cell(self) -> None:
-        self._steps.begun = self._steps.ended = 0
+        self._steps.reset()
 
     def end_task(self) -> Ledger:
         self._accounts.close_destroyed()
@@ -62,6 +68,9 @@ class RankRecovery(NoRecovery):
             timed_out = any(map(backends.timed_out, chain_of(error)))
             self._damaged |= timed_out or self.was_released(error)
             self._mid_step = self._damaged or any(m.is_mid_step() for m in find_models())
+
+    def only_among(self, ranks: Ranks) -> AbstractContextManager[Any]:
+        return OnlyAmong(ranks) if self._is_tracked else nullcontext()
 
     @property
     def _is_tracked(self) -> bool:
@@ -95,13 +104,14 @@ class RankRecovery(NoRecovery):
             threads.append(threading.main_thread())
         spins = any(account.kind.fails_silently for account in accounts)
         marks = tuple(activity.progress(thread, spins) for thread in threads)
-        names = list({account.name for account in accounts}) if in_detail else []
+        names = {account.name for account in accounts} if in_detail else set()
+        keys, since = self._accounts.keys_by_name() if names else {}, self._groups.epoch_began
         return replace(
             seen,
             ledger=self._ledger(),
             progress=None if None in marks else hash(marks),
             traffic=sockets.traffic(list(self._groups.gloo_sockets)),
-            last_collective=backends.last_collective(names),
+            unfinished=tuple(c for name in names for c in backends.unfinished(name, keys, since)),
         )
 
     def free(self, latest_task: int) -> None:
@@ -136,12 +146,13 @@ class RankRecovery(NoRecovery):
             self._groups.broken = plan.hopeless
         gc.collect()  # so that models that are out of use are left alone
         try:
-            retired = healing.rebuild(self._groups, plan, namespace) if rebuilds else []
+            retired = healing.rebuild(self._groups, plan) if rebuilds else []
             models = find_models()
+            mid_step = self._steps.has_run_forward or any(m.is_mid_step() for m in models)
             for model in models if plan.reset and not self.broken else ():
                 model.reset()
         except AttributeError as error:
             version = f"torch {torch.__version__}"
             raise SpmdError(f"{version} lacks what healing needs ({error})") from error
         retired.clear()
-        return replace(training.inspect_models(rank, models), lost_own_group=untracked)
+        return replace(inspect_models(rank, models, namespace, mid_step), lost_own_group=untracked)

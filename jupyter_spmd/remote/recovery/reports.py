@@ -52,6 +52,15 @@ class Probe(Message):
 
 
 @dataclass(frozen=True)
+class Collective:
+    """One that has not finished, as torch's Flight Recorder has it."""
+
+    group: str
+    number: int
+    kind: str
+
+
+@dataclass(frozen=True)
 class Sighting(Message):
     """One look at a rank."""
 
@@ -65,7 +74,7 @@ class Sighting(Message):
     line: str = ""  # `cell 7, line 2`
     in_collective: bool = False
     stack: tuple[str, ...] = ()  # only in detail, as is the next
-    last_collective: str = ""
+    unfinished: tuple[Collective, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -90,11 +99,23 @@ class HealPlan:
 
 
 @dataclass(frozen=True)
+class Replica:
+    """A rank's copy of a DDP model."""
+
+    identity: str
+    checksum: int
+    names: tuple[str, ...]  # its own, then its optimizers' and schedulers', if all have one
+
+
+@dataclass(frozen=True)
 class Inspection(Message):
     """What a rank found in its models after a failure."""
 
     rank: int
-    replicas: tuple[tuple[str, int], ...] = ()  # each DDP model's identity and checksum
+    replicas: tuple[Replica, ...] = ()
     sharded: bool = False
-    has_gradients: bool = False
+    has_gradients: bool = False  # from a step that has not ended
+    epochs: tuple[int, ...] = ()  # how far each scheduler has come
+    optimizer: str = ""  # its name, if there is just one
+    scheduler: str = ""
     lost_own_group: bool = False  # one that is not kept track of

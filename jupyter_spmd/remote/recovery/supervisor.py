@@ -62,6 +62,7 @@ class Supervisor:
         self._seen: Seen = {}
         self._still_since: dict[int, float] = {}
         self._traffic_is_still = False
+        self._compared: dict[int, float] = {}
 
     def receive(self, message: Message) -> None:
         if isinstance(message, Report):
@@ -145,8 +146,17 @@ class Supervisor:
             await self._free(stuck, gone)
         elif (deaf or overdue) and self._traffic_is_still:
             await self._free(overdue, gone)
+        elif still >= world.alive and not prompting and (clashes := await self._clashes()):
+            await self._free(clashes, gone)
         else:
             self._show_waiting(frozenset(stuck) & still & running)
+
+    async def _clashes(self) -> dict[int, diagnosis.Wait]:
+        """Looked for once each time that all ranks have come to rest, since it takes a while."""
+        if self._freed or not self._traffic_is_still or self._compared == self._still_since:
+            return {}
+        self._compared = self._still_since
+        return diagnosis.clashes(await self.look(in_detail=True))
 
     def _show_waiting(self, waiting: Ranks) -> None:
         if waiting != self._world.ranks_in(RankState.WAITING):

@@ -119,7 +119,8 @@ def shell_lines(text: str) -> str:
             "no #SBATCH lines, which would have no effect there. "
             'Give them as options, such as time=2h or sbatch="--exclusive"'
         )
-    return text.replace("\r\n", "\n").strip()
+    # Lines pasted from a site's web page bring no-break spaces, which bash takes for letters.
+    return "\n".join(map(str.rstrip, text.replace("\xa0", " ").split("\n"))).strip()
 
 
 def sbatch_flags(text: str) -> tuple[str, ...]:

@@ -31,6 +31,11 @@ def test_spellings_of_one_request(line):
     assert read(line) == read("nodes=2 gpus=4 time=01:30:00 mem=64G")
 
 
+def test_set_up_as_it_is_pasted():
+    pasted = read_request("", "module\xa0load \\ \r\n  cuda  \r\n\r\n", {})
+    assert pasted.setup == "module load \\\n  cuda"
+
+
 def test_values_stay_values():
     request = read(
         r"""constraint="a100|h100" cwd=~/{folder} ssh_config=C:\Users\me env.A='$x {n}'"""

@@ -13,6 +13,7 @@ from typing import Any
 
 Replacements = dict[int, Any]  # by the id of what they replace
 
+_BATCH = 64
 _FUNCTION_FIELDS = ("__defaults__", "__kwdefaults__")
 
 
@@ -33,12 +34,11 @@ def replace_everywhere(pairs: Sequence[tuple[Any, Any]], frozen: Iterable[dict[s
     visited = {id(pairs), id(olds), id(news), id(unlisted), *map(id, pairs)}
     kept = []  # so that no id is used again
     while olds:
-        targets = {id(old): news[id(old)] for old in olds}
         holders = gc.get_referrers(*olds)
-        holders += (c for c in unlisted if not targets.keys().isdisjoint(_referent_ids(c)))
+        holders += _holding(unlisted, set(map(id, olds)))
         kept.append(olds)
         olds = []
-        visited |= {id(olds), id(holders), id(targets)}
+        visited |= {id(olds), id(holders)}
         for holder in holders:
             # What cannot be changed is copied, and replaced in its turn.
             if id(holder) not in visited and (copy := _repoint(holder, news)) is not None:
@@ -47,8 +47,12 @@ def replace_everywhere(pairs: Sequence[tuple[Any, Any]], frozen: Iterable[dict[s
                 news[id(holder)] = copy
 
 
-def _referent_ids(container: Any) -> Iterator[int]:
-    return map(id, gc.get_referents(container))
+def _holding(containers: list[Any], ids: set[int]) -> Iterator[Any]:
+    """Few do, so they are asked in batches."""
+    for start in range(0, len(containers), _BATCH):
+        batch = containers[start : start + _BATCH]
+        if not ids.isdisjoint(map(id, gc.get_referents(*batch))):
+            yield from (c for c in batch if not ids.isdisjoint(map(id, gc.get_referents(c))))
 
 
 def _untracked_containers(roots: list[Any]) -> list[Any]:

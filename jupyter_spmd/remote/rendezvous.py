@@ -16,9 +16,11 @@ _USE_AGENT_STORE = "TORCHELASTIC_USE_AGENT_STORE"
 def host_store(listener: int, port: int) -> None:
     from torch.distributed import TCPStore
 
-    _store = TCPStore(
-        "127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener
-    )
+    host = partial(TCPStore, "127.0.0.1", port, is_master=True, wait_for_workers=False)
+    try:
+        _store = host(master_listen_fd=listener)
+    except NotImplementedError:  # libuv's server in torch 2.6 takes no listening socket
+        _store = host(master_listen_fd=listener, use_libuv=False)
     while True:
         signal.pause()
 

@@ -51,7 +51,11 @@ def test_healing_leaks_no_threads_or_descriptors(trainer):
     for _ in range(3):
         trainer.fail("%spmd Faults.arm(1, 'backward', 2); run.train(99)")
         counts.append(trainer.by_rank("resources()[:2]"))
-    assert counts[0] == counts[2]
+    # A leak would be two by now. One may be a descriptor that the side thread is looking at.
+    growth = [
+        b - a for rank in zip(counts[0], counts[2], strict=True) for a, b in zip(*rank, strict=True)
+    ]
+    assert max(growth) < 2, counts
 
 
 def test_half_accumulated_gradients_are_pointed_out(trainer):

@@ -48,6 +48,7 @@ class Groups:
         self._task = self._attempt = self._initialised_in = 0
         self._settings: dict[str, Any] = {}
         self.plain_init: Any = dist.init_process_group
+        self.plain_destroy = dist.destroy_process_group
 
     def install(self) -> None:
         self.accounts.install()

@@ -40,7 +40,7 @@ def rebuild(groups: Groups, plan: HealPlan) -> list[dist.ProcessGroup]:
     recipes = [_recipe(group, groups.accounts.timeout_of(group)) for group in old] if epoch else []
     kept = [r for r in recipes if group_key(epoch, r.name, r.members) not in plan.drop]
     if old:
-        c10d._abort_process_group()
+        _discard_all(groups)
     c10d._world.group_count = 0
     groups.accounts.close_destroyed()
     groups.accounts.destroyed = []
@@ -67,6 +67,14 @@ def hand_over(old: dist.ProcessGroup) -> None:
         if isinstance(model, Ddp) and model.is_in_use:
             with contextlib.suppress(SpmdError, AttributeError):  # its next use says what is wrong
                 model.reset()
+
+
+def _discard_all(groups: Groups) -> None:
+    """torch 2.6 aborts only NCCL's groups, and without NCCL it fails to tell."""
+    with contextlib.suppress(NameError):
+        c10d._abort_process_group()
+    if dist.is_initialized():
+        groups.plain_destroy()
 
 
 def _swap(pairs: list[tuple[dist.ProcessGroup, dist.ProcessGroup]]) -> None:

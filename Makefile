@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 TORCH := torch==2.13.0
-# pdb differs between these, so the debugger's tests run on each that is installed.
+# pdb and the garbage collector differ between these, so some tests run on each that is installed.
 MINORS := 3.10 3.11 3.12 3.13
 # The test cluster installs its own packages.
 BROWSER_PACKAGES := chromium fonts-dejavu-core

@@ -1,5 +1,6 @@
 import os
 import shutil
+import sys
 import sysconfig
 import venv
 from pathlib import Path
@@ -97,6 +98,19 @@ def bare(_four_ranks):
 def four(bare):
     bare.run("%spmd dist.init_process_group('gloo'); world = id(dist.group.WORLD)")
     return bare
+
+
+@pytest.fixture(scope="module", params=["3.10", "3.11", "3.12", "3.13"])
+def each_python(request, tmp_path_factory):
+    """A notebook with one rank, on each Python in turn. Only the tests' own has torch."""
+    found = [Path(sys.prefix, "bin", f"python{request.param}")]
+    found.append(Path(sys.prefix, request.param, "bin", "python"))
+    if not (python := next(filter(Path.exists, found), None)):
+        pytest.skip(f"`make test` found no Python {request.param}")
+    notebook = Notebook(tmp_path_factory.mktemp("python"))
+    assert f"({request.param}." in notebook.run(f"%allocate host=local python={python}").text
+    yield notebook
+    notebook.close()
 
 
 @pytest.fixture

@@ -1,11 +1,6 @@
 """One rank's debugger, on each Python, since pdb differs between them."""
 
-import sys
-from pathlib import Path
-
 import pytest
-
-from ..harness.kernel import Notebook
 
 FUNCTIONS = """
     %%spmd
@@ -22,25 +17,13 @@ FUNCTIONS = """
 """
 
 
-@pytest.fixture(scope="module", params=["3.10", "3.11", "3.12", "3.13"])
-def _one_rank(request, tmp_path_factory):
-    found = [Path(sys.prefix, "bin", f"python{request.param}")]
-    found.append(Path(sys.prefix, request.param, "bin", "python"))
-    if not (python := next(filter(Path.exists, found), None)):
-        pytest.skip(f"`make test` found no Python {request.param}")
-    notebook = Notebook(tmp_path_factory.mktemp("pdb"))
-    assert f"({request.param}." in notebook.run(f"%allocate host=local python={python}").text
-    yield notebook
-    notebook.close()
-
-
 @pytest.fixture
-def one(_one_rank):
-    _one_rank.run(FUNCTIONS)
-    yield _one_rank
-    _one_rank.give_back()
-    _one_rank.run("%spmd_interrupt")
-    assert _one_rank.by_rank("sys.gettrace(), hasattr(sys, 'ps1')") == [(None, False)]
+def one(each_python):
+    each_python.run(FUNCTIONS)
+    yield each_python
+    each_python.give_back()
+    each_python.run("%spmd_interrupt")
+    assert each_python.by_rank("sys.gettrace(), hasattr(sys, 'ps1')") == [(None, False)]
 
 
 def arrow(text):

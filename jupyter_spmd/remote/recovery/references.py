@@ -34,7 +34,7 @@ def replace_everywhere(pairs: Sequence[tuple[Any, Any]], frozen: Iterable[dict[s
     visited = {id(pairs), id(olds), id(news), id(unlisted), *map(id, pairs)}
     kept = []  # so that no id is used again
     while olds:
-        holders = gc.get_referrers(*olds)
+        holders = _referrers(olds)
         holders += _holding(unlisted, set(map(id, olds)))
         kept.append(olds)
         olds = []
@@ -45,6 +45,13 @@ def replace_everywhere(pairs: Sequence[tuple[Any, Any]], frozen: Iterable[dict[s
                 if id(holder) not in news:
                     olds.append(holder)
                 news[id(holder)] = copy
+
+
+def _referrers(targets: list[Any]) -> list[Any]:
+    """Python 3.13 also lists the tuple of the call's own arguments, which a mark gives away."""
+    mark = object()
+    found = gc.get_referrers(mark, *targets)
+    return [each for each in found if not (type(each) is tuple and each[0] is mark)]
 
 
 def _holding(containers: list[Any], ids: set[int]) -> Iterator[Any]:

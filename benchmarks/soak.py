@@ -38,6 +38,10 @@ import gc, time
 class Leave(Exception): pass
 def leave(): raise Leave
 def raise_in_transfer(): raise ValueError
+def count_steps(run):
+    taken = []
+    run.optimizer.register_step_post_hook(lambda *_: taken.append(1))
+    return taken
 def train(run, steps, large):
     try:
         while run.step < steps:
@@ -67,7 +71,7 @@ def trial(notebook: Notebook, chance: random.Random, results: Results) -> str:
     strike, interrupts = FAULTS[fault]
     delay, rank, visit = chance.uniform(0, 0.4), chance.randrange(4), chance.randint(1, 3)
     steps = 10**9 if interrupts else STEPS
-    notebook.run(f"%spmd run = {kind}()")
+    notebook.run(f"%spmd run = {kind}(); taken = count_steps(run)")
     cell = notebook.start(
         f"%%spmd\nFaults.arm({rank}, {moment!r}, {visit}, {strike.format(delay=delay)})\n"
         f"train(run, {steps}, {'large' in fault})"
@@ -88,10 +92,9 @@ def trial(notebook: Notebook, chance: random.Random, results: Results) -> str:
         return f"FAILED to heal: {description}\n{said}"
     if re.search("optimizers are out of step|stopped halfway|now differ", said):
         return "said to have parted"
-    if len(counts := set(notebook.by_rank("run.step"))) > 1:
-        # The interrupt fell between the optimizer's step and the loop's own count of it.
-        notebook.run(f"%spmd run.step = {max(counts)}")
-    end = max(counts) + 2
+    # An interrupt may fall between the optimizer's step and the loop's own count of it.
+    notebook.run("%spmd run.step = len(taken)")
+    end = max(notebook.by_rank("run.step")) + 2
     got, expected = (notebook.by_rank(f"{run}.train({end})") for run in ("run", f"{kind}()"))
     same = all(abs(a - b) <= 1e-4 * abs(b) for a, b in zip(got, expected, strict=True))
     return "same loss" if same else f"SILENTLY WRONG: {description}: {got} for {expected}\n{said}"
@@ -106,7 +109,11 @@ def soak(place: str, trials: int, chance: random.Random) -> bool:
             notebook.run(WORKLOADS)
             notebook.run(PRELUDE)
             for number in range(trials):
-                outcome = trial(notebook, chance, results)
+                try:
+                    outcome = trial(notebook, chance, results)
+                except AssertionError as error:
+                    outcome = f"STUCK OR BROKEN: {error}"
+                    notebook.give_back()
                 results.outcomes[outcome.partition(":")[0]] += 1
                 print(number, outcome, file=sys.stderr, flush=True)
                 notebook.run(TIDY)

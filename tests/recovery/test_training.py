@@ -63,6 +63,20 @@ def test_half_accumulated_gradients_are_pointed_out(trainer):
     assert "may be half accumulated: call optimizer.zero_grad()" in error
 
 
+def test_a_failure_that_only_some_ranks_meet_in_mid_accumulation(trainer):
+    trainer.run("%spmd run = DdpNoSync(); run.train(2)")
+    error = trainer.fail("""
+        %%spmd
+        with run.model.no_sync():
+            Run.backward(run, *run.batch())
+        if rank < 2: run.model.require_forward_param_sync = True  # as if they had not got so far
+        1 / 0
+    """).error
+    assert "may be half accumulated" in error
+    assert "healed" not in error
+    assert trainer.by_rank("run.train(4)") == pytest.approx(trainer.by_rank("DdpNoSync().train(4)"))
+
+
 def test_gradients_of_a_finished_step_are_not(trainer):
     error = trainer.fail("%spmd run = Ddp(); run.train(1); assert rank != 1; total()").error
     assert "were healed" in error

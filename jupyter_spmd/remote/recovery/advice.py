@@ -47,7 +47,7 @@ def gradient_advice(found: Mapping[int, Inspection]) -> list[str]:
     if ranks := [rank for rank, inspection in found.items() if inspection.has_gradients]:
         return [
             f"Gradients on {name_ranks(ranks)} may be half accumulated: "
-            "call optimizer.zero_grad() before the next backward."
+            "call optimizer.zero_grad(), and start again from forward."
         ]
     return []
 

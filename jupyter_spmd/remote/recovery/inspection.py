@@ -37,7 +37,7 @@ def inspect_models(
         sharded=any(model.sharded for model in models)
         or any(hasattr(each, "consolidate_state_dict") for each in optimizers)  # ZeRO
         or not all(map(_is_plain, parameters)),
-        has_gradients=mid_step and any(parameter.grad is not None for parameter in parameters),
+        has_gradients=mid_step and (bool(wrapped) or any(p.grad is not None for p in parameters)),
         epochs=tuple(int(getattr(each, "last_epoch", 0)) for each in schedulers),
         optimizer=_only_name(optimizers, names),
         scheduler=_only_name(schedulers, names),

@@ -33,6 +33,9 @@ class Model:
         """Runs on every rank at once, after any new groups are in place."""
         raise NotImplementedError
 
+    def align(self) -> None:
+        """Runs in place of `reset`, after a failure that has left no model in mid-step."""
+
 
 class Ddp(Model):
     module, class_name, sharded = "torch.nn.parallel", DistributedDataParallel.__name__, False
@@ -83,6 +86,10 @@ class Ddp(Model):
         except RuntimeError:
             return True
         return False
+
+    def align(self) -> None:
+        """A forward under no_sync or no_grad, on only some ranks, has them skip a broadcast."""
+        self.found.require_forward_param_sync = True
 
     def reset(self) -> None:
         """A new reducer, since the old one's hooks and buckets may differ between ranks."""

@@ -149,8 +149,8 @@ class RankRecovery(NoRecovery):
             retired = healing.rebuild(self._groups, plan) if rebuilds else []
             models = find_models()
             mid_step = self._steps.has_run_forward or any(m.is_mid_step() for m in models)
-            for model in models if plan.reset and not self.broken else ():
-                model.reset()
+            for model in () if self.broken else models:
+                model.reset() if plan.reset else model.align()
         except AttributeError as error:
             version = f"torch {torch.__version__}"
             raise SpmdError(f"{version} lacks what healing needs ({error})") from error

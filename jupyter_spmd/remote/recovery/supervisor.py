@@ -279,7 +279,8 @@ class Supervisor:
         if task.troubled:
             ran = {rank: ledgers[rank] for rank in task.ranks & ledgers.keys()}
             notes += advice.advise(ran, self._inspections, rebuild and _uses_nccl(ledgers))
-        return notes + advice.gradient_advice(self._inspections) * (plan.reset and not cause)
+        cut_short = (plan.reset or task.troubled) and not cause
+        return notes + advice.gradient_advice(self._inspections) * cut_short
 
     async def _carry_out(self, plan: HealPlan, task: TaskRecord) -> str:
         """Returns what went wrong, if anything."""

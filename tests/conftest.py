@@ -61,12 +61,16 @@ def notebook(open_notebook):
     return open_notebook()
 
 
-@pytest.fixture(scope="session")
-def _eight_ranks(tmp_path_factory):
-    notebook = Notebook(tmp_path_factory.mktemp("shared"))
-    notebook.run("%allocate nodes=2 procs=4 host=local")
+def two_local_nodes(home, procs):
+    notebook = Notebook(home)
+    notebook.run(f"%allocate nodes=2 procs={procs} host=local")
     yield notebook
     notebook.close()
+
+
+@pytest.fixture(scope="session")
+def _eight_ranks(tmp_path_factory):
+    yield from two_local_nodes(tmp_path_factory.mktemp("shared"), procs=4)
 
 
 @pytest.fixture
@@ -77,10 +81,7 @@ def eight(_eight_ranks):
 
 @pytest.fixture(scope="session")
 def _four_ranks(tmp_path_factory):
-    notebook = Notebook(tmp_path_factory.mktemp("four"))
-    notebook.run("%allocate nodes=2 procs=2 host=local")
-    yield notebook
-    notebook.close()
+    yield from two_local_nodes(tmp_path_factory.mktemp("four"), procs=2)
 
 
 @pytest.fixture

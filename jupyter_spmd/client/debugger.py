@@ -12,7 +12,7 @@ from ..protocol import events, messages
 from ..protocol.errors import SpmdError
 from ..protocol.events import Onward, RankState
 from ..protocol.messages import Answer, Reply
-from ..protocol.ranks import Ranks, format_ranks, name_ranks
+from ..protocol.ranks import Ranks, format_ranks, name_ranks, ranks_by_value
 from . import frontend
 from .connection import HubConnection
 
@@ -142,9 +142,7 @@ class Debugger:
             self._switch(min(ranks) if focus is None else focus)
 
     def _announce(self, ranks: Ranks) -> None:
-        places: dict[str, list[int]] = {}
-        for rank in sorted(ranks):
-            places.setdefault(self._transcript.stops[rank].where, []).append(rank)
+        places = ranks_by_value({rank: self._transcript.stops[rank].where for rank in ranks})
         lines = [f"[{format_ranks(r)}] {self._verb} at {place}" for place, r in places.items()]
         if lines[_PLACES_SHOWN:]:
             lines[_PLACES_SHOWN:] = ["… and elsewhere"]

@@ -17,7 +17,7 @@ from IPython.core.magic import (
 from ..client import api
 from ..output.wording import count
 from ..protocol.errors import SpmdError
-from ..protocol.ranks import name_ranks
+from ..protocol.ranks import name_ranks, ranks_by_value
 from ..schedulers import request, values
 from ..schedulers.request import ENV_PREFIX, OPTIONS
 from .options import read_options, split_leading_options, split_words
@@ -173,9 +173,7 @@ class SpmdMagics(Magics):
         if _switch("wait", options) and allocation.is_running(cell):
             allocation.follow(ranks=chosen, cell=cell)
             return
-        ranks_of: dict[str, list[int]] = {}
-        for rank, text in allocation.output(ranks=chosen, cell=cell).items():
-            ranks_of.setdefault(text, []).append(rank)
+        ranks_of = ranks_by_value(allocation.output(ranks=chosen, cell=cell))
         shown = "".join(
             f"── {name_ranks(ranks)} ──\n{text.removesuffix(chr(10)) or '(no output)'}\n"
             for text, ranks in ranks_of.items()

@@ -6,7 +6,7 @@ import re
 from collections.abc import Hashable, Mapping
 from decimal import Decimal
 
-from ..protocol.ranks import Ranks
+from ..protocol.ranks import Ranks, ranks_by_value
 
 # A dot between digits is a decimal point, except in versions and addresses such as 10.0.0.1.
 _NUMBER = re.compile(
@@ -34,9 +34,7 @@ def outline(text: str) -> str:
 
 def fold(texts: Mapping[int, str]) -> list[tuple[Ranks, str]]:
     """One text for each set of ranks whose texts differ at most in finite numbers."""
-    ranks_of: dict[str, list[int]] = {}
-    for rank in sorted(texts):
-        ranks_of.setdefault(texts[rank], []).append(rank)
+    ranks_of = ranks_by_value(texts)
     if len(ranks_of) == 1:
         return [(frozenset(texts), *ranks_of)]  # type: ignore[list-item]
     groups: dict[Hashable, tuple[list[int], list[list[str]]]] = {}

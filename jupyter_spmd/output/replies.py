@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from ..protocol.ranks import format_ranks
+from ..protocol.ranks import format_ranks, ranks_by_value
 from .merging import merge
 from .ranklog import RankLog
 
@@ -13,9 +13,7 @@ _MOST_VERSIONS = 16
 
 def group_replies(logs: Mapping[int, RankLog]) -> str:
     """Equal replies once, the commonest first. Ranges would hide which rank is the odd one."""
-    ranks_of: dict[str, list[int]] = {}
-    for rank in sorted(logs):
-        ranks_of.setdefault(logs[rank].text().rstrip("\n"), []).append(rank)
+    ranks_of = ranks_by_value({rank: log.text().rstrip("\n") for rank, log in logs.items()})
     if len(ranks_of) > _MOST_VERSIONS:
         return "\n".join(map(str, merge({rank: log.entries() for rank, log in logs.items()})))
     groups = sorted(ranks_of.items(), key=lambda group: -len(group[1]))

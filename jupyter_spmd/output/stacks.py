@@ -4,17 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from ..protocol.ranks import format_ranks
+from ..protocol.ranks import format_ranks, ranks_by_value
 
 _GROUPS_SHOWN = 6
 
 
 def group_stacks(stacks: Mapping[int, tuple[str, ...]]) -> str:
     """Equal stacks once: the commonest, then the rarest, which are most likely the cause."""
-    ranks_of: dict[tuple[str, ...], list[int]] = {}
-    for rank in sorted(stacks):
-        ranks_of.setdefault(stacks[rank], []).append(rank)
-    groups = sorted(ranks_of.items(), key=lambda group: len(group[1]))
+    groups = sorted(ranks_by_value(stacks).items(), key=lambda group: len(group[1]))
     groups = groups[-1:] + groups[:-1]
     lines = []
     for stack, ranks in groups[:_GROUPS_SHOWN]:

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 
 from ..protocol import events
 from ..protocol.events import BLAME, Failure, RankState
-from ..protocol.ranks import Ranks, format_ranks
+from ..protocol.ranks import Ranks, format_ranks, ranks_by_value
 from .folding import fold, outline
 from .merging import Row, merge
 from .ranklog import RankLog
@@ -134,9 +134,8 @@ class Transcript:
     def waits(self) -> list[Row]:
         """One line for ranks that were released from the same wait, in place of their errors."""
         rest = self.ranks_in(RankState.RELEASED).difference(*(row.ranks for row in self.stuck))
-        ranks_of: dict[str, list[int]] = {}
-        for rank in sorted(rest) if self._release_is_explained else ():
-            ranks_of.setdefault(self.failures[rank].summary, []).append(rank)
+        explained = rest if self._release_is_explained else ()
+        ranks_of = ranks_by_value({rank: self.failures[rank].summary for rank in explained})
         # Some ranks notice a death by themselves, in the same call as those that were released.
         rows = [
             Row(row.ranks.union(ranks_of.pop(row.text.partition("), ")[0] + ")", ())), row.text)

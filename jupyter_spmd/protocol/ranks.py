@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import groupby
+from typing import TypeVar
 
 from .errors import SpmdError
 
@@ -14,6 +15,16 @@ RankSelection = str | int | Iterable[int]
 
 _SPAN = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9}))?")
 _SPELLINGS = "Write ranks as 3, 0,2, 0-3,6, all or leaders."
+
+_Value = TypeVar("_Value")
+
+
+def ranks_by_value(values: Mapping[int, _Value]) -> dict[_Value, list[int]]:
+    """Which ranks have each value, in order of rank."""
+    ranks_of: dict[_Value, list[int]] = {}
+    for rank in sorted(values):
+        ranks_of.setdefault(values[rank], []).append(rank)
+    return ranks_of
 
 
 def format_ranks(ranks: Iterable[int]) -> str:

@@ -66,12 +66,15 @@ class Crew:
     async def stop(self) -> None:
         self._dismiss_engines()
         if template := self._template:
-            self._template = None
-            self._channel.close()
-            self._handover.close()
+            self._let_go_of_template()
             if self._warm is None:  # it is still importing, and would not notice
                 processes.send_signal(template.pid, signal.SIGTERM)
             await template.wait()
+
+    def _let_go_of_template(self) -> None:
+        self._template = None
+        self._channel.close()
+        self._handover.close()
 
     def _dismiss_engines(self) -> None:
         self._launched = False
@@ -110,9 +113,7 @@ class Crew:
                 processes.send_signal(engine.pid, signal.SIGKILL)
                 engine.died(f"was lost with its parent process, which {how} on {self._node_name}")
         self._problem = f"{sys.executable} {how} while importing torch and IPython."
-        self._template = None
-        self._channel.close()
-        self._handover.close()
+        self._let_go_of_template()
         self._changed.set()
 
     def _on_template_frame(self, frame: Frame) -> None:

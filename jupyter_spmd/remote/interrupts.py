@@ -62,7 +62,7 @@ class InterruptGate:
     def release(self) -> None:
         """From another thread: raise `Released` in the user's code as soon as Python runs."""
         self._releasing = True
-        _signal_main_thread()
+        signal_main_thread(signal.SIGINT)
 
     def resume(self) -> None:
         """Raise an interrupt that came at a bad moment, if that is over."""
@@ -85,7 +85,7 @@ class InterruptGate:
         elif self._delay or self._releasing or not self.is_bad_moment():
             self.fire()
         else:
-            self._delay = threading.Timer(_LONGEST_DELAY_S, _signal_main_thread)
+            self._delay = threading.Timer(_LONGEST_DELAY_S, signal_main_thread, [signal.SIGINT])
             self._delay.start()
 
     def _end_delay(self) -> None:
@@ -94,5 +94,5 @@ class InterruptGate:
             delay.cancel()
 
 
-def _signal_main_thread() -> None:
-    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+def signal_main_thread(number: int) -> None:
+    signal.pthread_kill(threading.main_thread().ident or 0, number)

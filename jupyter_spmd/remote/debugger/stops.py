@@ -21,7 +21,7 @@ import IPython.core.debugger
 
 from ...protocol.events import Event
 from ...protocol.ranks import Ranks
-from ..interrupts import InterruptGate
+from ..interrupts import InterruptGate, signal_main_thread
 from ..prompts import Prompts
 from ..shell import RankShell, is_interrupt
 from ..stacks import is_cell
@@ -122,7 +122,7 @@ class Stops:
     def _signal(self, delay: float = 0.0) -> None:
         time.sleep(delay)
         if signal.getsignal(_HALT_SIGNAL) == self._on_signal:
-            signal.pthread_kill(threading.main_thread().ident or 0, _HALT_SIGNAL)
+            signal_main_thread(_HALT_SIGNAL)
 
     def _on_signal(self, _: int, frame: FrameType | None) -> None:
         if not (self._shared.halt_wanted and frame):

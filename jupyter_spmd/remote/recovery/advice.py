@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
-from ...protocol.ranks import format_ranks, name_ranks
+from ...protocol.ranks import format_ranks, name_ranks, ranks_by_value
 from .diagnosis import Ledgers
 from .reports import Inspection, Replica
 
@@ -116,19 +116,14 @@ def _models(found: Mapping[int, Inspection]) -> Iterator[Copies]:
 
 
 def _versions(copies: Copies) -> list[list[int]]:
-    return sorted(_grouped({rank: replica.checksum for rank, replica in copies.items()}).values())
+    return sorted(
+        ranks_by_value({rank: replica.checksum for rank, replica in copies.items()}).values()
+    )
 
 
 def _lagging(counts: Mapping[int, int]) -> list[int]:
-    return _grouped(counts)[min(counts.values())] if len(set(counts.values())) > 1 else []
+    return ranks_by_value(counts)[min(counts.values())] if len(set(counts.values())) > 1 else []
 
 
 def _tell(counts: Mapping[int, int]) -> str:
-    return ", ".join(f"[{format_ranks(r)}] {n}" for n, r in sorted(_grouped(counts).items()))
-
-
-def _grouped(values: Mapping[int, int]) -> dict[int, list[int]]:
-    ranks_of = defaultdict(list)
-    for rank in sorted(values):
-        ranks_of[values[rank]].append(rank)
-    return ranks_of
+    return ", ".join(f"[{format_ranks(r)}] {n}" for n, r in sorted(ranks_by_value(counts).items()))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import faulthandler
+import gc
 import itertools
 import linecache
 import os
@@ -53,7 +54,7 @@ class Stack:
 
     @classmethod
     def of_main_thread(cls) -> Stack:
-        frame = sys._current_frames()[threading.main_thread().ident or 0]
+        frame = current_frames()[threading.main_thread().ident or 0]
         return cls(reversed(_frames(traceback.walk_stack(frame))))
 
     @classmethod
@@ -98,6 +99,17 @@ class Stack:
         if len(shown) > _FRAMES_SHOWN:
             shown[_FRAMES_SHOWN // 2 : -_FRAMES_SHOWN // 2] = ["…"]
         return tuple(shown)
+
+
+def current_frames() -> dict[int, FrameType]:
+    """Python 3.11.7 may collect garbage in there, and then deadlocks with a thread's start."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return sys._current_frames()
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def dump_stacks_to(fd: int) -> None:

@@ -11,12 +11,14 @@ import time
 import traceback
 from pathlib import Path
 
+from ..stacks import current_frames
+
 _COMMUNICATION = re.compile(r"/torch/distributed/(distributed_c10d|checkpoint/)")
 
 
 def communicating_threads() -> list[threading.Thread]:
     """Threads besides the main one that are in a collective or are saving a checkpoint."""
-    frames = sys._current_frames()
+    frames = current_frames()
     return [
         thread
         for thread in threading.enumerate()
@@ -33,7 +35,7 @@ def progress(thread: threading.Thread, waits_by_spinning: bool) -> int | None:
     state = ""
     with contextlib.suppress(OSError):
         state = Path(f"/proc/self/task/{tid}/wchan").read_text()
-    if "nanosleep" in state or not (frame := sys._current_frames().get(thread.ident or 0)):
+    if "nanosleep" in state or not (frame := current_frames().get(thread.ident or 0)):
         return None
     if waits_by_spinning or sys.platform != "linux":  # as CUDA does
         return hash((id(frame), frame.f_lasti))

@@ -25,7 +25,10 @@ class NodeInfo:
 
 @dataclass(frozen=True)
 class RankStatus:
-    """One rank: its `state`, resident `memory` in bytes, and where it is or why it failed."""
+    """One rank: its `state`, resident `memory` in bytes, and where it is or why it failed.
+
+    Where NVML answers, `gpu_use` is its GPU's load in percent, and `gpu_memory` the bytes in use.
+    """
 
     rank: int
     node: str
@@ -33,6 +36,8 @@ class RankStatus:
     pid: int | None = None
     memory: int | None = None
     detail: str = ""
+    gpu_use: int | None = None
+    gpu_memory: int | None = None
 
 
 @dataclass(frozen=True)
@@ -146,13 +151,17 @@ class Claim(Message):
 
 @dataclass(frozen=True)
 class GetStatus(Message):
-    pass
+    """The less it asks for, the less it disturbs: with neither, no rank notices."""
+
+    places: bool = True
+    stacks: bool = True
 
 
 @dataclass(frozen=True)
 class StatusReport(Message):
     ranks: tuple[RankStatus, ...]
     stacks: str = ""  # of the busy ranks
+    sources: tuple[str, ...] = ()  # by rank, the line of a cell that it is running
 
 
 @dataclass(frozen=True)

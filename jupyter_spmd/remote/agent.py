@@ -32,6 +32,7 @@ from .engine_handle import EngineHandle
 from .environment import NodeEnvironment, other_active_environment
 from .folder import Folder
 from .lifetime import running_until
+from .nvml import GpuMeter, GpuUse
 from .recovery.reports import Free, Probe, Sightings
 from .uplink import Uplink
 
@@ -63,6 +64,8 @@ class Agent:
         )
         self._engines: dict[int, EngineHandle] = {}
         self._has_launched = False
+        self._gpu_names: dict[int, str] = {}  # by rank
+        self._meter = GpuMeter()
 
     async def run(self) -> None:
         self._stopping, self._changing = asyncio.Event(), asyncio.Lock()
@@ -185,7 +188,10 @@ class Agent:
             if gpus.visible is not None:
                 env["CUDA_VISIBLE_DEVICES"] = gpus.visible
             share = pinning.cpu_share(cpus, rank % sharers, sharers)
-            yield ForkEngine(rank, env, share, gpus.gpu_of(local_rank))
+            if (gpu := gpus.gpu_of(local_rank)) is not None:
+                visible = env.get("CUDA_VISIBLE_DEVICES")
+                self._gpu_names[rank] = visible.split(",")[gpu] if visible else str(gpu)
+            yield ForkEngine(rank, env, share, gpu)
 
     def _on_event(self, rank: int, event: Event) -> None:
         if not self._stopping.is_set():
@@ -226,11 +232,16 @@ class Agent:
         self._uplink.send(Sightings(tuple(await asyncio.gather(*looks))), number)
 
     def _status(self) -> messages.StatusReport:
-        table = processes.living_processes()
+        pids = {rank: engine.pid for rank, engine in self._engines.items() if engine.pid}
+        table = processes.living_processes(pids.values())
+        gpus = self._meter.read(set(self._gpu_names.values()))
         return messages.StatusReport(
             tuple(
-                messages.RankStatus(e.rank, self._name, RankState.IDLE, e.pid, table[e.pid].memory)
-                for e in self._engines.values()
-                if e.pid is not None and e.pid in table
+                messages.RankStatus(
+                    *(rank, self._name, RankState.IDLE, pid, table[pid].memory, ""),
+                    *gpus.get(self._gpu_names.get(rank, ""), GpuUse()),
+                )
+                for rank, pid in pids.items()
+                if pid in table
             )
         )

@@ -222,6 +222,7 @@ class Engine:
             heard_interrupt=self._gate.fired,
             call=stack.call,
             line=stack.line,
+            source=stack.source,
             in_collective=stack.in_collective,
             stack=stack.lines() if in_detail else (),
         )

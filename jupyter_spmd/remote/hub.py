@@ -232,7 +232,7 @@ class Hub:
             case messages.GetShape():
                 self._send(peer, self._fleet.attached, number)
             case messages.GetStatus():
-                self._spawn(self._report_status(peer, number))
+                self._spawn(self._report_status(peer, number, message))
             case messages.FindCell():
                 tasks = self._world.tasks_of_cell(message.cell)
                 running = any(self._world.tasks[task].is_open for task in tasks)
@@ -344,5 +344,6 @@ class Hub:
 
         self._spawn(self._feed.send(task, position, send))
 
-    async def _report_status(self, peer: bytes, number: int) -> None:
-        self._send(peer, await gather_status(self._world, self._fleet, self._supervisor), number)
+    async def _report_status(self, peer: bytes, number: int, request: messages.GetStatus) -> None:
+        report = await gather_status(request, self._world, self._fleet, self._supervisor)
+        self._send(peer, report, number)

@@ -34,7 +34,8 @@ def adopt_orphans() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
-def living_processes() -> dict[int, Process]:
+def living_processes(wanted: Collection[int] = ()) -> dict[int, Process]:
+    """At least the `wanted` ones, or else all."""
     if sys.platform != "linux":
         listing = subprocess.check_output(["ps", "-Ao", "pid=,ppid=,rss=,state=,comm="], text=True)
         rows = (line.split(None, 4) for line in listing.splitlines())
@@ -44,13 +45,11 @@ def living_processes() -> dict[int, Process]:
             if state[0] != "Z" and (int(parent), name) != (os.getpid(), "ps")
         }
     table = {}
-    for pid in filter(str.isdigit, os.listdir("/proc")):
+    for pid in wanted or map(int, filter(str.isdigit, os.listdir("/proc"))):
         with contextlib.suppress(OSError):  # it ended meanwhile
             fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
             if fields and fields[0] != b"Z":
-                table[int(pid)] = Process(
-                    int(fields[1]), int(fields[21]) * os.sysconf("SC_PAGESIZE")
-                )
+                table[pid] = Process(int(fields[1]), int(fields[21]) * os.sysconf("SC_PAGESIZE"))
     return table
 
 

@@ -41,6 +41,11 @@ class Frame(NamedTuple):
         return f"{self.file.rpartition('-packages/')[2]}, line {self.line}"
 
     @property
+    def source(self) -> str:
+        """Of a cell's frame only."""
+        return linecache.getline(self.file, self.line).strip()[:100] if is_cell(self.file) else ""
+
+    @property
     def place_in_function(self) -> str:
         return self.place if self.function == "<module>" else f"{self.place}, in {self.function}"
 
@@ -71,6 +76,10 @@ class Stack:
     def line(self) -> str:
         """The innermost line of a cell."""
         return self._frames[self._cells[-1]].place if self._cells else ""
+
+    @property
+    def source(self) -> str:
+        return self._frames[self._cells[-1]].source if self._cells else ""
 
     @property
     def call(self) -> str:
@@ -162,5 +171,4 @@ def _frames(walk: Iterable[tuple[FrameType, int]]) -> list[Frame]:
 
 
 def _describe(frame: Frame) -> str:
-    source = linecache.getline(frame.file, frame.line).strip()[:100]
-    return frame.place_in_function + f": {source}" * bool(source and is_cell(frame.file))
+    return ": ".join(filter(None, (frame.place_in_function, frame.source)))

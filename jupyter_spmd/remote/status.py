@@ -1,4 +1,4 @@
-"""The hub's answer to %spmd_status."""
+"""The hub's answer to %spmd_status, the widget and the side panel."""
 
 from __future__ import annotations
 
@@ -13,8 +13,11 @@ from .stacks import describe_place
 from .world import World
 
 
-async def gather_status(world: World, fleet: Fleet, supervisor: Supervisor) -> StatusReport:
-    looking = supervisor.look(in_detail=True) if world.busy else asyncio.sleep(0, {})
+async def gather_status(
+    request: GetStatus, world: World, fleet: Fleet, supervisor: Supervisor
+) -> StatusReport:
+    wanted = world.busy and request.places
+    looking = supervisor.look(in_detail=request.stacks) if wanted else asyncio.sleep(0, {})
     reports, seen = await asyncio.gather(fleet.ask(GetStatus(), StatusReport), looking)
     reported = {status.rank: status for report in reports for status in report.ranks}
     ranks = []
@@ -35,6 +38,9 @@ async def gather_status(world: World, fleet: Fleet, supervisor: Supervisor) -> S
         elif rank.failure and not rank.task:
             status = replace(status, detail=rank.failure.summary)
         ranks.append(replace(status, state=rank.state))
+    if not request.stacks:
+        sources = (seen[at].source if at in seen else "" for at in range(len(ranks)))
+        return StatusReport(tuple(ranks), sources=tuple(sources) if seen else ())
     moving = frozenset(at for at, rank in enumerate(world.ranks) if rank.task and not rank.stop)
     notes = [supervisor.describe(seen, moving) if seen else ""]
     notes += map(world.explain_pause, world.running_tasks())

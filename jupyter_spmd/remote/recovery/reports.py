@@ -72,6 +72,7 @@ class Sighting(Message):
     heard_interrupt: bool = False
     call: str = ""  # what its cell has called, such as `all_reduce`
     line: str = ""  # `cell 7, line 2`
+    source: str = ""  # the code on that line
     in_collective: bool = False
     stack: tuple[str, ...] = ()  # only in detail, as is the next
     unfinished: tuple[Collective, ...] = ()

@@ -21,6 +21,7 @@ class NodeInfo:
     cwd: str
     devices: str
     activated: str = ""  # an active venv or conda environment that `python` is not part of
+    answers_lookups: bool = False  # an older hub would log each one as an error
 
 
 @dataclass(frozen=True)

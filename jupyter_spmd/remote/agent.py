@@ -24,6 +24,7 @@ from ..protocol import link, messages, records
 from ..protocol.codec import Frame, Message, decode
 from ..protocol.errors import SpmdError
 from ..protocol.events import Event, RankState
+from ..protocol.lookups import Lookup
 from ..protocol.records import HubAddress, Record
 from . import network, pinning, processes
 from .channel import ForkEngine
@@ -137,6 +138,7 @@ class Agent:
             os.getcwd(),
             self._plan_gpus(self._record).description,
             other_active_environment(),
+            answers_lookups=True,
         )
         reachable = await self._connecting
         return messages.Join(self._node, info, reachable, 0 if self._node else self._start_store())
@@ -206,9 +208,9 @@ class Agent:
             case messages.Interrupt():
                 for engine in self._engines.values():
                     engine.interrupt(message.task)
-            case messages.Answer() | messages.Halt():
+            case messages.Answer() | messages.Halt() | Lookup():
                 for rank in message.ranks & self._engines.keys():
-                    self._engines[rank].send_aside(message)
+                    self._engines[rank].send_aside(message, number)
             case messages.ReadChunk():
                 self._engines[message.rank].send_aside(message, number)
             case Free():

@@ -18,12 +18,14 @@ from typing import Any
 from ..protocol.codec import from_fields
 from ..protocol.errors import SpmdError
 from ..protocol.events import Display, Event, Failure, Finished, RankState, TaskKind
+from ..protocol.lookups import Lookup
 from ..protocol.messages import Answer, Chunk, Halt, Interrupt, ReadChunk, Refused, Run, Task
 from . import packing, streams
 from .channel import Channel, EngineReady, Published
 from .debugger.stops import Stops
 from .environment import READ_ON_IMPORT
 from .interrupts import InterruptGate, Released
+from .lookups.answering import Answerer
 from .prompts import Prompts
 from .recovery.absent import NoRecovery
 from .recovery.guard import start_recovery
@@ -71,6 +73,7 @@ class Engine:
             device=device,
         )
         self._import_settings = {name: os.environ.get(name) for name in READ_ON_IMPORT}
+        self._answerer = Answerer(self._shell, side.send)
         self._prompts = Prompts(self._publish)
         self._stops = Stops(
             self._shell, self._gate, self._prompts, self._publish, self._recovery.only_among
@@ -213,6 +216,8 @@ class Engine:
                         self._recovery.free(message.latest_task)
                     case ReadChunk():
                         self._send_chunk(message, number)
+                    case Lookup():
+                        self._answerer.start(message.question, number)
 
     def _look(self, in_detail: bool) -> Sighting:
         stack, busy = Stack.of_main_thread(), self._busy

@@ -67,6 +67,13 @@ class Fleet:
         replies = await self._gather(request, _ANSWER_TIMEOUT_S)
         return [reply for reply in replies.values() if isinstance(reply, expected)]
 
+    async def ask_one(self, rank: int, request: Message) -> Message | None:
+        number = next(self._numbers)
+        replies = self._replies[number] = {}
+        self.send([rank], request, number)
+        await wait_at_most(_ANSWER_TIMEOUT_S, self._changed, lambda: replies)
+        return self._replies.pop(number).get(rank // self.shape.procs)
+
     async def _gather(self, request: Message, timeout: float) -> dict[int, Message]:
         number = next(self._numbers)
         replies = self._replies[number] = {}

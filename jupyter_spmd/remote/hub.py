@@ -10,18 +10,20 @@ import contextlib
 import signal
 import time
 import traceback
+from collections.abc import Awaitable
 
 import zmq
 import zmq.asyncio
-from zmq.auth.asyncio import AsyncioAuthenticator
 
 from ..output.wording import duration
 from ..protocol import events, link, messages, records
 from ..protocol.codec import Frame, Message, decode, encode, to_json
 from ..protocol.errors import SpmdError
 from ..protocol.events import RankState, TaskKind
+from ..protocol.lookups import Lookup
 from ..protocol.records import Record
 from . import network
+from .admission import start_authenticator
 from .debugger.holders import Holders
 from .debugger.opening import Opener
 from .feed import Feed
@@ -29,6 +31,7 @@ from .fleet import Fleet
 from .folder import Folder
 from .journal import Journal
 from .lifetime import running_until
+from .lookups.routing import ask_a_rank
 from .recovery.reports import Inspection, Report
 from .recovery.supervisor import Supervisor
 from .status import gather_status
@@ -40,16 +43,6 @@ _FIRST_ATTACH_GRACE_S = 30  # or a short linger could pass before the notebook h
 
 def main(path: str) -> None:
     asyncio.run(Hub(Folder(path)).run())
-
-
-class _OneKey:
-    """Tells ZAP to let in only clients that hold the allocation's secret."""
-
-    def __init__(self, secret: str) -> None:
-        self._key = link.client_public_key(secret)
-
-    def callback(self, domain: str, key: bytes) -> bool:
-        return key == self._key
 
 
 class Hub:
@@ -71,9 +64,7 @@ class Hub:
         for number in (signal.SIGTERM, signal.SIGHUP):
             asyncio.get_running_loop().add_signal_handler(number, self._end, "it was told to stop")
         context = zmq.asyncio.Context()
-        authenticator = AsyncioAuthenticator(context)
-        authenticator.start()
-        authenticator.configure_curve_callback("*", _OneKey(self._folder.secrets.key))
+        authenticator = start_authenticator(context, self._folder.secrets.key)
         self._socket = context.socket(zmq.ROUTER)
         link.secure_server(self._socket, self._folder.secrets.key)
         self._socket.bind(f"tcp://{network.LOOPBACK if self._record.local else '*'}:*")
@@ -232,7 +223,8 @@ class Hub:
             case messages.GetShape():
                 self._send(peer, self._fleet.attached, number)
             case messages.GetStatus():
-                self._spawn(self._report_status(peer, number, message))
+                report = gather_status(message, self._world, self._fleet, self._supervisor)
+                self._spawn(self._reply(peer, number, report))
             case messages.FindCell():
                 tasks = self._world.tasks_of_cell(message.cell)
                 running = any(self._world.tasks[task].is_open for task in tasks)
@@ -261,6 +253,9 @@ class Hub:
                 self._end("it was released")
             case _ if self._restarting:
                 raise SpmdError("The ranks are still restarting. Try again in a moment.")
+            case Lookup():
+                found = ask_a_rank(message, self._world, self._fleet)
+                self._spawn(self._reply(peer, number, found))
             case messages.Run():
                 self._run(peer, number, message)
             case messages.Acknowledge():
@@ -344,6 +339,5 @@ class Hub:
 
         self._spawn(self._feed.send(task, position, send))
 
-    async def _report_status(self, peer: bytes, number: int, request: messages.GetStatus) -> None:
-        report = await gather_status(request, self._world, self._fleet, self._supervisor)
-        self._send(peer, report, number)
+    async def _reply(self, peer: bytes, number: int, reply: Awaitable[Message]) -> None:
+        self._send(peer, await reply, number)

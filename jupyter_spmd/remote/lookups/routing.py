@@ -1,0 +1,23 @@
+"""The hub's part: choosing the rank that answers."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import replace
+
+from ...protocol.lookups import Found, Lookup
+from ..fleet import Fleet
+from ..world import World
+
+
+async def ask_a_rank(lookup: Lookup, world: World, fleet: Fleet) -> Found:
+    # Healing swaps every reference to a group, and a look-up could be holding one.
+    if world.recovering or not (living := lookup.ranks & world.alive):
+        return Found()
+    rank = min(living, key=lambda rank: (world.ranks[rank].task is not None, rank))
+    found = await fleet.ask_one(rank, replace(lookup, ranks=frozenset({rank})))
+    if not isinstance(found, Found):
+        return Found()
+    if found.problem:
+        print(f"A look-up failed on rank {rank}:\n{found.problem}", file=sys.stderr, flush=True)
+    return found

@@ -14,7 +14,7 @@ from IPython.core.magic import (
     no_var_expand,
 )
 
-from ..client import api
+from ..client import api, held
 from ..output.wording import count
 from ..protocol.errors import SpmdError
 from ..protocol.ranks import name_ranks, ranks_by_value
@@ -24,7 +24,7 @@ from .options import read_options, split_leading_options, split_words
 
 OPTION_NAMES = {
     "allocate": (*OPTIONS, ENV_PREFIX),
-    "spmd": ("ranks", "wait"),
+    "spmd": ("ranks", "wait", "view"),
     "spmd_pull": ("rank",),
     "spmd_output": ("ranks", "cell", "wait"),
     "spmd_restart": ("cold", "nodes", "procs"),
@@ -99,12 +99,13 @@ class SpmdMagics(Magics):
     def spmd(self, line: str, cell: str | None = None) -> None:
         """Run a cell, or one line, on the ranks.
 
-          %%spmd [ranks=0-3,6] [wait=false]
-          %spmd [ranks=0] [wait=false] CODE
+          %%spmd [ranks=0-3,6] [wait=false] [view=ranks]
+          %spmd [ranks=0] [wait=false] [view=ranks] CODE
 
         ranks= takes numbers, ranges, all (the default) or leaders (one per node). The variables
         rank, local_rank, world_size and device are predefined, and your own last between cells.
         With wait=false, the cell runs in the background, and %spmd_output follows it.
+        view= is merged (the default), ranks for each rank's own text, or the one rank to show.
         """
         if cell is None:
             line, cell = split_leading_options(line)
@@ -117,7 +118,12 @@ class SpmdMagics(Magics):
             chosen = options.get("ranks", "")
             api.current().debug(int(chosen) if chosen.isdecimal() else None)
             return
-        api.current().run(cell, ranks=options.get("ranks", "all"), wait=_switch("wait", options))
+        api.current().run(
+            cell,
+            ranks=options.get("ranks", "all"),
+            wait=_switch("wait", options),
+            view=options.get("view", "merged"),
+        )
 
     @no_var_expand
     @line_magic
@@ -220,6 +226,7 @@ class SpmdMagics(Magics):
         """Give the nodes back. The ranks' variables go with them."""
         self._options("deallocate", line)
         print(api.release_current())
+        held.give_up()
 
 
 def _switch(name: str, options: dict[str, str]) -> bool:

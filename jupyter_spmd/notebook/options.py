@@ -27,8 +27,10 @@ _SPECIAL = re.compile(
     r"""\\(?P<escaped>[\s'"$])|\{\{(?P<braced>\w+)\}\}|(?<!\$)\{(?P<name>[^\W\d]\w*)\}"""
 )
 _LEADING_OPTION = re.compile(
-    r"""\s*(?P<option>(?:--(?:ranks?|wait)\s+|(?:--)?(?:ranks?|wait)\s*=\s*)(?P<quote>['"]?)
-        (?:all|leaders|true|false|yes|no|on|off|[0-9]+(?:[,-]\s*[0-9]+)*|\[[0-9, -]*\]|\{\w+\})
+    r"""\s*(?P<option>(?:--(?:ranks?|wait|view)\s+|(?:--)?(?:ranks?|wait|view)\s*=\s*)
+        (?P<quote>['"]?)
+        (?:all|leaders|merged|ranks|true|false|yes|no|on|off
+          |[0-9]+(?:[,-]\s*[0-9]+)*|\[[0-9, -]*\]|\{\w+\})
         (?P=quote))(?P<code>[\s;].*|)""",
     re.VERBOSE | re.IGNORECASE | re.DOTALL,
 )

@@ -79,6 +79,11 @@ def current() -> Allocation:
     return _held.allocation
 
 
+def latest_attachment() -> Attachment | None:
+    """That of the current allocation, or of the last one if it has ended."""
+    return _held.attachment if _held else None
+
+
 def release_current() -> str:
     """Returns what happened, as a sentence."""
     if _held is None or _held.attachment.ended:

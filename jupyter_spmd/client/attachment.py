@@ -28,14 +28,19 @@ class Attachment:
         self.nodes: tuple[messages.NodeInfo, ...] = ()
         self.procs = job.record.procs
         self.state = JobState(Phase.UNKNOWN)
-        self._deadline: float | None = None
+        self.deadline: float | None = None  # the end of the time limit, by `time.time()`
         self._connection: HubConnection | None = None
         self._lock = threading.RLock()
 
     @property
     def time_left(self) -> float | None:
         """Counted here, so that showing it asks nothing of SLURM."""
-        return None if self._deadline is None else max(0.0, self._deadline - time.time())
+        return None if self.deadline is None else max(0.0, self.deadline - time.time())
+
+    @property
+    def last_connection(self) -> HubConnection | None:
+        """Lost or not. For onlookers, who must neither log in again nor wait for one who does."""
+        return self._connection
 
     @contextlib.contextmanager
     def connected(self) -> Iterator[HubConnection]:
@@ -64,7 +69,7 @@ class Attachment:
 
     def _attach(self) -> HubConnection:
         job, self.state = self.job, self.job.state()
-        self._deadline = None if self.state.left is None else time.time() + self.state.left
+        self.deadline = None if self.state.left is None else time.time() + self.state.left
         if not (job.progress().ready and (credentials := job.credentials())):
             self.check_alive()
             raise SpmdError(

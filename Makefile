@@ -6,8 +6,13 @@ TORCH := torch==2.13.0
 MINORS := 3.10 3.11 3.12 3.13
 # The test cluster installs its own packages.
 BROWSER_PACKAGES := chromium fonts-dejavu-core
+LABEXTENSION := $(wildcard $(addprefix labextension/,package*.json tsconfig.json schema/* src/* style/*))
+# Without Node, the JupyterLab extension is left out, and its lint and tests are skipped. Not in CI.
+ifeq ($(CI),true)
+export SPMD_LABEXTENSION := require
+endif
 
-.PHONY: demo lab test lint system-packages
+.PHONY: demo lab test lint lint-js system-packages
 
 demo: $(VENV)/demo.installed
 	$(BIN)/python examples/run_notebook.py examples/quickstart.ipynb
@@ -23,6 +28,12 @@ lint: $(VENV)/test.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+	@if command -v npm >/dev/null || [ "$(CI)" = true ]; then $(MAKE) --no-print-directory lint-js; \
+	else echo "Skipped eslint and tsc, which need Node.js."; fi
+
+lint-js: $(VENV)/test.installed
+	test -d labextension/node_modules || npm --prefix labextension ci --ignore-scripts
+	npm --prefix labextension run --silent lint
 
 system-packages:
 	@if [ "$$(id -u)" = 0 ] && [ -f /etc/debian_version ] && ! command -v chromium >/dev/null; then \
@@ -44,9 +55,10 @@ $(VENV)/pythons.installed: $(VENV)/torch.installed
 	touch $@
 
 $(VENV)/demo.installed: pyproject.toml $(VENV)/torch.installed
-	$(BIN)/pip install --quiet --editable .
+	SPMD_LABEXTENSION=skip $(BIN)/pip install --quiet --editable .
 	touch $@
 
-$(VENV)/lab.installed $(VENV)/test.installed: $(VENV)/%.installed: pyproject.toml $(VENV)/torch.installed
+$(VENV)/lab.installed $(VENV)/test.installed: $(VENV)/%.installed: pyproject.toml $(VENV)/torch.installed \
+        hatch_build.py kernelspec/kernel.json $(LABEXTENSION)
 	$(BIN)/pip install --quiet --editable '.[$*]'
 	touch $@

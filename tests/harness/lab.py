@@ -32,8 +32,11 @@ _NOTEBOOK = "(window.jupyterapp?.shell.currentWidget)"
 
 @contextmanager
 def _server(home, module):
-    token, runtime = secrets.token_hex(8), home / "runtime"
+    token, runtime = secrets.token_hex(8), home / ".runtime"
     env = os.environ | {"HOME": str(home), "JUPYTER_RUNTIME_DIR": str(runtime)}
+    settings = home / ".jupyter/lab/user-settings/@jupyterlab/apputils-extension"
+    settings.mkdir(parents=True, exist_ok=True)
+    (settings / "notification.jupyterlab-settings").write_text('{"fetchNews": "false"}')
     command = [
         *(sys.executable, "-m", module, "--no-browser", "--allow-root", "--port=0"),
         *("--ip=127.0.0.1", "--expose-app-in-browser", f"--IdentityProvider.token={token}"),

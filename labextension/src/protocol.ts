@@ -1,0 +1,70 @@
+/** What the kernel says. Its half is in jupyter_spmd/notebook/panel_link.py and panel_state.py. */
+
+export const VERSION = 1;
+export const NAME = "jupyter_spmd";
+export const MIME_TYPE = "application/vnd.jupyter-spmd.panel+json";
+
+export type Action = "interrupt" | "restart" | "deallocate";
+
+/** Written as in `0-2,6`. */
+export type RankSet = string;
+
+export interface Allocation {
+  id: string;
+  name: string;
+  title: string;
+  ranks: number;
+  nodes: number;
+  /** The end of the time limit, in seconds on the kernel's clock. */
+  deadline: number | null;
+  connected: boolean;
+}
+
+export interface Place {
+  ranks: RankSet;
+  state: string;
+  detail: string;
+  source: string;
+}
+
+/** By rank, or empty if no rank has one. */
+export type Amounts = (number | null)[];
+
+export interface Ranks {
+  nodes: [name: string, ranks: RankSet][];
+  states: Record<string, RankSet>;
+  places: Place[];
+  placesLeftOut: number;
+  /** In MiB, as is `gpuMemory`. */
+  memory: Amounts;
+  gpuUse: Amounts;
+  gpuMemory: Amounts;
+}
+
+export interface State {
+  allocation: Allocation | null;
+  /** How the last allocation ended. */
+  ending: string;
+  /** Only while a page watches them. */
+  ranks: Ranks | null;
+}
+
+export interface Outcome {
+  id: string;
+  ok: boolean;
+  text: string;
+}
+
+export interface News {
+  version: number;
+  clock: number;
+  state?: State;
+  outcome?: Outcome;
+}
+
+export function readRanks(set: RankSet): number[] {
+  return set.split(",").flatMap((span) => {
+    const [first = 0, last = first] = span.split("-").map(Number);
+    return Array.from({ length: last - first + 1 }, (_, offset) => first + offset);
+  });
+}

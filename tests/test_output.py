@@ -32,7 +32,7 @@ def test_what_differs_is_kept_apart(eight):
         "[0-3] True",
         "[4-7] False",
     ]
-    assert "<summary>rank 3</summary>" in cell.html
+    assert ">rank 3</summary>" in cell.html
 
 
 def test_printing_then_raising_keeps_the_text_and_shows_one_traceback(eight):
@@ -103,7 +103,7 @@ def test_a_progress_bar_is_one_line(eight):
 def test_printed_markup_stays_text(eight):
     html = eight.run("%spmd print(f'<img src=x onerror=alert({rank})>')").html
     assert "<img" not in html
-    assert "&lt;img src=x onerror=alert(0…7)&gt;" in html
+    assert "&lt;img src=x onerror=alert(3)&gt;" in html
 
 
 def test_equal_rich_output_shows_once_in_its_place(eight):

@@ -14,9 +14,10 @@ from ..protocol.ranks import Ranks, RankSelection, name_ranks, select_ranks
 from ..schedulers.request import make_request
 from . import attaching, background, frontend, reports, transfer
 from .attachment import Attachment
-from .connection import EarlierFailure
+from .connection import EarlierFailure, HubConnection
 from .following import replay, run_task
 from .results import CellResult, conclude
+from .usage import Usage
 
 MAX_CELL_CHARS = 4 * 2**20
 
@@ -41,21 +42,40 @@ class Allocation:
 
     @overload
     def run(
-        self, code: str, *, ranks: RankSelection = ..., quiet: bool = ..., wait: Literal[True] = ...
+        self,
+        code: str,
+        *,
+        ranks: RankSelection = ...,
+        quiet: bool = ...,
+        wait: Literal[True] = ...,
+        view: str | int = ...,
     ) -> CellResult: ...
 
     @overload
     def run(
-        self, code: str, *, ranks: RankSelection = ..., quiet: bool = ..., wait: bool
+        self,
+        code: str,
+        *,
+        ranks: RankSelection = ...,
+        quiet: bool = ...,
+        wait: bool,
+        view: str | int = ...,
     ) -> CellResult | None: ...
 
     def run(
-        self, code: str, *, ranks: RankSelection = "all", quiet: bool = False, wait: bool = True
+        self,
+        code: str,
+        *,
+        ranks: RankSelection = "all",
+        quiet: bool = False,
+        wait: bool = True,
+        view: str | int = "merged",
     ) -> CellResult | None:
         """Run a cell, and show its output as it comes unless `quiet`.
 
         Raises `CellError` if it fails on any rank, and `CellInterrupted` if it is interrupted.
         Without `wait`, it returns at once, and `follow` gives the result.
+        `view` is "merged", "ranks" for each rank's own text, or the one rank to show.
         """
         if len(code) > MAX_CELL_CHARS:
             raise SpmdError(
@@ -63,6 +83,12 @@ class Allocation:
                 "Put its data in a file that the ranks read."
             )
         chosen, cell = self._select(ranks), frontend.active.cell_number()
+        apart = self._shown_apart(view, chosen)
+        if apart and not wait:
+            raise SpmdError(
+                "view= has nothing to show with wait=false. Leave it out, and follow the cell with "
+                "%spmd_output ranks=..."
+            )
         run = messages.Run(TaskKind.CELL, chosen, code, cell, background=not wait)
         with self._attachment.connected() as connection:
             try:
@@ -74,7 +100,7 @@ class Allocation:
                             "it, %debug_rank N stops a rank, and %spmd_interrupt ends it."
                         )
                     return None
-                transcript = run_task(connection, run, self._view(quiet))[1]
+                transcript = run_task(connection, run, self._view(connection, quiet, apart))[1]
             except EarlierFailure as refusal:
                 raise background.earlier_failure(connection, refusal.task, str(refusal)) from None
             if transcript.ended:
@@ -93,7 +119,10 @@ class Allocation:
         with self._attachment.connected() as connection:
             shown = self._select(ranks)
             tasks = connection.call(messages.FindCell(cell), messages.CellFound).tasks
-            results = [background.watch(connection, t, self._view(quiet), shown) for t in tasks]
+            results = [
+                background.watch(connection, task, self._view(connection, quiet), shown)
+                for task in tasks
+            ]
         return results[-1]
 
     def is_running(self, cell: int | None = None) -> bool:
@@ -143,7 +172,7 @@ class Allocation:
                 return
             tasks = connection.call(messages.FindRunning(), messages.CellFound).tasks
             for task in tasks:
-                print(background.interrupt(connection, task, self._view(quiet=False)))
+                print(background.interrupt(connection, task, self._view(connection, quiet=False)))
             if not tasks:
                 print("No cell is running on the ranks.")
 
@@ -181,9 +210,25 @@ class Allocation:
         ended = ", ended" if self._attachment.ended else ""
         return f"<Allocation: job {self.job}, {name_ranks(range(self.world_size))}{ended}>"
 
-    def _view(self, quiet: bool) -> frontend.View:
+    def _view(
+        self, connection: HubConnection, quiet: bool, apart: Ranks | None = None
+    ) -> frontend.View:
         names = [node.name for node in self._attachment.nodes]
-        return frontend.View() if quiet else frontend.active.view(self._attachment.procs, names)
+        setting = frontend.Setting(self._attachment.procs, names, Usage(connection).latest, apart)
+        return frontend.View() if quiet else frontend.active.view(setting)
+
+    def _shown_apart(self, view: str | int, chosen: Ranks) -> Ranks | None:
+        word = str(view).strip().lower()
+        if word in ("merged", "ranks"):
+            return chosen if word == "ranks" else None
+        if not (word == "leaders" or word.lstrip("[(-")[:1].isdecimal()):
+            raise SpmdError(f"view= takes merged, ranks or a rank's number, not {word[:40]!r}.")
+        if absent := (shown := self._select(word)) - chosen:
+            raise SpmdError(
+                f"view= asks for {name_ranks(absent)}, but the cell is for {name_ranks(chosen)}. "
+                "Change view= or ranks=."
+            )
+        return shown
 
     def _select(self, ranks: RankSelection) -> Ranks:
         return select_ranks(ranks, self.world_size, self._attachment.procs)

@@ -83,7 +83,7 @@ class Debugger:
             frontend.active.show(event)
         elif rank not in self._carry_on:
             log = self._collected.setdefault(rank, RankLog(_REPLY_CHARS))
-            log.write(event.text) if isinstance(event, events.Text) else log.display(event)
+            log.write(event.text) if isinstance(event, events.Text) else log.display(event, None)
 
     def _closed(self, ranks: Ranks, onward: Onward) -> None:
         if onward is Onward.STEP:

@@ -3,11 +3,30 @@
 from __future__ import annotations
 
 import getpass
+import shutil
+import sys
 import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from ..output.streaming import RowStream
 from ..output.transcript import Transcript
+from ..output.wording import without_colour
 from ..protocol.events import Display, Text
+from ..protocol.messages import RankStatus
+from ..protocol.ranks import Ranks
+
+_ERASE_LINE = "\r\x1b[K"
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What a view needs besides the transcript."""
+
+    ranks_per_node: int
+    node_names: Sequence[str]
+    usage: Callable[[], Sequence[RankStatus]]
+    apart: Ranks | None = None  # to show only these ranks, and unmerged
 
 
 class View:
@@ -24,10 +43,13 @@ class View:
 
 
 class TextView(View):
-    def __init__(self) -> None:
-        self._stream = RowStream()
+    """In a terminal, a progress bar is redrawn on the last line. Elsewhere it shows as it ends."""
+
+    def __init__(self, apart: Ranks | None = None) -> None:
+        self._stream = RowStream(apart)
         self._said: set[str] = set()
         self._due = 0.0
+        self._drawn = ""
 
     def refresh(self, transcript: Transcript, hint: str, urgent: bool = False) -> None:
         if (now := time.monotonic()) < self._due and not urgent:
@@ -35,8 +57,14 @@ class TextView(View):
         lines = [str(row) for row in self._stream.take(transcript, now, urgent)]
         news = [text for text in (*transcript.notices, hint) if text and text not in self._said]
         self._said.update(news)
-        if lines or news:
-            print("\n".join(lines + news), flush=True)
+        bar = ""
+        if self._stream.open and sys.stdout.isatty():
+            width = shutil.get_terminal_size().columns - 1
+            bar = without_colour(str(self._stream.open[0]))[:width]
+        if lines or news or bar != self._drawn:
+            erase = _ERASE_LINE * bool(self._drawn)
+            print(erase + "\n".join([*lines, *news, bar]), end="", flush=True)
+            self._drawn = bar
         self._due = next_refresh(now)
 
     def finish(self, transcript: Transcript) -> None:
@@ -50,8 +78,8 @@ class Frontend:
     def cell_number(self) -> int | None:
         return None
 
-    def view(self, ranks_per_node: int, node_names: list[str]) -> View:
-        return TextView()
+    def view(self, setting: Setting) -> View:
+        return TextView(setting.apart)
 
     def read(self, prompt: str, secret: bool) -> str:
         return getpass.getpass(prompt) if secret else input(prompt)

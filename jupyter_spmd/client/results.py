@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
+from ..output.errors import error_report
 from ..output.transcript import Transcript
 from ..output.wording import CHECKING_GROUPS, without_colour
 from ..protocol.errors import SpmdError
 from ..protocol.events import RankState
-from ..protocol.ranks import Ranks, format_ranks, name_ranks
-
-_MAX_TRACEBACKS = 8
-_MAX_TRACEBACK_CHARS = 200_000
+from ..protocol.ranks import Ranks, name_ranks
 
 
 class CellResult:
@@ -34,7 +32,7 @@ class _CellOutcome:
         super().__init__(message)  # type: ignore[call-arg]
         self.result = CellResult(transcript)
         self.failures = {r: transcript.failures[r].summary for r in transcript.root_causes_first()}
-        self._tracebacks = _tracebacks(transcript) + _aftermath(transcript, stacks)
+        self._tracebacks = error_report(transcript, stacks)
         # For a plain Python program, whose own traceback prints notes.
         self.__notes__ = [without_colour(text) for text in self._tracebacks]
 
@@ -123,24 +121,3 @@ def _failure(transcript: Transcript) -> str:
         return f"Rank {first} died: it {cause}.{others} %spmd_restart gives fresh ranks."
     where = f", first on rank {first}" if len(failed) > 1 else ""
     return f"The cell failed on {name_ranks(failed)}{where}: {cause}."
-
-
-def _aftermath(transcript: Transcript, stacks: str) -> list[str]:
-    waits = transcript.waits()
-    lines = [f"\x1b[1m{row.label}\x1b[0m {row.text}" for row in waits[:_MAX_TRACEBACKS]]
-    if rest := [rank for row in waits[_MAX_TRACEBACKS:] for rank in row.ranks]:
-        lines.append(f"\x1b[1m[{format_ranks(rest)}]\x1b[0m waited elsewhere")
-    lines += filter(None, (stacks, *transcript.recovery_notes))
-    return ["\n".join(lines) + "\n"] if lines else []
-
-
-def _tracebacks(transcript: Transcript) -> list[str]:
-    rows, shown, room = transcript.tracebacks(), list[str](), _MAX_TRACEBACK_CHARS
-    while rows and len(shown) < _MAX_TRACEBACKS and len(rows[0].text) <= room:
-        row = rows.pop(0)
-        room -= len(row.text)
-        shown.append(f"\x1b[1m{row.label}\x1b[0m {row.text}\n")
-    if rows:
-        rest = name_ranks(rank for row in rows for rank in row.ranks)
-        shown.append(f"%spmd_output ranks=N shows the other tracebacks, of {rest}.\n")
-    return shown

@@ -2,38 +2,54 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Collection, Iterable
+
+from ..output.rows import Row
 from ..output.transcript import Transcript
-from ..output.wording import without_colour
-from ..protocol.ranks import Ranks
+from ..output.wording import clip, saved_size, without_colour
+from ..protocol.events import RankState
+from ..protocol.ranks import Ranks, format_ranks, ranks_by_value
 
 _SMALLEST_SHARE = 2_000
-_CUT = "\n… left out here; %spmd_output shows it all …\n"
 
 
-def clip(text: str, limit: int) -> str:
-    """The start and, twice as much of, the end."""
-    if len(text) <= limit:
-        return text
-    head, tail = text[: limit // 3], text[-(limit * 2 // 3) :]
-    return (head.rpartition("\n")[0] or head) + _CUT + (tail.partition("\n")[2] or tail)
+def odd_ranks(rows: Iterable[Row]) -> Ranks:
+    return frozenset().union(*{row.ranks for row in rows if row.odd})
 
 
-def rank_texts(transcript: Transcript, budget: int) -> list[tuple[Ranks, str]]:
-    """Ranks with equal text share an item. If not all fit, failed and odd ranks are kept."""
-    ranks_of: dict[str, list[int]] = {}
-    for rank, log in transcript.logs.items():
-        failure = transcript.failures.get(rank)
-        parts = (log.text(), (failure.traceback or failure.summary) if failure else "")
-        ranks_of.setdefault("\n".join(filter(None, parts)), []).append(rank)
-    by_interest = sorted(
-        ranks_of.items(), key=lambda item: (item[1][0] not in transcript.failures, len(item[1]))
-    )
-    share = max(_SMALLEST_SHARE, budget // max(1, len(ranks_of)))
+def rank_texts(
+    transcript: Transcript,
+    budget: int,
+    odd: Ranks,
+    wanted: Collection[int] = (),
+    size: Callable[[str], int] = saved_size,
+) -> list[tuple[Ranks, str]]:
+    """Ranks with equal text share an item. If not all fit: wanted, failed, odd, then rare ones."""
+    failed = transcript.ranks_in(RankState.FAILED, RankState.DEAD)
+    ranks_of = ranks_by_value({rank: _text_of(transcript, rank) for rank in transcript.logs})
+
+    def interest(text: str) -> tuple[bool | int, ...]:
+        ranks = set(ranks_of[text])
+        return *(ranks.isdisjoint(these) for these in (wanted, failed, odd)), len(ranks)
+
+    share = max(_SMALLEST_SHARE, budget // max(1, len(ranks_of)) * 9 // 10)
     kept = []
-    for text, ranks in by_interest:
-        shown = without_colour(clip(text, share))
-        budget -= len(shown) + 100
-        if budget < -share:
+    for text in sorted(ranks_of, key=interest):
+        ranks = frozenset(ranks_of[text])
+        limit = share if ranks.isdisjoint(wanted) else max(share, budget // 3)
+        shown = clip(without_colour(text), limit)
+        if (cost := size(shown) + len(format_ranks(ranks))) > budget:
+            shown = clip(shown, budget // 8)  # in HTML, a character can be several
+            cost = size(shown) + len(format_ranks(ranks))
+        if (budget := budget - cost) < 0:
             break
-        kept.append((frozenset(ranks), shown))
+        kept.append((ranks, shown))
+        if budget < _SMALLEST_SHARE:
+            break
     return sorted(kept, key=lambda item: min(item[0]))
+
+
+def _text_of(transcript: Transcript, rank: int) -> str:
+    failure = transcript.failures.get(rank)
+    error = (failure.traceback or failure.summary) if failure else ""
+    return "\n".join(filter(None, (transcript.logs[rank].text(), error)))

@@ -12,8 +12,9 @@ from ..client import api, frontend
 from ..client.results import CellError, CellInterrupted
 from ..protocol.errors import SpmdError
 from ..protocol.events import Display, Text
-from .completion import complete_options
+from . import auto, completion, panel
 from .magics import SpmdMagics
+from .view import NotebookView
 
 
 class TerminalFrontend(frontend.Frontend):
@@ -28,10 +29,10 @@ class TerminalFrontend(frontend.Frontend):
 class NotebookFrontend(TerminalFrontend):
     _handle: DisplayHandle | None = None
 
-    def view(self, ranks_per_node: int, node_names: list[str]) -> frontend.View:
-        from .view import NotebookView  # ipywidgets is slow to import
-
-        return NotebookView(ranks_per_node, node_names)
+    def view(self, setting: frontend.Setting) -> frontend.View:
+        # With nobody to type, as under nbconvert, a widget would only leave its state in the file.
+        request = self._shell.kernel.get_parent()  # type: ignore[attr-defined]
+        return NotebookView(setting, live=request.get("content", {}).get("allow_stdin", True))
 
     def show(self, output: Text | Display) -> None:
         if isinstance(output, Display):
@@ -63,6 +64,7 @@ def _debug_ranks_too(shell: InteractiveShell, force: bool = False) -> None:
 def load(shell: InteractiveShell) -> None:
     shell.register_magics(SpmdMagics)
     shell.debugger = types.MethodType(_debug_ranks_too, shell)  # type: ignore[method-assign]
-    if complete_options not in shell.Completer.custom_matchers:
-        shell.Completer.custom_matchers.append(complete_options)
+    completion.install(shell)
+    auto.install(shell)
+    panel.install(shell)
     frontend.active = (NotebookFrontend if hasattr(shell, "kernel") else TerminalFrontend)(shell)

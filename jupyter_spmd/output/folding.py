@@ -2,57 +2,94 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Hashable, Mapping
-from decimal import Decimal
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from itertools import islice
 
-from ..protocol.ranks import Ranks, ranks_by_value
+from ..protocol.ranks import ranks_by_value
+from .fields import NOT_FINITE, Kind, kind_of, span, split
+from .outliers import Reasons, find_outliers
+from .rows import Row, label_of, rank_set
+from .styling import ODD, RANGE, mark
 
-# A dot between digits is a decimal point, except in versions and addresses such as 10.0.0.1.
-_NUMBER = re.compile(
-    r"""(
-        \x1b\[[0-9;]*m                          # a colour code, whose digits are no number
-      | (?:(?<![\w.)\]])[-+])?
-        (?: (?<![0-9.])[0-9]{1,3}(?:,[0-9]{3})+(?:\.[0-9]+)?(?![0-9])
-          | (?<![0-9.])[0-9]+\.[0-9]+(?!\.?[0-9])
-          | [0-9]+(?:\.(?=[\],)]))?             # tensors print whole floats as `3.`
-        )
-        (?:[eE][-+]?[0-9]{1,3}(?!\w))?
-    )""",
-    re.VERBOSE,
-)
-_ROUGH_NUMBER = re.compile(r"[0-9][0-9.,eE+-]*|nan|inf|NaN|Inf")
+_MOST_VARIANTS = 16
+
+Lines = Mapping[int, Sequence[str]]  # each rank's line, split into its fields and what is between
 
 
-def outline(text: str) -> str:
-    """`text` without its numbers or padding: equal for lines that one `print` wrote.
+def fold(texts: Mapping[int, str], single_out: bool = True) -> list[Row]:
+    """A row for each set of ranks whose texts differ at most in finite numbers.
 
-    It counts `nan` as a number, so a rank that printed one stays in step with the others.
+    With `single_out`, ranks that are far from the others get rows of their own, which come last.
     """
-    return _ROUGH_NUMBER.sub("#", text).replace("-#", "#").replace(" ", "")
-
-
-def fold(texts: Mapping[int, str]) -> list[tuple[Ranks, str]]:
-    """One text for each set of ranks whose texts differ at most in finite numbers."""
     ranks_of = ranks_by_value(texts)
     if len(ranks_of) == 1:
-        return [(frozenset(texts), *ranks_of)]  # type: ignore[list-item]
-    groups: dict[Hashable, tuple[list[int], list[list[str]]]] = {}
+        return [_row({rank: (text,) for rank, text in texts.items()}, {}, ())]
+    alike: dict[Hashable, dict[int, Sequence[str]]] = {}
     for text, ranks in ranks_of.items():
-        pieces = _NUMBER.split(text)  # numbers are at the odd places
-        colours = tuple(piece if piece[0] == "\x1b" else "" for piece in pieces[1::2])
-        members, variants = groups.setdefault((tuple(pieces[::2]), colours), ([], []))
-        members += ranks
-        variants.append(pieces)
-    return [
-        (frozenset(members), "".join(map(_span, zip(*variants, strict=True))))
-        for members, variants in groups.values()
-    ]
+        pieces = split(text)
+        # Padding comes and goes with a number's width and sign.
+        between = tuple(map(str.strip, pieces[::2])) if len(pieces) > 1 else text
+        alike.setdefault(between, {}).update(dict.fromkeys(ranks, pieces))
+    rows = [row for lines in alike.values() for row in _fold_alike(lines, single_out)]
+    return sorted(rows, key=lambda row: (row.odd, min(row.ranks)))
 
 
-def _span(pieces: tuple[str, ...]) -> str:
-    distinct = set(pieces)
-    if len(distinct) == 1:
-        return pieces[0]
-    ordered = sorted(distinct, key=lambda number: (Decimal(number.replace(",", "")), number))
-    return f"{ordered[0]}…{ordered[-1]}"
+def _fold_alike(lines: Lines, single_out: bool) -> Iterator[Row]:
+    varying = _varying(lines)
+    for place, fields in varying.items():
+        if len(kinds := set(map(kind_of, fields))) > 1 or kinds == {Kind.COLOUR}:
+            apart = {rank: _kind_or_colour(line[place]) for rank, line in lines.items()}
+            for ranks in ranks_by_value(apart).values():
+                yield from _fold_alike({rank: lines[rank] for rank in ranks}, single_out)
+            return
+    if not (single_out and (odd := find_outliers(lines, list(varying)))):
+        yield _row(lines, varying, ())
+        return
+    for reasons, ranks in ranks_by_value({rank: odd.get(rank, ()) for rank in lines}).items():
+        part = {rank: lines[rank] for rank in ranks}
+        yield _row(part, _varying(part), reasons)
+
+
+def _kind_or_colour(field: str) -> Hashable:
+    return field if (kind := kind_of(field)) is Kind.COLOUR else kind
+
+
+def _varying(lines: Lines) -> dict[int, set[str]]:
+    columns = map(set, islice(zip(*lines.values(), strict=True), 1, None, 2))
+    return {2 * at + 1: column for at, column in enumerate(columns) if len(column) > 1}
+
+
+def _row(lines: Lines, varying: Mapping[int, set[str]], reasons: Reasons) -> Row:
+    pieces = list(lines[min(lines)])
+    marked = pieces.copy()
+    for place, fields in varying.items():
+        pieces[place] = span(fields)
+        is_number = kind_of(next(iter(fields))) is Kind.NUMBER
+        marked[place] = mark(pieces[place], RANGE) if is_number else pieces[place]
+    for place, _ in reasons:
+        marked[place] = mark(pieces[place], ODD)
+    text = "".join(pieces)
+    highlighted, lost = NOT_FINITE.subn(lambda match: mark(match[0], ODD), "".join(marked))
+    return Row(
+        rank_set(lines),
+        text,
+        marked=highlighted if highlighted != text else "",
+        odd=bool(reasons or lost),
+        variants=_variants(lines, varying) if varying else (),
+    )
+
+
+def _variants(lines: Lines, varying: Mapping[int, set[str]]) -> tuple[tuple[str, str], ...]:
+    """Of many, those with the ends of the ranges and those of the first ranks."""
+    ranks_of = ranks_by_value({rank: "".join(line) for rank, line in lines.items()})
+    texts = list(ranks_of)
+    if len(texts) > _MOST_VARIANTS:
+        ends = [
+            "".join(next(line for line in lines.values() if line[place] == end))
+            for place, fields in varying.items()
+            if kind_of(next(iter(fields))) is Kind.NUMBER
+            for end in span(fields).split("…")
+        ]
+        kept = set(islice(dict.fromkeys(ends + texts), _MOST_VARIANTS))
+        texts = [text for text in texts if text in kept]
+    return tuple((label_of(frozenset(ranks_of[text])), text) for text in texts)

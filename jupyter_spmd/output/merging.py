@@ -5,104 +5,82 @@ The result depends only on what each rank printed, not on when it arrived.
 
 from __future__ import annotations
 
-import heapq
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 
-from ..protocol.events import Display
-from ..protocol.ranks import Ranks, format_ranks
+from ..protocol.ranks import Ranks, ranks_by_value
+from .alignment import Aligned, Shape, align, shapes
 from .folding import fold
-from .ranklog import OMITTED, Entry, Key
-
-Aligned = dict[int, Entry]
-
-
-@dataclass(frozen=True)
-class Row:
-    ranks: Ranks
-    text: str
-    rich: Display | None = None
-
-    @property
-    def label(self) -> str:
-        return f"[{format_ranks(self.ranks)}]"
-
-    def __str__(self) -> str:
-        return "\n".join(f"{self.label} {line}" for line in self.text.split("\n"))
+from .ranklog import DISPLAY, Entry, Excerpt, RankLog
+from .rows import OMITTED, Row, alarm_in, rank_set
 
 
-def merge(logs: Mapping[int, Sequence[Entry]], last: int | None = None) -> list[Row]:
-    """The merged log, or about its `last` rows."""
-    aligned = _tidy_omission(list(align(logs)))
-    return [row for entries in aligned[-last if last else 0 :] for row in rows_of(entries)]
+class Rescued(Aligned):
+    """Entries from a part that is otherwise left out."""
 
 
-def align(logs: Mapping[int, Sequence[Entry]]) -> Iterator[Aligned]:
-    """Groups of entries that belong together, in an order that agrees with every rank's.
-
-    A key is ready once every rank that still has it has it next. So a line that only some ranks
-    print comes out before the common line that follows it.
-    """
-    to_come = Counter(entry.key for log in logs.values() for entry in log)
-    cursors = {rank: iter(log) for rank, log in logs.items()}
-    waiting: dict[Key, Aligned] = {}
-    ready: list[tuple[int, Key]] = []
-
-    def advance(rank: int) -> None:
-        if entry := next(cursors[rank], None):
-            group = waiting.setdefault(entry.key, {})
-            group[rank] = entry
-            if len(group) == to_come[entry.key]:
-                heapq.heappush(ready, (min(group), entry.key))
-
-    for rank in logs:
-        advance(rank)
-    while waiting:
-        taken: Aligned = {}
-        for key in [heapq.heappop(ready)[1]] if ready else _break_deadlock(waiting):
-            to_come[key] -= len(waiting[key])
-            taken |= waiting.pop(key)
-        yield taken
-        for rank in taken:
-            advance(rank)
+def merge(logs: Mapping[int, RankLog]) -> list[Row]:
+    groups = arrange({rank: log.excerpt() for rank, log in logs.items()})
+    return [row for group in groups for row in rows_of(group)]
 
 
-def _break_deadlock(waiting: dict[Key, Aligned]) -> list[Key]:
-    """Ranks disagree on the order. The fewest go first, as theirs is most likely an extra line."""
-    odd = min(waiting, key=lambda key: (len(waiting[key]), min(waiting[key])))
-    texts = {entry.text for entry in waiting[odd].values()}
-    return [key for key, group in waiting.items() if texts == {e.text for e in group.values()}]
+def arrange(
+    excerpts: Mapping[int, Excerpt],
+    busy: Ranks = frozenset(),
+    shape_of: Callable[[Entry], Shape] | None = None,
+) -> list[Aligned]:
+    """Groups of entries that belong together. What was left out is one group, or two."""
+    if not any(excerpt.gap for excerpt in excerpts.values()):
+        logs = {rank: excerpt.before for rank, excerpt in excerpts.items()}
+        return list(align(logs, shape_of or shapes(logs)))
+    logs, rescued, missing = {}, {}, _missing(excerpts)
+    for rank, excerpt in excerpts.items():
+        entries = [*excerpt.before, *filter(None, [excerpt.gap]), *excerpt.after]
+        # Ranks cut their logs at different lines. A row must not seem to be of only some of them.
+        logs[rank] = [e for e in entries if e.occurrence not in missing.get(e.outline, ())]
+        last = entries[-1] if entries and rank not in busy else None
+        ragged = [e for e in entries if e.occurrence in missing.get(e.outline, ())]
+        alarms = {alarm_in(entry.text): entry for entry in [*excerpt.rescued, *ragged][::-1]}
+        wanted = {entry for alarm, entry in alarms.items() if alarm}
+        wanted.update(entry for entry in ragged[-1:] if entry is last)
+        rescued[rank] = sorted(wanted, key=lambda entry: entry.serial)
+    groups = list(align(logs, shape_of or shapes(logs)))
+    at = next(at for at, group in enumerate(groups) if is_gap(group))
+    if middle := list(map(Rescued, align(rescued, shapes({}, by_occurrence=True)))):
+        groups[at + 1 : at + 1] = *middle, groups[at]
+    return groups
 
 
-def _tidy_omission(aligned: list[Aligned]) -> list[Aligned]:
-    """Ranks cut their logs at different lines. Drop rows that all printed but only some kept."""
-    outlines = [next(iter(entries.values())).key[0] for entries in aligned]
-    if OMITTED not in outlines:
-        return aligned
-    cut = outlines.index(OMITTED)
-    whole = [at for at, entries in enumerate(aligned) if entries.keys() >= aligned[cut].keys()]
-    common = {outlines[at] for at in whole} - {OMITTED}
-    before = max((at for at in whole if at < cut), default=cut)
-    after = min((at for at in whole if at > cut), default=cut)
-    return [
-        entries
-        for at, entries in enumerate(aligned)
-        if not (before < at < after and outlines[at] in common)
-    ]
+def _missing(excerpts: Mapping[int, Excerpt]) -> dict[str, range]:
+    """For each outline, the occurrences that some rank printed and did not keep."""
+    missing: dict[str, range] = {}
+    for excerpt in excerpts.values():
+        starts = {entry.outline: entry.occurrence + 1 for entry in excerpt.before if excerpt.gap}
+        stops = {entry.outline: entry.occurrence for entry in reversed(excerpt.after)}
+        for outline, count in excerpt.printed.items():
+            if lost := range(starts.get(outline, 0), stops.get(outline, count)):
+                known = missing.get(outline, lost)
+                missing[outline] = range(min(lost.start, known.start), max(lost.stop, known.stop))
+    return missing
 
 
-def rows_of(entries: Aligned) -> list[Row]:
-    texts = {rank: entry.text for rank, entry in entries.items() if entry.rich is None}
-    rows = [Row(ranks, text) for ranks, text in fold(texts)]
-    pending = sorted(entries.keys() - texts.keys())
-    while pending:
-        first = entries[pending[0]]
-        same = frozenset(rank for rank in pending if _data(entries[rank]) == _data(first))
-        rows.append(Row(same, first.text, first.rich))
-        pending = [rank for rank in pending if rank not in same]
-    return rows
+def is_gap(group: Aligned) -> bool:
+    return next(iter(group.values())).outline is OMITTED
 
 
-def _data(entry: Entry) -> object:
-    return entry.rich and entry.rich.data
+def is_display(group: Aligned) -> bool:
+    return next(iter(group.values())).outline is DISPLAY
+
+
+def rows_of(group: Aligned) -> list[Row]:
+    if is_gap(group):
+        return [Row(rank_set(group), OMITTED)]
+    rows = []
+    for shown, ranks in ranks_by_value({rank: e.shown for rank, e in group.items()}).items():
+        if shown:
+            rows.append(Row(rank_set(ranks), group[ranks[0]].text, shown))
+        else:
+            rows += fold({rank: group[rank].text for rank in ranks})
+    if is_display(group):  # one that an update has emptied
+        rows = [row for row in rows if row.text or row.shown]
+    return [replace(row, rescued=True) for row in rows] if isinstance(group, Rescued) else rows

@@ -2,125 +2,194 @@
 
 from __future__ import annotations
 
-from collections import Counter, deque
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Mapping, Reversible, Sequence
+from dataclasses import dataclass, field
+from itertools import takewhile
 
 from ..protocol.events import Display
-from .folding import outline
+from .abridging import Abridged, with_gaps
+from .displays import Shown
+from .fields import outline
+from .rows import OMITTED, Row, alarm_in, may_alarm
+from .screen import CONTROL, CURSOR_UP, MAX_LINE_CHARS, unfinished, visible
 
-MAX_LINE_CHARS = 10_000
-OMITTED = "… lines left out here; %spmd_output shows them all …"
-_LINE_COST = 50  # what a line is charged beyond its characters
-_DISPLAY_COST = 2_000
-_MAX_OUTLINES = 50_000
-
-Key = tuple[str, int]
+DISPLAY = "\0display"  # the outline of every display
+LINE_COST = 50  # what a line is charged beyond its characters
+_DISPLAY_COST = 200
+_MOST_UPDATABLE = 1_000
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Entry:
-    """A line or a display. Entries of different ranks that have one key belong together."""
+    """A line or a display."""
 
-    key: Key  # the outline, and how often this rank has printed that outline before
+    outline: str
+    occurrence: int  # how often this rank has printed that outline before
     serial: int
     text: str
-    cost: int
-    rich: Display | None = None
+    shown: Shown | None = None
+    redrawn: bool = False  # as a progress bar is
+
+
+@dataclass
+class Excerpt:
+    """A rank's entries from some point on. Those between `before` and `after` were not kept."""
+
+    before: list[Entry]
+    gap: Entry | None = None
+    rescued: Sequence[Entry] = ()
+    after: list[Entry] = field(default_factory=list)
+    printed: Mapping[str, int] = field(default_factory=dict)  # how often, by outline
 
 
 class RankLog:
-    """Keeps the start and the end, together at most `budget` characters."""
-
     def __init__(self, budget: int) -> None:
-        self._budget = budget
-        self._serial = 0
-        self._clear()
+        self.serial = 0
+        self.clearings = 0
+        self._start(budget)
 
-    def _clear(self) -> None:
-        self._head: list[Entry] = []
-        self._tail: deque[Entry] = deque()
-        self._head_room = self._budget // 3
-        self._tail_room = self._budget - self._head_room
-        self._omitted = False
-        self._seen: Counter[str] = Counter()
+    def _start(self, budget: int) -> None:
+        self._kept = Abridged(budget, _cost, lambda entry: alarm_in(entry.text))
+        self.printed: Counter[str] = Counter()
         self._partial = ""
-        self._updatable: dict[str, Entry] = {}
+        self._below: list[str] = []  # lines under the cursor, the nearest last
+        self._updatable: dict[str, list[Entry]] = {}
         self._clear_pending = False
 
+    @property
+    def size(self) -> int:
+        return self._kept.size + len(self._partial)
+
+    def shrink(self, budget: int) -> None:
+        self._kept.shrink(budget)
+
     def clear(self, wait: bool) -> None:
-        if wait:
-            self._clear_pending = True
-        else:
-            self._clear()
+        self._clear_pending = True
+        if not wait:
+            self._clear_if_pending()
+
+    def _clear_if_pending(self) -> None:
+        if self._clear_pending:
+            self.clearings += 1
+            self._start(self._kept.budget)
 
     def write(self, text: str) -> None:
-        if self._clear_pending:
-            self._clear()
-        *lines, partial = (self._partial + text).split("\n")
-        overwritten = partial.rstrip("\r").rfind("\r") + 1
-        self._partial = partial[overwritten:][: MAX_LINE_CHARS + 1]
-        if partial.endswith("\r"):
-            self._partial = self._partial.rstrip("\r") + "\r"
-        lines = [
-            _visible(line) if "\r" in line or len(line) > MAX_LINE_CHARS else line for line in lines
-        ]
-        outlines = outline("\n".join(lines)).split("\n") if lines else []
-        # In a flood, lines that the rest of this text would push out are only counted.
-        surplus = len(lines) - self._budget // _LINE_COST
-        if surplus > 0 and self._omitted:
-            self._seen.update(outlines[:surplus])
-            del lines[:surplus], outlines[:surplus]
-        for line, shape in zip(lines, outlines, strict=True):
-            self._add(shape, line, len(line) + _LINE_COST)
+        self._clear_if_pending()
+        first, *moves = CURSOR_UP.split(self._partial + text)
+        self._write_lines(first)
+        for count, rest in zip(moves[::2], moves[1::2], strict=True):
+            self._move_up(int(count or 1))
+            self._write_lines(self._partial + rest)
 
-    def display(self, display: Display) -> None:
-        text = str(display.data.get("text/plain", ""))
-        rich = display if display.data.keys() - {"text/plain"} else None
-        if display.update:
-            if entry := self._updatable.get(display.display_id or ""):
-                entry.text, entry.rich = text[:MAX_LINE_CHARS], rich
+    def _move_up(self, count: int) -> None:
+        for _ in range(count):
+            if not (entry := self._kept.pop()):
+                return
+            if entry.outline is DISPLAY:
+                self._kept.add(entry)
+                return
+            self.printed[entry.outline] -= 1
+            self._below.append(visible(self._partial))
+            self._partial = f"\r{entry.text}\r"
+
+    def _write_lines(self, text: str) -> None:
+        lines = text.split("\n")
+        for at in range(1, min(len(lines), len(self._below) + 1)):
+            lines[at] = f"\r{self._below.pop()}\r{lines[at]}"
+        self._partial = unfinished(lines.pop())
+        if not lines:
             return
-        self.write("\n" if self._partial and not self._clear_pending else "")
-        if rich or display.display_id:
-            entry = self._add("\0display", text[:MAX_LINE_CHARS], _DISPLAY_COST)
-            entry.rich = rich
-            if display.display_id:
-                self._updatable[display.display_id] = entry
-        else:
-            self.write(text + "\n")
+        written = lines
+        if CONTROL.search("\n".join(lines)) or max(map(len, lines)) > MAX_LINE_CHARS:
+            lines = list(map(visible, lines))
+        outlines = outline("\n".join(lines)).split("\n")
+        start = 0
+        while start < len(lines):
+            # In a flood, lines that the rest of this text would push out are only counted.
+            end = len(lines) - self._kept.budget // LINE_COST
+            if end > start and self._kept.last_lost:
+                self._count(lines[start:end], outlines[start:end])
+                start = end
+            entry = self._entry(outlines[start], lines[start])
+            entry.redrawn = "\r" in written[start].rstrip("\r")
+            self._kept.add(entry)
+            start += 1
 
-    def entries(self, with_partial: bool = True) -> list[Entry]:
-        entries = self._head.copy()
-        if self._omitted:
-            entries.append(Entry((OMITTED, 0), self._tail[0].serial - 1, OMITTED, 0))
-        entries += self._tail
-        if with_partial and (text := _visible(self._partial)):
-            shape = outline(text)
-            entries.append(Entry((shape, self._seen[shape]), self._serial + 1, text, 0))
-        return entries
+    def _count(self, lines: list[str], outlines: list[str]) -> None:
+        alarming = may_alarm("\n".join(lines))
+        for line, shape in zip(lines, outlines, strict=True) if alarming else ():
+            self._kept.skip(self._entry(shape, line))
+        if not alarming:
+            self.printed.update(outlines[:-1])
+            self.serial += len(lines) - 1
+            self._kept.skip(self._entry(outlines[-1], lines[-1]))
+
+    def display(self, display: Display, shown: Shown | None) -> None:
+        text = str(display.data.get("text/plain", ""))
+        if display.update:
+            for entry in self._updatable.get(display.display_id or "", ()):
+                entry.text, entry.shown = text[:MAX_LINE_CHARS], shown
+            return
+        self.write("\n" if visible(self._partial) and not self._clear_pending else "")
+        if not (shown or display.display_id):
+            self.write(text + "\n")
+            return
+        entry = self._entry(DISPLAY, text[:MAX_LINE_CHARS])
+        entry.shown = shown
+        self._kept.add(entry)
+        if display.display_id:
+            twins = self._updatable.setdefault(display.display_id, [])
+            twins[:] = *twins[-_MOST_UPDATABLE:], entry
+            if len(self._updatable) > _MOST_UPDATABLE:
+                del self._updatable[next(iter(self._updatable))]
+
+    def excerpt(self, serial: int = 0, with_open: bool = True) -> Excerpt:
+        """What follows the entry with that serial number."""
+        kept = self._kept
+        head, tail = _since(kept.head, serial), _since(kept.tail, serial)
+        tail += self._open_lines() if with_open else ()
+        if not kept.last_lost or kept.last_lost.serial <= serial:
+            return Excerpt(head + tail)
+        gap = Entry(OMITTED, 0, kept.last_lost.serial, OMITTED)
+        rescued = [entry for entry in kept.rescued.values() if entry.serial > serial]
+        return Excerpt(head, gap, sorted(rescued, key=lambda e: e.serial), tail, self.printed)
+
+    def _open_lines(self) -> list[Entry]:
+        texts = filter(str.strip, (visible(self._partial), *reversed(self._below)))
+        return [
+            Entry(shape := outline(text), self.printed[shape], self.serial + 1, text, redrawn=True)
+            for text in texts
+        ]
+
+    def rows(self, rank: int) -> list[Row]:
+        """Its exact lines, as those of `rank`."""
+        excerpt, ranks = self.excerpt(), frozenset({rank})
+        before, rescued, after = (
+            [Row(ranks, entry.text, entry.shown) for entry in part]
+            for part in (excerpt.before, excerpt.rescued, excerpt.after)
+        )
+        return with_gaps(before, Row(ranks, OMITTED), rescued, after) if excerpt.gap else before
 
     def text(self) -> str:
-        return "\n".join(entry.text for entry in self.entries())
+        excerpt = self.excerpt()
+        gap = [excerpt.gap] if excerpt.gap else []
+        rescued = [*excerpt.rescued, *gap] if excerpt.rescued else []
+        return "\n".join(entry.text for entry in excerpt.before + gap + rescued + excerpt.after)
 
-    def _add(self, shape: str, text: str, cost: int) -> Entry:
-        if len(self._seen) > _MAX_OUTLINES:
-            self._seen.clear()
-        self._serial += 1
-        entry = Entry((shape, self._seen[shape]), self._serial, text, cost)
-        self._seen[shape] += 1
-        if self._head_room > 0:
-            self._head.append(entry)
-            self._head_room -= cost
-            return entry
-        self._tail.append(entry)
-        self._tail_room -= cost
-        while self._tail_room < 0 and len(self._tail) > 1:
-            self._tail_room += self._tail.popleft().cost
-            self._omitted = True
+    def _entry(self, shape: str, text: str) -> Entry:
+        if len(self.printed) > self._kept.budget // 10:
+            self.printed.clear()
+        self.serial += 1
+        entry = Entry(shape, self.printed[shape], self.serial, text)
+        self.printed[shape] += 1
         return entry
 
 
-def _visible(line: str) -> str:
-    """What is left of a line after its carriage returns, cut to the limit."""
-    line = line.rstrip("\r").rpartition("\r")[2]
-    return line if len(line) <= MAX_LINE_CHARS else line[:MAX_LINE_CHARS] + " … (line cut)"
+def _cost(entry: Entry) -> int:
+    """A display's is fixed, since its text can change."""
+    return _DISPLAY_COST if entry.outline is DISPLAY else len(entry.text) + LINE_COST
+
+
+def _since(entries: Reversible[Entry], serial: int) -> list[Entry]:
+    return list(takewhile(lambda entry: entry.serial > serial, reversed(entries)))[::-1]

@@ -15,7 +15,7 @@ def group_replies(logs: Mapping[int, RankLog]) -> str:
     """Equal replies once, the commonest first. Ranges would hide which rank is the odd one."""
     ranks_of = ranks_by_value({rank: log.text().rstrip("\n") for rank, log in logs.items()})
     if len(ranks_of) > _MOST_VERSIONS:
-        return "\n".join(map(str, merge({rank: log.entries() for rank, log in logs.items()})))
+        return "\n".join(map(str, merge(logs)))
     groups = sorted(ranks_of.items(), key=lambda group: -len(group[1]))
     labels = [f"[{format_ranks(ranks)}]" for _, ranks in groups]
     width = max(map(len, labels), default=0)

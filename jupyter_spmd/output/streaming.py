@@ -1,36 +1,70 @@
-"""Merged rows for a screen that cannot take anything back, such as a terminal."""
+"""Rows for a screen that cannot take anything back, such as a terminal."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-
-from .merging import Row, align, rows_of
+from ..protocol.ranks import Ranks
+from .alignment import Aligned, shapes
+from .merging import arrange, rows_of
+from .ranklog import Entry, Excerpt, RankLog
+from .rows import Row
 from .transcript import Transcript
 
-_WAIT_FOR_OTHER_RANKS_S = 1.0
+_PATIENCE_S = 2.0  # for ranks that may never print such a line
+_PATIENCE_WITH_PRINTERS_S = 30.0  # for those that have before, and so are probably just behind
+_HISTORY = 16  # earlier entries, which show which number is the step
 
 
 class RowStream:
     """Hands out each row once, when all ranks have printed it or it has waited long enough."""
 
-    def __init__(self) -> None:
-        self._shown: dict[int, int] = defaultdict(int)
-        self._held_since: float | None = None
+    def __init__(self, apart: Ranks | None = None) -> None:
+        """With `apart`, it has only those ranks' rows, and does not merge them."""
+        self._apart = apart
+        self._shown: dict[int, int] = {}
+        self._arrived: dict[Entry, float] = {}
+        self.open: list[Row] = []  # lines that are still being written, such as progress bars
 
     def take(self, transcript: Transcript, now: float, everything: bool = False) -> list[Row]:
-        busy = transcript.busy
-        unseen = {
-            rank: [e for e in log.entries(everything) if e.serial > self._shown[rank]]
-            for rank, log in transcript.logs.items()
+        logs = {
+            r: log for r, log in transcript.logs.items() if r in (self._apart or transcript.logs)
         }
-        overdue = self._held_since is not None and now - self._held_since > _WAIT_FOR_OTHER_RANKS_S
-        rows: list[Row] = []
-        for entries in align(unseen):
-            if not (everything or overdue or entries.keys() >= busy):
-                if rows or self._held_since is None:
-                    self._held_since = now
-                return rows
-            rows += rows_of(entries)
-            self._shown.update({rank: entry.serial for rank, entry in entries.items()})
-        self._held_since = None
-        return rows
+        busy = frozenset() if everything else transcript.busy & logs.keys()
+        excerpts = {rank: log.excerpt(self._shown.get(rank, 0)) for rank, log in logs.items()}
+        changing = {rank: _take_changing(excerpts[rank]) for rank in busy}
+        self.open = [row for group in arrange(changing) for row in rows_of(group)]
+        if self._apart:
+            groups = [group for rank in logs for group in arrange({rank: excerpts[rank]})]
+        else:
+            groups = self._due(excerpts, logs, busy, now)
+        for group in groups:
+            for rank, entry in group.items():
+                self._shown[rank] = max(entry.serial, self._shown.get(rank, 0))
+        return [row for group in groups for row in rows_of(group)]
+
+    def _due(
+        self, excerpts: dict[int, Excerpt], logs: dict[int, RankLog], busy: Ranks, now: float
+    ) -> list[Aligned]:
+        recent = {
+            rank: log.excerpt(self._shown.get(rank, 0) - _HISTORY) for rank, log in logs.items()
+        }
+        history = {rank: each.before + each.after for rank, each in recent.items()}
+        groups = arrange(excerpts, busy, shapes(history, by_occurrence=True))
+        arrived, self._arrived = self._arrived, {}
+        count = max((at for at, group in enumerate(groups, 1) if group.keys() >= busy), default=0)
+        for at, group in enumerate(groups[count:], count):
+            since = min(arrived.get(entry, now) for entry in group.values())
+            if at == count and now - since > _PATIENCE_S:
+                outline = next(iter(group.values())).outline
+                expected = any(logs[rank].printed[outline] for rank in busy - group.keys())
+                count += not expected or now - since > _PATIENCE_WITH_PRINTERS_S
+            self._arrived |= dict.fromkeys(group.values(), since)
+        return groups[:count]
+
+
+def _take_changing(excerpt: Excerpt) -> Excerpt:
+    """Moves out the last entries, if they may yet be redrawn."""
+    entries = excerpt.after if excerpt.gap else excerpt.before
+    changing: list[Entry] = []
+    while entries and entries[-1].redrawn:
+        changing.append(entries.pop())
+    return Excerpt(changing[::-1])

@@ -6,13 +6,16 @@ from collections.abc import Hashable
 
 from ..protocol import events
 from ..protocol.events import BLAME, Failure, RankState
-from ..protocol.ranks import Ranks, format_ranks, ranks_by_value
-from .folding import fold, outline
-from .merging import Row, merge
+from ..protocol.ranks import Ranks, ranks_by_value
+from .displays import Displays
+from .fields import outline
+from .folding import fold
+from .mergedlog import MergedLog
 from .ranklog import RankLog
+from .rows import Row
 
 _RANK_BUDGET = 450_000
-_SMALLEST_RANK_BUDGET = 20_000
+_SMALLEST_RANK_BUDGET = 8_000
 _CELL_BUDGET = 32 * _RANK_BUDGET
 
 
@@ -24,6 +27,8 @@ class Transcript:
         self.kind = events.TaskKind.CELL
         self.states: dict[int, RankState] = {}
         self.logs: dict[int, RankLog] = {}
+        self._merged, self._displays = MergedLog(self.logs), Displays()
+        self._rank_budget, self._size = _RANK_BUDGET, 0
         self.failures: dict[int, Failure] = {}
         self.prompts: dict[int, events.Prompted] = {}
         self.stops: dict[int, events.DebuggerOpened] = {}
@@ -42,13 +47,12 @@ class Transcript:
         match event:
             case events.Started():
                 self.task, self.cell, self.kind = event.task, event.cell, event.kind
-                share = _CELL_BUDGET // len(event.ranks)
                 for rank in sorted(event.ranks):
                     self.states[rank] = RankState.RUNNING
                 for rank in sorted(
                     event.ranks if self._shown is None else event.ranks & self._shown
                 ):
-                    self.logs[rank] = RankLog(max(_SMALLEST_RANK_BUDGET, min(_RANK_BUDGET, share)))
+                    self.logs[rank] = RankLog(self._rank_budget)
             case events.Notice():
                 self.notices.append(event.text)
             case events.InterruptSent():
@@ -69,22 +73,39 @@ class Transcript:
                     self.recovery_notes = event.notes
                 else:
                     self.notices += event.notes
+            case events.Text() | events.Display() | events.Cleared():
+                self._log(event)
             case _:
                 for rank in event.ranks:
                     self._apply_to(rank, event)
 
+    def _log(self, event: events.Text | events.Display | events.Cleared) -> None:
+        shown = self._displays.hold(event) if isinstance(event, events.Display) else None
+        for rank in event.ranks:
+            if rank in self.stops or not (log := self.logs.get(rank)):
+                continue
+            before = log.size
+            match event:
+                case events.Text():
+                    log.write(event.text)
+                case events.Display():
+                    log.display(event, shown)
+                case events.Cleared():
+                    log.clear(event.wait)
+            self._size += log.size - before
+            if self._size > _CELL_BUDGET and self._rank_budget > _SMALLEST_RANK_BUDGET:
+                self._share_out()
+
+    def _share_out(self) -> None:
+        """Ranks that print little leave their room to the others, since often only one logs."""
+        largest = max(log.size for log in self.logs.values())
+        self._rank_budget = max(_SMALLEST_RANK_BUDGET, min(largest, self._rank_budget) * 3 // 4)
+        for log in self.logs.values():
+            log.shrink(self._rank_budget)
+        self._size = sum(log.size for log in self.logs.values())
+
     def _apply_to(self, rank: int, event: events.Event) -> None:
         match event:
-            case events.Text() | events.Display() | events.Cleared() if (
-                rank in self.stops or rank not in self.logs
-            ):
-                pass
-            case events.Text():
-                self.logs[rank].write(event.text)
-            case events.Display():
-                self.logs[rank].display(event)
-            case events.Cleared():
-                self.logs[rank].clear(event.wait)
             case events.DebuggerOpened():
                 self.stops[rank] = event
             case events.DebuggerClosed():
@@ -113,12 +134,7 @@ class Transcript:
         return bool(self.states) and not self.busy and not self.recovering
 
     def rows(self, last: int | None = None) -> list[Row]:
-        return merge({rank: log.entries() for rank, log in self.logs.items()}, last)
-
-    def summary(self) -> str:
-        """`[0-5,7] done · [6] failed`."""
-        groups = ((self.ranks_in(state), state) for state in RankState)
-        return " · ".join(f"[{format_ranks(ranks)}] {s.value}" for ranks, s in groups if ranks)
+        return self._merged.rows(self.busy, last)
 
     def root_causes_first(self) -> list[int]:
         """A death or an error explains the errors that follow it on other ranks."""
@@ -153,5 +169,5 @@ class Transcript:
             text = failure.traceback or failure.summary
             alike.setdefault((failure.lines, outline(text)), {})[rank] = text
         place = {rank: at for at, rank in enumerate(ordered)}
-        rows = [Row(ranks, text) for texts in alike.values() for ranks, text in fold(texts)]
+        rows = [row for texts in alike.values() for row in fold(texts, single_out=False)]
         return sorted(rows, key=lambda row: min(place[rank] for rank in row.ranks))

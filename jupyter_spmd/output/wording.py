@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import re
 
 _ESCAPE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
+_CUT = "\n… left out here; %spmd_output shows it all …\n"
 CHECKING_GROUPS = (
     "The process groups are being checked and healed. That waits for threads that still "
     "communicate, such as an asynchronous checkpoint's."
@@ -27,6 +29,22 @@ def duration(seconds: float) -> str:
 
 def size(nbytes: int) -> str:
     return f"{nbytes / 2**30:.1f} GiB" if nbytes >= 2**30 else f"{nbytes / 2**20:.0f} MiB"
+
+
+def saved_size(text: str) -> int:
+    """Its bytes in a notebook's file, where each of its lines is an indented JSON string."""
+    written = json.dumps(text, ensure_ascii=False).encode(errors="backslashreplace")
+    return len(written) + 12 * len(text.splitlines())
+
+
+def clip(text: str, limit: int) -> str:
+    """The start and, twice as much of, the end: at most `limit` bytes when saved."""
+    clipped, kept = text, len(text)
+    while kept > 0 and (found := saved_size(clipped)) > limit:
+        kept = min(kept * limit // found, kept * 19 // 20)
+        head, tail = text[: kept // 3], text[len(text) - kept * 2 // 3 :]
+        clipped = (head.rpartition("\n")[0] or head) + _CUT + (tail.partition("\n")[2] or tail)
+    return clipped
 
 
 def without_colour(text: str) -> str:

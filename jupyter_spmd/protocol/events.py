@@ -64,6 +64,7 @@ class Failure:
     traceback: str = ""
     lines: tuple[int, ...] = ()  # the line of each frame, to tell tracebacks of one shape apart
     time: float = field(default=0.0, compare=False)
+    where: str = ""  # `in backward (cell 7, line 2)`
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,9 @@ from traitlets.config import Config
 from ..output.wording import size, without_colour
 from ..protocol.events import Cleared, Display, Event, Failure
 from .processes import send_signal
+from .stacks import Stack
 from .tracebacks import chain_of, drop_our_frames, users_frames
+from .widgets import VIEW, TextWidgets
 
 MAX_DISPLAY_BYTES = 16 * 2**20
 MAX_TRACEBACK_CHARS = 100_000
@@ -57,8 +59,8 @@ class _Publisher(DisplayPublisher):
             )
             return
         data, metadata = json.loads(text)
-        # A rank's widget has no front end, so only its text form can be shown.
-        data.pop("application/vnd.jupyter.widget-view+json", None)
+        if (view := data.pop(VIEW, None)) and RankShell.instance().widgets.show(view["model_id"]):
+            return
         display_id = (options.get("transient") or {}).get("display_id")
         RankShell.instance().publish(
             Display(data, metadata, display_id, bool(options.get("update")))
@@ -88,6 +90,7 @@ def _run_async(cell: Coroutine[Any, Any, Any]) -> Any:
 class RankShell(InteractiveShell):
     publish: Callable[[Event], None]  # set by the engine, as is the next
     was_released: Callable[[BaseException], bool]
+    widgets: TextWidgets
     debugger_cls: Any = None  # in place of IPython's property, so that it can be set
     coroutine: object = None  # of the latest cell that awaited
     _predefined: Mapping[str, object] = {}
@@ -102,6 +105,7 @@ class RankShell(InteractiveShell):
             config=config, displayhook_class=_ResultHook, display_pub_class=_Publisher
         )
         shell.loop_runner = _run_async
+        shell.widgets = TextWidgets(lambda display: shell.publish(display))
         warnings.filterwarnings("ignore", "To exit: use 'exit'")  # ranks refuse that too
         return shell
 
@@ -118,6 +122,7 @@ class RankShell(InteractiveShell):
         self._shown = None
         result = self.run_cell(code, store_history=True)
         self.last_execution_result = None
+        self.widgets.end_cell()
         # %run and %%capture show an error and carry on, but the other ranks will not.
         errors = (result.error_before_exec, result.error_in_exec, self._shown and self._shown[0])
         return next((error for error in errors if error is not None), None)
@@ -135,7 +140,8 @@ class RankShell(InteractiveShell):
         summary = f"{type(error).__name__}: {_message(error)}".split("\n")[0].rstrip(": ")
         frames = None if isinstance(error, UsageError) else users_frames(error)
         lines = tuple(line for _, line in traceback.walk_tb(frames))
-        return Failure(summary[:_MAX_SUMMARY_CHARS], text.rstrip(), lines, self._failed_at)
+        where = Stack.of_traceback(frames).where
+        return Failure(summary[:_MAX_SUMMARY_CHARS], text.rstrip(), lines, self._failed_at, where)
 
     def forget_failure(self) -> None:
         """A kept traceback holds its frames' tensors, such as those that ran out of memory."""

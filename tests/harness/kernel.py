@@ -9,9 +9,15 @@ import time
 import zmq
 from jupyter_client import KernelManager
 
+from jupyter_spmd import RankState
 from jupyter_spmd.output.wording import without_colour
+from jupyter_spmd.protocol.ranks import read_ranks
 
 from .waiting import PATIENCE_S
+
+
+def unstyled(segments):
+    return "".join(text for text, _ in segments)
 
 
 class Cell:
@@ -31,6 +37,7 @@ class Cell:
         self.number = None
         self.prompts = []
         self.snapshots = []  # as sent to the widget
+        self.widget = {}  # its latest state
 
     @property
     def text(self):
@@ -45,15 +52,18 @@ class Cell:
     def live(self):
         """The widget's log."""
         rows = self.snapshots[-1]["log"] if self.snapshots else []
-        return "\n".join(f"[{ranks}] {text}" for ranks, text in rows)
+        return "\n".join(f"{row['label']} {unstyled(row['text'])}" for row in rows)
 
     @property
     def states(self):
-        return self.snapshots[-1]["summary"] if self.snapshots else ""
+        """`[0-5,7] done · [6] failed`."""
+        states = self.snapshots[-1]["states"] if self.snapshots else {}
+        ordered = (state.value for state in RankState if state.value in states)
+        return " · ".join(f"[{states[state]}] {state}" for state in ordered)
 
     def ranks_that_printed(self, text):
         texts = self.snapshots[-1]["texts"] if self.snapshots else []
-        return {rank for ranks, printed in texts if text in printed for rank in ranks}
+        return {rank for ranks, printed in texts if text in printed for rank in read_ranks(ranks)}
 
     def until(self, condition):
         while not condition(self):
@@ -146,6 +156,7 @@ class Cell:
             case "comm_open" | "comm_msg":
                 if snapshot := content["data"].get("state", {}).get("snapshot"):
                     self.snapshots.append(snapshot)
+                    self.widget |= content["data"]["state"]
 
 
 class Notebook:

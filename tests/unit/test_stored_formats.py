@@ -22,7 +22,7 @@ def test_a_journal():
         if event.task == 1:
             transcript.apply(event)
     assert list(map(str, transcript.rows())) == ["[0-2] rank 0…2", "[0-2] 'shown'"]
-    assert transcript.summary() == "[0] done · [1] failed · [2] dead"
+    assert [state.value for state in transcript.states.values()] == ["done", "failed", "dead"]
     assert transcript.failures[1].summary == "ValueError: typed"
 
 

@@ -1,0 +1,47 @@
+"""What a terminal would leave of a line after its carriage returns, erasures and backspaces."""
+
+from __future__ import annotations
+
+import re
+
+MAX_LINE_CHARS = 10_000
+CURSOR_UP = re.compile(r"\x1b\[([0-9]{0,3})[AF]")
+CONTROL = re.compile(r"[\r\b\a]|\x1b(?!\[[0-9;]*m)")  # all but colours
+
+_TO_START = re.compile(r"\x1b\[[01]?G|(?=\x1b\[2K)")
+_NO_COLOUR = r"\x1b\[[0-?]*[ -/]*[@-ln-~]|\x1b\][^\a\x1b]{0,2000}(?:\a|\x1b\\)|\x1b[()][A-Z]|\a"
+_IGNORED = re.compile(_NO_COLOUR)
+_LEAVES_NO_MARK = re.compile(rf"(?:(?!\x1b\[[02]?K)(?:{_NO_COLOUR})|\x1b(?:\[[0-?]*m?)?|\x08)*")
+_BACKSPACES = re.compile("(\b+)")
+
+
+def unfinished(line: str) -> str:
+    """All that will matter of a line that may go on."""
+    *earlier, last = _TO_START.sub("\r", line).split("\r")
+    if earlier and _LEAVES_NO_MARK.fullmatch(last):
+        return f"\r{_last_written(earlier)[: MAX_LINE_CHARS + 1]}\r{last[-100:]}"
+    last = _backspaced(last) + last[len(last.rstrip("\b")) :]  # these have only moved the cursor
+    return "\r" * bool(earlier) + last[: MAX_LINE_CHARS + 1]
+
+
+def visible(line: str) -> str:
+    """It keeps the colours, and is cut to the limit."""
+    if CONTROL.search(line):
+        line = _backspaced(_IGNORED.sub("", _last_written(_TO_START.sub("\r", line).split("\r"))))
+    return line if len(line) <= MAX_LINE_CHARS else line[:MAX_LINE_CHARS] + " … (line cut)"
+
+
+def _last_written(parts: list[str]) -> str:
+    return next((part for part in reversed(parts) if not _LEAVES_NO_MARK.fullmatch(part)), "")
+
+
+def _backspaced(line: str) -> str:
+    if "\b" not in line:
+        return line
+    kept: list[str] = []
+    for at, piece in enumerate(_BACKSPACES.split(line.rstrip("\b"))):
+        if at % 2:
+            del kept[-len(piece) :]
+        else:
+            kept += piece
+    return "".join(kept)

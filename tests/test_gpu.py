@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+from .harness.waiting import eventually
+
 pytestmark = pytest.mark.gpu
 
 
@@ -83,3 +85,10 @@ def test_ranks_that_wait_in_nccl_are_released(gpus, notebook, eager, code):
     notebook.run(NCCL_MODEL)
     assert "rank 1 never called" in notebook.fail(f"%spmd {code}").error
     assert notebook.by_rank("step()") == [gpus] * gpus
+
+
+def test_nvml_gives_each_rank_its_own_gpu(gpus, notebook):
+    notebook.run(f"%allocate gpus={gpus} host=local")
+    notebook.run("%spmd import torch; held = torch.ones(2**28 * (rank + 1), device=device)")
+    used = "[(rank.gpu_memory or 0) >> 30 for rank in jupyter_spmd.current().status().ranks]"
+    eventually(lambda: all(gib > rank for rank, gib in enumerate(notebook.value(used))))

@@ -1,6 +1,11 @@
 """What a cell shows, while it runs and once it has ended."""
 
 import json
+import re
+
+import pytest
+
+from .harness.waiting import eventually
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
 
@@ -129,3 +134,132 @@ def test_spmd_output_gives_an_earlier_cell_exactly(eight):
         "── ranks 0,2 ──\nvalue 0\n── rank 1 ──\nvalue 1"
     )
     assert "ran nothing on the ranks" in eight.refuse("%spmd_output cell=99999")
+
+
+def test_spmd_output_shows_displays_too(eight):
+    eight.run("%%spmd\nimport pandas\npandas.DataFrame({'odd': [rank % 2]})")
+    cell = eight.run("%spmd_output ranks=0-2")
+    assert "── displayed by ranks 0,2 ──" in cell.text
+    assert cell.html.count("<table") == 2
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ("view=merged", ["[0-1] a 0…1", "[0-1] b"]),
+        ("view=ranks", ["[0] a 0", "[0] b", "[1] a 1", "[1] b"]),
+        ("--View 'Ranks'", ["[0] a 0", "[0] b", "[1] a 1", "[1] b"]),
+        ("view=1", ["[1] a 1", "[1] b"]),
+    ],
+)
+def test_views(eight, options, expected):
+    code = "print('a', rank); print('b')"
+    assert eight.run(f"%%spmd ranks=0-1 {options}\n{code}").text.split("\n") == expected
+    assert eight.run(f"%spmd {options} ranks=0-1 {code}").text.split("\n") == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("view=mreged", "view= takes merged, ranks or a rank's number"),
+        ("view=8", "There is no rank 8"),
+        ("view=3 ranks=0", "view= asks for rank 3, but the cell is for rank 0"),
+        ("view=3 wait=false", "follow the cell with %spmd_output"),
+    ],
+)
+def test_a_view_that_cannot_be_shown(eight, options, message):
+    assert message in eight.refuse(f"%%spmd {options}\nprint('ran')")
+
+
+def test_a_view_of_one_rank_still_shows_the_others_errors(eight, gate):
+    cell = eight.start(f"%%spmd view=2\nprint('rank', rank)\n{gate.wait}\nassert rank != 5")
+    cell.until(lambda cell: cell.live == "[2] rank 2")
+    gate.open()
+    assert cell.finish().text == "[2] rank 2"
+    assert cell.error.startswith("[5] AssertionError")
+
+
+def test_what_a_thread_prints_after_its_cell_is_kept_and_announced(eight, gate):
+    number = eight.run(f"""
+        %%spmd ranks=0-1
+        import threading
+        def later():
+            {gate.wait}
+            print("saved shard", rank)
+        threading.Thread(target=later).start()
+    """).number
+    eight.run("%spmd_pull rank rank=0")
+    gate.open()
+    saved = {0: "saved shard 0\n", 1: "saved shard 1\n"}
+    eventually(lambda: eight.value(f"jupyter_spmd.current().output(cell={number})") == saved)
+    text = eight.run("%spmd print('next')").text
+    assert text.startswith(f"[0-7] next\nAfter cell {number} had ended, ranks 0-1 printed more.")
+    assert text.endswith("\n[0-1] saved shard 0…1")
+    assert eight.run("%spmd_output").text == "── ranks 0-7 ──\nnext"
+    assert eight.run("%spmd print('again')").text == "[0-7] again"
+
+
+@pytest.mark.parametrize("module", ["tqdm", "tqdm.auto", "tqdm.notebook"])
+def test_nested_tqdm_bars_update_in_place(eight, gate, module):
+    cell = eight.start(f"""
+        %%spmd
+        from {module} import tqdm
+        for epoch in tqdm(range(3), desc="epochs", mininterval=0):
+            for step in tqdm(range(50), desc="steps", leave=False, mininterval=0, miniters=1):
+                if (epoch, step) == (1, 25):
+                    {gate.wait}
+    """)
+    bars = re.compile(r"\[0-7\] epochs: +33%\|.*\| 1/3 .*\n\[0-7\] steps: +50%\|.*\| 25/50 .*")
+    cell.until(lambda cell: bars.fullmatch(cell.live))
+    gate.open()
+    assert re.fullmatch(r"\[0-7\] epochs: 100%\|█+\| 3/3 .*", cell.finish().text)
+    assert [output.keys() for output in cell.outputs] == [{"text/plain", "text/html"}]
+
+
+def test_a_plot_that_is_redrawn_shows_live_and_is_saved_once(eight, gate):
+    cell = eight.start(f"""
+        %%spmd ranks=0-1
+        import matplotlib.pyplot as plt
+        from IPython.display import clear_output
+        for step in range(3):
+            clear_output(wait=True)
+            print("step", step)
+            plt.plot([0, step])
+            plt.show()
+        {gate.wait}
+    """)
+    cell.until(lambda cell: cell.live.startswith("[0-1] step 2\n[0-1] <Figure"))
+    cell.until(lambda cell: len(cell.snapshots[-1]["log"]) == 2)
+    live = cell.widget["images"][cell.snapshots[-1]["log"][1]["image"]]
+    gate.open()
+    label, image = cell.finish().outputs
+    assert label["text/plain"] == "[0-1] step 2\n[0-1] \n"
+    assert live == f"data:image/png;base64,{image['image/png']}"
+
+
+def test_the_widget_gets_each_ranks_memory(eight, gate):
+    cell = eight.start(f"%%spmd\nheavy = b'x' * (2**28 * (rank == 3))\n{gate.wait}\ndel heavy")
+
+    def rank_3_is_heavier(cell):
+        memory = cell.widget.get("usage", {}).get("memory")
+        return memory and memory[3] > memory[4] + 200
+
+    cell.until(rank_3_is_heavier)
+    gate.open()
+    cell.finish()
+
+
+def test_a_run_with_nobody_watching_opens_no_widget(eight):
+    cell = eight.run("%spmd import time; time.sleep(1); print('done')", stdin=False)
+    assert (cell.text, cell.snapshots) == ("[0-7] done", [])
+
+
+def test_sixty_four_ranks_flat_out_cause_few_and_bounded_messages(notebook, python_without):
+    notebook.run(f"%allocate host=local nodes=8 procs=8 python={python_without('torch')}")
+    cell = notebook.run("%%spmd\nfor step in range(5_000): print('step', step, 'rank', rank)")
+    lines = cell.text.split("\n")
+    assert (lines[0], lines[-1]) == ("[0-63] step 0 rank 0…63", "[0-63] step 4999 rank 0…63")
+    assert all(re.fullmatch(r"\[0-63\] (step \d+ rank 0…63|… lines left .*)", x) for x in lines)
+    times = [snapshot["elapsed"] for snapshot in cell.snapshots]
+    assert len(times) <= 1 + 5 * times[-1]
+    assert max(len(json.dumps(snapshot)) for snapshot in cell.snapshots) < 300_000

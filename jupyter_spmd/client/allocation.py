@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import platform
+from collections.abc import Iterator
 from types import TracebackType
 from typing import Any, Literal, overload
 
 from ..output.exact import ExactOutput
 from ..protocol import messages
 from ..protocol.errors import SpmdError
-from ..protocol.events import TaskKind
+from ..protocol.events import Event, TaskKind
 from ..protocol.ranks import Ranks, RankSelection, name_ranks, select_ranks
 from ..schedulers.request import make_request
 from . import attaching, background, frontend, reports, transfer
@@ -155,10 +156,8 @@ class Allocation:
     def output(self, *, ranks: RankSelection = "all", cell: int | None = None) -> dict[int, str]:
         """The exact text of each rank so far, in the latest cell or in the one with that number."""
         exact = ExactOutput(self._select(ranks))
-        with self._attachment.connected() as connection:
-            for task in connection.call(messages.FindCell(cell), messages.CellFound).tasks:
-                for event in replay(connection, task):
-                    exact.apply(event)
+        for event in self._events_of(cell):
+            exact.apply(event)
         return exact.by_rank()
 
     def interrupt(self, *, wait: bool = False) -> None:
@@ -209,6 +208,11 @@ class Allocation:
     def __repr__(self) -> str:
         ended = ", ended" if self._attachment.ended else ""
         return f"<Allocation: job {self.job}, {name_ranks(range(self.world_size))}{ended}>"
+
+    def _events_of(self, cell: int | None) -> Iterator[Event]:
+        with self._attachment.connected() as connection:
+            for task in connection.call(messages.FindCell(cell), messages.CellFound).tasks:
+                yield from replay(connection, task)
 
     def _view(
         self, connection: HubConnection, quiet: bool, apart: Ranks | None = None

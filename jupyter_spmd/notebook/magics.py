@@ -15,12 +15,12 @@ from IPython.core.magic import (
 )
 
 from ..client import api, held
-from ..output.wording import count
 from ..protocol.errors import SpmdError
-from ..protocol.ranks import name_ranks, ranks_by_value
+from ..protocol.ranks import name_ranks
 from ..schedulers import request, values
 from ..schedulers.request import ENV_PREFIX, OPTIONS
 from .options import read_options, split_leading_options, split_words
+from .recall import show_exactly
 
 OPTION_NAMES = {
     "allocate": (*OPTIONS, ENV_PREFIX),
@@ -31,7 +31,6 @@ OPTION_NAMES = {
 }
 _SWITCHES = {"cold": False, "wait": True}  # and their defaults
 _POST_MORTEM = re.compile(r"%debug(_rank)?|(import i?pdb\s*;?\s*)?i?pdb\.pm\(\)")
-MAX_PRINTED_CHARS = 2_000_000  # Jupyter's server drops faster output
 
 
 def _names_of(magic: str) -> Callable[[str], str]:
@@ -179,17 +178,8 @@ class SpmdMagics(Magics):
         if _switch("wait", options) and allocation.is_running(cell):
             allocation.follow(ranks=chosen, cell=cell)
             return
-        ranks_of = ranks_by_value(allocation.output(ranks=chosen, cell=cell))
-        shown = "".join(
-            f"── {name_ranks(ranks)} ──\n{text.removesuffix(chr(10)) or '(no output)'}\n"
-            for text, ranks in ranks_of.items()
-        )
-        print(shown[:MAX_PRINTED_CHARS] or "That cell did not run on those ranks.\n", end="")
-        if (rest := len(shown) - MAX_PRINTED_CHARS) > 0:
-            print(
-                f"\n… {count(rest, 'more character')}. Choose fewer ranks=, or get all of the text "
-                "from jupyter_spmd.current().output()."
-            )
+        rich = hasattr(self.shell, "kernel")
+        show_exactly(allocation._events_of(cell), allocation._select(chosen), rich)
 
     @no_var_expand
     @line_magic

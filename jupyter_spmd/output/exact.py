@@ -21,7 +21,7 @@ class ExactOutput:
                 text = f"{event.data.get('text/plain', '')}\n"
             case Finished(failure=failure) if failure:
                 text = f"{failure.traceback or failure.summary}\n"
-            case Notice():
+            case Notice(aside=False):
                 for pieces in self._pieces.values():
                     pieces.append(f"\n[{event.text}]\n")
                 return

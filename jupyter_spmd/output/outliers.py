@@ -18,6 +18,7 @@ _IDENTIFIER = re.compile(
     re.IGNORECASE,
 )
 _UNIT = re.compile(r" ?(?:%|[mµun]?s\b|sec|min|[kKMGT]i?B|\w*/s)")
+_BAR_RATE = re.compile(r"(?:it/s|s/it)[],]")  # of the last few items only
 
 Reasons = tuple[
     tuple[int, bool], ...
@@ -52,7 +53,8 @@ def _is_measured(line: Sequence[str], place: int) -> bool:
     # torch's log lines have the pid right after the time.
     after_a_clock = place > 1 and before == " " and kind_of(line[place - 2]) is Kind.CLOCK
     named = _IDENTIFIER.search(without_colour("".join(line[max(0, place - 3) : place]))[-12:])
-    return kind_of(line[place]) is Kind.NUMBER and not (after_a_clock or named)
+    jumpy = _BAR_RATE.match(line[place + 1])
+    return kind_of(line[place]) is Kind.NUMBER and not (after_a_clock or named or jumpy)
 
 
 def _follows_the_rank(column: Mapping[int, str]) -> bool:

@@ -180,3 +180,4 @@ class Notice(Event):
     """A warning of our own, as opposed to a rank's output."""
 
     text: str
+    aside: bool = False  # it is about an earlier cell

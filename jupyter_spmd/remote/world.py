@@ -6,12 +6,13 @@ import asyncio
 import time
 from dataclasses import dataclass, field, replace
 
+from ..output.late import LateOutput
 from ..output.wording import CHECKING_GROUPS
 from ..protocol import events
 from ..protocol.errors import SpmdError
 from ..protocol.events import BLAME, Failure, Finished, RankState, TaskKind
 from ..protocol.messages import Run
-from ..protocol.ranks import Ranks, format_ranks, name_ranks
+from ..protocol.ranks import Ranks, format_ranks, name_ranks, ranks_by_value
 
 _MAX_TASKS_KEPT = 10_000
 _DEBUGGABLE = (RankState.FAILED, RankState.INTERRUPTED, RankState.RELEASED)
@@ -82,6 +83,7 @@ class World:
         self.ranks = [RankRecord() for _ in range(size)]
         self.tasks: dict[int, TaskRecord] = {}
         self.latest_task = 0
+        self._late = LateOutput()
         self.recovering: TaskRecord | None = None
         self._unwatched: dict[int, TaskRecord] = {}  # background cells whose end nobody has seen
 
@@ -240,6 +242,12 @@ class World:
         if task and isinstance(event, events.Text | events.Display | events.Answered):
             task.heard_at, task.silence_explained = time.monotonic(), 0.0
         match event:
+            case events.Text() | events.Display() if task and (
+                task.kind is TaskKind.PULL or not task.is_open
+            ):
+                return self._between_cells(event, task)
+            case events.Started(kind=TaskKind.CELL) if late := self._late.take():
+                return [event, events.Notice(late, aside=True, task=event.task)]
             case events.InterruptSent() if task:
                 task.interrupted = True
             case events.Waiting() if task:
@@ -265,6 +273,19 @@ class World:
             case events.Died():
                 return self._die(event)
         return [event]
+
+    def _between_cells(
+        self, event: events.Text | events.Display, task: TaskRecord
+    ) -> list[events.Event]:
+        """It belongs to each rank's last cell, even if a pull or a healing has come since."""
+        last = {r: task.number if task.is_cell else self.ranks[r].last_task for r in event.ranks}
+        parts = [
+            replace(event, task=n, ranks=frozenset(r)) for n, r in ranks_by_value(last).items()
+        ]
+        for part in parts:
+            if cell := self.tasks.get(part.task):
+                self._late.add(part, cell.cell)
+        return [*parts]
 
     def _finish(self, event: Finished) -> None:
         for number in event.ranks:

@@ -84,6 +84,7 @@ def test_what_no_range_can_cover(texts):
         ("1 2 4 8 16 32 64 128", ["[0-7] x 1…128"]),
         ("pid=41 pid=42 pid=43 pid=90210", ["[0-3] x pid=41…90210"]),
         ("node1 node1 node1 node977", ["[0-3] x node1…977"]),
+        ("9.1it/s] 9.2it/s] 9.3it/s] 90.0it/s]", ["[0-3] x 9.1…90.0it/s]"]),
         ("1e999 1 2 3", ["[0-3] x 1…1e999"]),
     ],
 )

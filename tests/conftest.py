@@ -43,6 +43,12 @@ def chromium():
 
 
 @pytest.fixture
+def labextension():
+    if not Path(sys.prefix, "share/jupyter/labextensions/jupyter-spmd").exists():
+        unavailable("the JupyterLab extension is not installed; building it needs Node.js")
+
+
+@pytest.fixture
 def open_notebook(tmp_path):
     """Opens notebooks that share a home folder, and releases what they hold afterwards."""
     opened = []

@@ -1,15 +1,14 @@
 """The status item, the side panel and the commands, in JupyterLab and in Notebook 7."""
 
 import re
-import sys
-from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
 
-from .conftest import unavailable
 from .harness.lab import open_lab
 from .harness.waiting import eventually
+
+pytestmark = pytest.mark.usefixtures("labextension")
 
 SOURCE = "i => jupyterapp.shell.currentWidget.model.cells.get(i).sharedModel.getSource()"
 
@@ -33,12 +32,6 @@ ranks = panel_state.describe_ranks(StatusReport(tuple(map(status, range(4096))))
 state = {"allocation": allocation, "ending": "", "ranks": ranks}
 panel_link.Link(get_ipython().kernel).publish({"state": state})
 """
-
-
-@pytest.fixture(autouse=True)
-def _installed():
-    if not Path(sys.prefix, "share/jupyter/labextensions/jupyter-spmd").exists():
-        unavailable("the JupyterLab extension is not installed; building it needs Node.js")
 
 
 def part(lab, name):

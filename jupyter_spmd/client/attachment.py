@@ -25,6 +25,7 @@ class Attachment:
         self.job = job
         self._greeting = messages.Attach() if in_control else messages.GetShape()
         self.ended: str | None = None  # a sentence that says how
+        self.released = False  # whether the user asked for that
         self.nodes: tuple[messages.NodeInfo, ...] = ()
         self.procs = job.record.procs
         self.state = JobState(Phase.UNKNOWN)
@@ -167,6 +168,7 @@ class Attachment:
                     raise SpmdError(f"{self.job.title} was not released. {error}") from error
             finally:
                 self.job.site.close()
+            self.released = True
             self.ended = f"{self.job.title} was released. Run %allocate for new ranks."
 
     def detach(self) -> None:

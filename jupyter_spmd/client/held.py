@@ -32,8 +32,7 @@ def holding() -> Holding:
         return Holding.NOTHING
     if not attachment.ended:
         return Holding.RANKS
-    released = attachment.ended.startswith(f"{attachment.job.title} was released")
-    return Holding.NOTHING if released or attachment is _given_up else Holding.ENDED
+    return Holding.NOTHING if attachment.released or attachment is _given_up else Holding.ENDED
 
 
 def give_up() -> None:

@@ -12,6 +12,7 @@ _WIDEST_GUTTER = 16
 _MUTED = "color:#7a8ca0"
 _SOME = "color:#3b8eea"
 _ODD = "color:#e07b00;font-weight:bold"
+_ALARMING = "color:#e5534b;font-weight:bold"
 
 
 def pre(html: str) -> str:
@@ -29,6 +30,10 @@ def muted(words: str) -> str:
 
 def odd(words: str) -> str:
     return _span(words, _ODD)
+
+
+def alarming(words: str) -> str:
+    return _span(words, _ALARMING)
 
 
 def details(summary: str, html: str, indent: bool = False) -> str:

@@ -21,6 +21,7 @@ from ..protocol.errors import SpmdError
 from .panel_commands import carry_out
 from .panel_link import Json, Link
 from .panel_state import describe_allocation, describe_ranks
+from .view import note_expanded
 
 _TICK_S = 1.0
 _WATCH_LASTS_S = 150  # a page that has gone does not say so
@@ -58,6 +59,9 @@ class _Panel:
         self._published = describe_allocation(None) | {"ranks": None}
 
     def receive(self, page: str, request: Json) -> None:
+        if request.get("action") == "expand":
+            note_expanded(request.get("rank"))
+            return
         if request.get("action") != "watch":
             threading.Thread(target=self._obey, args=(request,), daemon=True).start()
             return

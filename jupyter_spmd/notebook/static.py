@@ -18,6 +18,7 @@ from .excerpts import odd_ranks, rank_texts
 
 CELL_BYTES = 950_000  # in the notebook's file; the rest of a megabyte is for what is not counted
 _RANK_TEXT_BYTES = 130_000
+_SO_FAR_BYTES = 100_000
 _NOTICE_BYTES = 5_000
 _LEAST_TEXT_BYTES = 150_000  # that displays leave to the text, if it needs them
 _SMALLEST_SECTION_BYTES = 4_000
@@ -52,6 +53,20 @@ def static_outputs(transcript: Transcript, apart: Ranks | None = None) -> list[B
     return outputs
 
 
+def output_so_far(transcript: Transcript, rows: list[Row]) -> Bundle:
+    """The latest rows and the errors of a cell that is still running."""
+    errors = (
+        Row(row.ranks, transcript.failures[min(row.ranks)].summary, odd=True)
+        for row in transcript.tracebacks()
+    )
+    shown = _abridge([*(replace(row, shown=None) for row in rows), *errors], _SO_FAR_BYTES)
+    data, metadata = _log(shown, transcript)
+    note = f"The cell was still running. `%spmd_output cell={transcript.cell}` has all its output."
+    data["text/plain"] += f"\n{note}"
+    data["text/html"] += markup.pre(markup.muted(note))
+    return data, metadata
+
+
 def _log(rows: list[Row], transcript: Transcript) -> Bundle:
     html = markup.log(rows, len(transcript.logs))
     return {"text/plain": "\n".join(map(str, rows)), "text/html": html}, {}
@@ -75,7 +90,7 @@ def _each_rank(transcript: Transcript, odd: Ranks) -> str:
         unlisted -= ranks
         summary, first = name_ranks(ranks), min(ranks)
         if first in transcript.failures:
-            summary += " " + markup.odd(transcript.states[first].value)
+            summary += " " + markup.alarming(transcript.states[first].value)
         elif first in odd:
             summary += " " + markup.odd("differs")
         items.append(markup.details(summary, markup.pre(markup.text(text or "(no output)")), True))
@@ -131,7 +146,7 @@ def _limit_text(sections: list[list[Row]], room: int) -> list[Row]:
 
 def _abridge(rows: list[Row], share: int) -> list[Row]:
     kept = abridge(rows, share, _text_bytes)
-    if _text_bytes(last := kept[-1]) > share // 2 and sum(map(_text_bytes, kept)) > share:
+    if kept and _text_bytes(last := kept[-1]) > share // 2 and sum(map(_text_bytes, kept)) > share:
         kept[-1] = Row(last.ranks, clip(last.text, share // 80))  # the last is kept at any size
     return kept
 

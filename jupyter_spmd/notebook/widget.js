@@ -58,12 +58,12 @@ function sizes(mebibytes) {
     : range(mebibytes, (size) => (size / 1024).toFixed(1), " GiB");
 }
 
-// `memory 210…250 MiB`, `GPU 93%` and so on, for whatever is known of these ranks.
+// `RAM 210…250 MiB`, `GPU 93%` and so on, for whatever is known of these ranks.
 function describeUsage(usage, ranks) {
   const known = (name) => ranks.map((rank) => usage[name]?.[rank]).filter(Number.isFinite);
   const [memory, gpu, gpuMemory] = ["memory", "gpu", "gpuMemory"].map(known);
   return [
-    memory.length && `memory ${sizes(memory)}`,
+    memory.length && `RAM ${sizes(memory)}`,
     gpu.length && `GPU ${range(gpu, String, "%")}`,
     gpuMemory.length && `GPU memory ${sizes(gpuMemory)}`,
   ].filter(Boolean);
@@ -240,6 +240,7 @@ function followTheEnd(pane, content) {
 function render({ model, el }) {
   const world = model.get("world");
   let [states, odd, took] = [new Map(), new Set(), new Map()];
+  const tails = new Map();
   let selected = null;
   let began = 0;
 
@@ -247,14 +248,30 @@ function render({ model, el }) {
   const describe = (rank) => [
     `Rank ${rank}`,
     world.nodes[Math.floor(rank / world.perNode)],
-    `${states.get(rank)} ${took.has(rank) ? "after" : "at"} ${clock(took.get(rank) ?? elapsed())}`,
+    `${states.get(rank)}${took.has(rank) ? ` after ${clock(took.get(rank))}` : ""}`,
     ...describeUsage(model.get("usage"), [rank]),
   ];
 
   function select(rank) {
     selected = rank;
-    model.send({ rank });
+    if (rank !== null) {
+      // Our JupyterLab extension gets this past a busy kernel. So do comms, if they use subshells.
+      const event = new CustomEvent("spmd-expand", { detail: rank, bubbles: true, cancelable: true });
+      if (el.dispatchEvent(event)) model.send({ rank });
+    }
     draw();
+  }
+
+  function textOf(rank) {
+    const found = model.get("snapshot").texts.find(([text]) => readRanks(text).includes(rank));
+    if (found) return found[1] || "(no output yet)";
+    const rest = `%spmd_output ranks=${rank} has all of it after the cell.`;
+    if (!tails.has(rank)) return `This rank's last lines are on their way. ${rest}`;
+    return `${tails.get(rank)}\n… its last lines, a moment ago. ${rest}`;
+  }
+
+  function keepTails() {
+    for (const [rank, text] of Object.entries(model.get("tails"))) tails.set(Number(rank), text);
   }
 
   // The control that had the focus is about to be hidden.
@@ -289,7 +306,7 @@ function render({ model, el }) {
     if (event.key === "Escape" && selected !== null) jumpTo(null);
     if (event.key !== "Tab") event.stopPropagation();
   });
-  el.append(root);
+  el.append(root, element("style", "", `.${model.get("copy_class")} { display: none; }`));
 
   // A click goes to each of its ranks in turn, which finds the one that failed among thousands.
   function chip([state, text]) {
@@ -327,9 +344,7 @@ function render({ model, el }) {
       log.draw(snapshot.log, snapshot.earlier, model.get("images"));
       fill(tracebacks, snapshot.tracebacks, (all) => all.map(traceback));
     } else {
-      const found = snapshot.texts.find(([text]) => readRanks(text).includes(selected));
-      const asked = `Asking the kernel… If it is too busy, %spmd_output ranks=${selected} shows this rank after the cell.`;
-      fill(exact, found ? found[1] || "(no output yet)" : asked, (text) => [text]);
+      fill(exact, textOf(selected), (text) => [text]);
     }
     fill(notes, snapshot.notes, (texts) => texts.map((text) => element("div", "", text)));
     panes.forEach((pane) => pane.follow());
@@ -353,6 +368,12 @@ function render({ model, el }) {
   }
 
   model.on("change:snapshot", update);
+  model.on("change:usage", draw);
+  model.on("change:tails", () => {
+    keepTails();
+    draw();
+  });
+  keepTails();
   update();
   const timer = setInterval(tick, 500);
   return () => {

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
 
 import anywidget
 import traitlets
@@ -17,12 +16,5 @@ class RanksWidget(anywidget.AnyWidget):
     snapshot = traitlets.Dict().tag(sync=True)
     usage = traitlets.Dict().tag(sync=True)
     images = traitlets.Dict().tag(sync=True)
-
-    def __init__(self, **state: Any) -> None:
-        super().__init__(**state)
-        self.wanted: tuple[int, ...] = ()  # the rank that the user has expanded
-        self.on_msg(RanksWidget._note_wanted)
-
-    def _note_wanted(self, content: dict[str, Any], buffers: object) -> None:
-        """While a cell runs, this is called on another thread, or not at all."""
-        self.wanted = (content["rank"],) if isinstance(content.get("rank"), int) else ()
+    tails = traitlets.Dict().tag(sync=True)
+    copy_class = traitlets.Unicode().tag(sync=True)

@@ -87,14 +87,16 @@ def span(fields: Collection[str]) -> str:
 
 
 def _clock_span(clocks: Collection[str]) -> str:
-    """`07:35:31…33`. Time stamps lose their fractions, in which ranks always differ."""
+    """`07:35:31,4··` or `07:35:31…33 `: as wide as one time stamp, so that the log lines up."""
     ordered = sorted(clocks, key=lambda clock: (clock.index(":"), clock))
     first, last = ordered[0], ordered[-1]
     if last.startswith(("0:", "00:")):  # a duration
         return f"{first}…{last}"
+    width = len(first)
+    agreed = next(first[:n] for n in range(width, -1, -1) if last.startswith(first[:n]))
     first, last = _FRACTION.sub("", first), _FRACTION.sub("", last)
     if first == last:
-        return first
+        return agreed.ljust(width, "·")
     # The end leaves out all but its seconds, or else its date, if the start has the same.
     shared = next(n for n in (len(last) - 2, max(0, len(last) - 8), 0) if first[:n] == last[:n])
-    return f"{first}…{last[shared:]}"
+    return f"{first}…{last[shared:]}".ljust(width)

@@ -9,8 +9,8 @@ from .wording import without_colour
 # Our own marks travel in the text as codes that no terminal uses.
 _UNMARKED, RANGE, ODD = 900, 901, 902
 _MARKS = {
-    RANGE: "background-color:rgba(33,150,243,0.14)",
-    ODD: "background-color:rgba(255,152,0,0.4);font-weight:bold",
+    RANGE: "background-color:rgba(33,150,243,0.13);white-space:nowrap",
+    ODD: "background-color:rgba(255,152,0,0.35);font-weight:bold;color:inherit",
 }
 # Middle tones, which can be read on light and on dark. Black and white follow the theme.
 _PALETTE = ("", "#e5534b", "#2da44e", "#c08a00", "#3b8eea", "#b45fd1", "#14a3ad", "")
@@ -52,6 +52,7 @@ def _apply(codes: list[int], style: dict[str, str]) -> None:
         elif code in (4, 24):
             style["line"] = "text-decoration:underline" * (code == 4)
         elif code in (_UNMARKED, *_MARKS):
+            style.pop("mark", None)  # so that it comes last, and wins
             style["mark"] = _MARKS.get(code, "")
 
 

@@ -188,7 +188,7 @@ class Release(Message):
 
 @dataclass(frozen=True)
 class Ending(Message):
-    """The hub's last word to every notebook."""
+    """The hub's last word to the notebook that is in control."""
 
     reason: str
 

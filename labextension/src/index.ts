@@ -9,6 +9,7 @@ import { IStatusBar } from "@jupyterlab/statusbar";
 import { addCommands } from "./commands";
 import { warnBeforeTheEnd } from "./deadline";
 import { Link } from "./link";
+import { followAfterReload, passOnExpansions } from "./outputs";
 import { RanksPanel } from "./panel";
 import { StatusItem } from "./status";
 
@@ -43,6 +44,8 @@ function activate(
     links.set(notebook, link);
     link.changed.connect(render);
     warnBeforeTheEnd(link);
+    passOnExpansions(notebook, link);
+    followAfterReload(notebook);
     notebook.disposed.connect(() => {
       links.delete(notebook);
       link.dispose();

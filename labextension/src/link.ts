@@ -74,6 +74,11 @@ export class Link {
     if (this.state.allocation) this.greet();
   }
 
+  /** Asks for a rank's text in the running cell's widget. */
+  expand(rank: number): void {
+    if (this.kernel) send(this.kernel, { action: "expand", rank });
+  }
+
   /** Resolves to what happened, or rejects with why it did not. */
   async command(action: Action, allocation: string): Promise<string> {
     const kernel = this.kernel;

@@ -31,13 +31,20 @@ class Cell:
         self._displays = {}
         self._answered, self._marker = 0, None
         self.printed = ""  # the streams alone
-        self.outputs = []  # MIME bundles
+        self._outputs = []
         self.error_name = None
         self.error = ""
         self.number = None
         self.prompts = []
         self.snapshots = []  # as sent to the widget
         self.widget = {}  # its latest state
+
+    @property
+    def outputs(self):
+        """The MIME bundles that a user sees: no blank ones, nor the copy that the widget hides."""
+        hidden = '<div class="spmd-copy-'
+        shown = (each for each in self._outputs if not each.get("text/html", "").startswith(hidden))
+        return [output for output in shown if output != {"text/plain": ""}]
 
     @property
     def text(self):
@@ -139,24 +146,24 @@ class Cell:
             case "execute_input":
                 self.number = content["execution_count"]
             case "stream":
-                self.outputs.append({"text/plain": content["text"]})
+                self._outputs.append({"text/plain": content["text"]})
                 self.printed += without_colour(content["text"])
             case "display_data" | "execute_result" | "update_display_data":
                 text = content["data"]["text/plain"]
                 data = content["data"] | {"text/plain": text and text + "\n"}
                 name = content.get("transient", {}).get("display_id")
                 if kind == "update_display_data":
-                    self.outputs[self._displays[name]] = data
+                    self._outputs[self._displays[name]] = data
                 else:
-                    self._displays[name] = len(self.outputs)
-                    self.outputs.append(data)
+                    self._displays[name] = len(self._outputs)
+                    self._outputs.append(data)
             case "error":
                 self.error_name = content["ename"]
                 self.error = without_colour("\n".join(content["traceback"]))
             case "comm_open" | "comm_msg":
-                if snapshot := content["data"].get("state", {}).get("snapshot"):
+                self.widget |= (state := content["data"].get("state", {}))
+                if snapshot := state.get("snapshot"):
                     self.snapshots.append(snapshot)
-                    self.widget |= content["data"]["state"]
 
 
 class Notebook:

@@ -12,6 +12,7 @@ const MARKS = {
   running: "",
   done: "✓",
 };
+const OUR_KEYS = /^(Arrow|Page|Home$|End$|Enter$| $)/;
 const MOST_NUMBERED = 64;
 const MOST_MARKED = 1024;
 
@@ -86,6 +87,17 @@ function roveWithArrows(container, selector, strides) {
     items[at < 0 ? items.length - 1 : Math.max(0, Math.min(items.length - 1, at + stride))].focus();
     event.preventDefault();
   });
+}
+
+// Jupyter's shortcuts would take these keys. The others, such as Shift+Enter, go on working.
+function claimKeys(root, isOurs) {
+  const claim = (event) => {
+    if (!root.contains(event.target)) return;
+    const plain = !(event.shiftKey || event.ctrlKey || event.metaKey || event.altKey);
+    event.target.toggleAttribute("data-lm-suppress-shortcuts", plain && isOurs(event.key));
+  };
+  window.addEventListener("keydown", claim, true);
+  return () => window.removeEventListener("keydown", claim, true);
 }
 
 class Grid {
@@ -301,11 +313,11 @@ function render({ model, el }) {
   notes.setAttribute("role", "status");
   log.node.setAttribute("aria-label", "Merged log");
   own.setAttribute("aria-label", "This rank's output");
-  root.dataset.lmSuppressShortcuts = "true"; // or JupyterLab takes the arrow keys and Enter
   root.addEventListener("keydown", (event) => {
     if (event.key === "Escape" && selected !== null) jumpTo(null);
-    if (event.key !== "Tab") event.stopPropagation();
   });
+  const isOurs = (key) => OUR_KEYS.test(key) || (key === "Escape" && selected !== null);
+  const releaseKeys = claimKeys(root, isOurs);
   el.append(root, element("style", "", `.${model.get("copy_class")} { display: none; }`));
 
   // A click goes to each of its ranks in turn, which finds the one that failed among thousands.
@@ -378,6 +390,7 @@ function render({ model, el }) {
   const timer = setInterval(tick, 500);
   return () => {
     clearInterval(timer);
+    releaseKeys();
     panes.forEach((pane) => pane.stop());
   };
 }

@@ -1,4 +1,4 @@
-"""Takes the README's picture: a real cell on eight local ranks, one of which has a bad batch."""
+"""Takes the README's picture: a real cell on eight local ranks, with a bad batch and a hang."""
 
 import shutil
 import tempfile
@@ -12,7 +12,7 @@ PICTURE = Path(__file__).parents[1] / "docs" / "screenshot.png"
 SET_UP = """%load_ext jupyter_spmd
 %allocate nodes=2 procs=4 host=local linger=0s"""
 MODEL = """%%spmd
-import logging, time, torch, torch.distributed as dist
+import logging, os, time, torch, torch.distributed as dist
 from tqdm.auto import tqdm
 logging.basicConfig(level="INFO", format="%(asctime)s %(message)s", datefmt="%X")
 log = logging.getLogger()
@@ -30,16 +30,21 @@ def train(step):
     optimizer.step()
     return loss.item(), model.module.weight.grad.norm().item()
 
-def evaluate(batch):
-    time.sleep(600 * (batch > 20 + 2 * rank) + 0.11)"""
+def evaluate():
+    for batch in tqdm(range(50), desc="eval"):
+        shard = slow_disk if (rank, batch) == (2, 31) else fast_disk
+        inputs = shard.read(4096)
+        time.sleep(0.11)
+
+fast_disk, slow_disk = open("/dev/zero", "rb"), open(os.pipe()[0], "rb")"""
 CELL = """%%spmd
 log.info(f"loading shard {rank} on {device}")
 for step in range(101):
     loss, norm = train(step)
     if step % 20 == 0:
         log.info(f"step {step:3}  loss {loss:.3f}  grad norm {norm:.2f}")
-for batch in tqdm(range(50), desc="eval"):
-    evaluate(batch)"""
+evaluate()
+dist.barrier()"""
 
 
 def main():
@@ -48,15 +53,15 @@ def main():
         open_lab(shutil.which("chromium"), Path(home), [SET_UP, MODEL, CELL, "%deallocate"]) as lab,
     ):
         page = lab.page
-        page.set_viewport_size({"width": 1240, "height": 640})
+        page.set_viewport_size({"width": 1240, "height": 610})
         lab.command("application:toggle-left-area")
         for index in (0, 1):
             lab.start(index)
         output = lab.start(2)
         lab.command("spmd:show-panel")
-        expect(output).to_contain_text("21…35/50")
+        expect(output).to_contain_text("50/50")
         page.locator(".jp-CodeCell").nth(2).evaluate("cell => cell.scrollIntoView()")
-        expect(page.locator(".jp-spmd-panel")).to_contain_text("time.sleep")
+        expect(page.locator(".jp-spmd-panel")).to_contain_text("[0-1,3-7]")
         page.screenshot(path=PICTURE)
         lab.command("notebook:interrupt-kernel")
         expect(output).to_contain_text("was interrupted")

@@ -1,13 +1,24 @@
 """What a cell shows, while it runs and once it has ended."""
 
 import json
+import os
 import re
+import sys
 
+import pexpect
 import pytest
 
-from .harness.waiting import eventually
+from .harness.waiting import PATIENCE_S, eventually
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
+BAR = """
+from IPython.display import HTML
+print("shard", rank)
+print("\\r50%", end="", flush=True)
+{wait}
+print("\\r100%")
+HTML("<b>rich</b>")
+"""
 
 
 def test_output_shows_while_the_cell_runs(eight, gate):
@@ -263,3 +274,20 @@ def test_sixty_four_ranks_flat_out_cause_few_and_bounded_messages(notebook, pyth
     times = [snapshot["elapsed"] for snapshot in cell.snapshots]
     assert len(times) <= 1 + 5 * times[-1]
     assert max(len(json.dumps(snapshot)) for snapshot in cell.snapshots) < 300_000
+
+
+def test_terminal_ipython_shows_plain_text_and_redraws_a_bar(tmp_path, python_without, gate):
+    (tmp_path / "cells.ipy").write_text(
+        f"%allocate host=local procs=2 python={python_without('torch')}\n"
+        f"import jupyter_spmd; jupyter_spmd.current().run({BAR.format(wait=gate.wait)!r})\n"
+        "%deallocate\n"
+    )
+    arguments = ["-m", "IPython", "--ext=jupyter_spmd", str(tmp_path / "cells.ipy")]
+    env = os.environ | {"HOME": str(tmp_path)}
+    with pexpect.spawn(sys.executable, arguments, env=env, encoding="utf-8") as terminal:
+        terminal.expect_exact("[0-1] shard 0…1\r\n", PATIENCE_S)
+        terminal.expect_exact("[0-1] 50%", PATIENCE_S)
+        gate.open()
+        terminal.expect_exact("\r\x1b[K[0-1] 100%\r\n", PATIENCE_S)
+        terminal.expect_exact("[0-1] <IPython.core.display.HTML object>", PATIENCE_S)
+        terminal.expect("was released", PATIENCE_S)

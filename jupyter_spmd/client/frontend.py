@@ -60,7 +60,7 @@ class TextView(View):
         bar = ""
         if self._stream.open and sys.stdout.isatty():
             width = shutil.get_terminal_size().columns - 1
-            bar = without_colour(str(self._stream.open[0]))[:width]
+            bar = without_colour(str(self._stream.open[-1]))[:width]
         if lines or news or bar != self._drawn:
             erase = _ERASE_LINE * bool(self._drawn)
             print(erase + "\n".join([*lines, *news, bar]), end="", flush=True)

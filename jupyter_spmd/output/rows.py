@@ -16,6 +16,7 @@ OMITTED = "… lines left out here; %spmd_output shows them all …"
 _SHORT_LABEL_CHARS = 24
 _LONGEST_LABEL_CHARS = 60
 _ERROR = re.compile(r"Error|ERROR|error:|Exception|Traceback|CRITICAL|FATAL|WARN|Warning")
+_MAY_ALARM = re.compile(rf"{_ERROR.pattern}|nan|NaN|NAN|inf(?![a-z])|Inf(?!o)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,7 +69,7 @@ def _shared(ranks: Ranks) -> Ranks:
 
 def may_alarm(text: str) -> bool:
     """A quick test, for a great deal of text."""
-    return bool(_ERROR.search(text)) or any(map(text.lower().__contains__, ("nan", "inf")))
+    return bool(_MAY_ALARM.search(text))
 
 
 def alarm_in(text: str) -> Hashable:

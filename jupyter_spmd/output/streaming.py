@@ -11,6 +11,8 @@ from .transcript import Transcript
 
 _PATIENCE_S = 2.0  # for ranks that may never print such a line
 _PATIENCE_WITH_PRINTERS_S = 30.0  # for those that have before, and so are probably just behind
+_REDRAW_S = 0.5
+_MOST_BARS = 4
 _HISTORY = 16  # earlier entries, which show which number is the step
 
 
@@ -21,6 +23,8 @@ class RowStream:
         """With `apart`, it has only those ranks' rows, and does not merge them."""
         self._apart = apart
         self._shown: dict[int, int] = {}
+        self._shown_open: dict[int, tuple[int, str]] = {}
+        self._redrawn: dict[int, tuple[int, float]] = {}  # each log's serial, and since when
         self._arrived: dict[Entry, float] = {}
         self.open: list[Row] = []  # lines that are still being written, such as progress bars
 
@@ -30,7 +34,7 @@ class RowStream:
         }
         busy = frozenset() if everything else transcript.busy & logs.keys()
         excerpts = {rank: log.excerpt(self._shown.get(rank, 0)) for rank, log in logs.items()}
-        changing = {rank: _take_changing(excerpts[rank]) for rank in busy}
+        changing = {r: self._take_changing(r, logs[r], excerpts[r], r in busy, now) for r in logs}
         self.open = [row for group in arrange(changing) for row in rows_of(group)]
         if self._apart:
             groups = [group for rank in logs for group in arrange({rank: excerpts[rank]})]
@@ -38,8 +42,28 @@ class RowStream:
             groups = self._due(excerpts, logs, busy, now)
         for group in groups:
             for rank, entry in group.items():
-                self._shown[rank] = max(entry.serial, self._shown.get(rank, 0))
+                if entry.serial <= logs[rank].serial:
+                    self._shown[rank] = max(entry.serial, self._shown.get(rank, 0))
+                else:  # before a prompt, say. It shows again if more is written to it.
+                    self._shown_open[rank] = (entry.serial, entry.text)
         return [row for group in groups for row in rows_of(group)]
+
+    def _take_changing(
+        self, rank: int, log: RankLog, excerpt: Excerpt, busy: bool, now: float
+    ) -> Excerpt:
+        """Moves out the open lines, and bars above them that the cursor may come back to."""
+        entries = excerpt.after if excerpt.gap else excerpt.before
+        if entries and (entries[0].serial, entries[0].text) == self._shown_open.get(rank):
+            del entries[0]
+        seen, since = self._redrawn.get(rank, (0, now))
+        self._redrawn[rank] = (log.serial, since := since if seen == log.serial else now)
+        changing: list[Entry] = []
+        while busy and entries and entries[-1].redrawn:
+            above = log.serial - entries[-1].serial
+            if above >= 0 and (now - since > _REDRAW_S or above >= _MOST_BARS):
+                break
+            changing.append(entries.pop())
+        return Excerpt(changing[::-1])
 
     def _due(
         self, excerpts: dict[int, Excerpt], logs: dict[int, RankLog], busy: Ranks, now: float
@@ -59,12 +83,3 @@ class RowStream:
                 count += not expected or now - since > _PATIENCE_WITH_PRINTERS_S
             self._arrived |= dict.fromkeys(group.values(), since)
         return groups[:count]
-
-
-def _take_changing(excerpt: Excerpt) -> Excerpt:
-    """Moves out the last entries, if they may yet be redrawn."""
-    entries = excerpt.after if excerpt.gap else excerpt.before
-    changing: list[Entry] = []
-    while entries and entries[-1].redrawn:
-        changing.append(entries.pop())
-    return Excerpt(changing[::-1])

@@ -215,6 +215,20 @@ def test_a_terminal_gets_nested_bars_once():
     assert [row.text for row in stream.take(transcript, 0)] == ["outer 1", "done", "next"]
 
 
+def test_a_terminal_gets_what_tqdm_writes_above_its_bar():
+    transcript, stream = printed(["\r 1%\r   \rmessage\n\r 2%"]), RowStream()
+    assert [row.text for now in (0, 1) for row in stream.take(transcript, now)] == ["message"]
+    assert [row.text for row in stream.open] == [" 2%"]
+
+
+def test_a_terminal_gets_the_rest_of_a_line_that_a_prompt_has_interrupted():
+    transcript, stream = printed(["loading"]), RowStream()
+    shown = stream.take(transcript, 0, everything=True) + stream.take(transcript, 0, True)
+    write(transcript, 0, " done\n")
+    shown += stream.take(transcript, 1)
+    assert [row.text for row in shown] == ["loading", "loading done"]
+
+
 def test_a_flood_keeps_its_start_its_end_and_the_first_of_each_alarm():
     def line(rank, step):
         loss = "nan" if rank == 2 and 20_000 <= step < 20_900 else 1 + rank

@@ -1,0 +1,158 @@
+// The live view of a cell. It expands ranks and rows from what it has already been sent, since a busy
+// kernel may not answer.
+
+import { element, fill, followTheEnd, styled } from "./dom.js";
+import { Grid, MARKS } from "./grid.js";
+import { claimKeys } from "./keys.js";
+import { Log } from "./log.js";
+import { clock, describeUsage, readRanks } from "./wording.js";
+
+const OUR_KEYS = /^(Arrow|Page|Home$|End$|Enter$| $)/;
+
+function render({ model, el }) {
+  const world = model.get("world");
+  let [states, odd, took] = [new Map(), new Set(), new Map()];
+  const tails = new Map();
+  let selected = null;
+  let began = 0;
+
+  const elapsed = () => (performance.now() - began) / 1000;
+  const describe = (rank) => [
+    `Rank ${rank}`,
+    world.nodes[Math.floor(rank / world.perNode)],
+    `${states.get(rank)}${took.has(rank) ? ` after ${clock(took.get(rank))}` : ""}`,
+    ...describeUsage(model.get("usage"), [rank]),
+  ];
+
+  function select(rank) {
+    selected = rank;
+    if (rank !== null) {
+      // Our JupyterLab extension gets this past a busy kernel. So do comms, if they use subshells.
+      const event = new CustomEvent("spmd-expand", { detail: rank, bubbles: true, cancelable: true });
+      if (el.dispatchEvent(event)) model.send({ rank });
+    }
+    draw();
+  }
+
+  function textOf(rank) {
+    const found = model.get("snapshot").texts.find(([text]) => readRanks(text).includes(rank));
+    if (found) return found[1] || "(no output yet)";
+    const rest = `%spmd_output ranks=${rank} has all of it after the cell.`;
+    if (!tails.has(rank)) return `This rank's last lines are on their way. ${rest}`;
+    return `${tails.get(rank)}\n… its last lines, a moment ago. ${rest}`;
+  }
+
+  function keepTails() {
+    for (const [rank, text] of Object.entries(model.get("tails"))) tails.set(Number(rank), text);
+  }
+
+  // The control that had the focus is about to be hidden.
+  function jumpTo(rank) {
+    grid.buttons.get(rank ?? selected).focus();
+    select(rank);
+  }
+
+  const ranks = Object.values(model.get("snapshot").states).flatMap(readRanks);
+  ranks.sort((a, b) => a - b);
+  const onPick = (rank) => select(rank === selected ? null : rank);
+  const grid = new Grid(world, ranks, { onPick, describe });
+  const log = new Log(jumpTo);
+  const chips = element("span", "spmd-chips");
+  const totals = element("span", "spmd-totals");
+  const about = element("span", "spmd-about");
+  const back = element("button", "spmd-back", "All ranks");
+  const caption = element("div", "spmd-caption", about, back);
+  const exact = element("div", "spmd-text");
+  const own = element("div", "spmd-own", exact);
+  const tracebacks = element("div", "spmd-tracebacks");
+  const notes = element("div", "spmd-notes");
+  const header = element("div", "spmd-header", chips, totals);
+  const root = element("div", "spmd", header, grid.node, caption, log.node, own, tracebacks, notes);
+  const panes = [followTheEnd(log.node, log.list), followTheEnd(own, exact)];
+  back.onclick = () => jumpTo(null);
+  notes.setAttribute("role", "status");
+  log.node.setAttribute("aria-label", "Merged log");
+  own.setAttribute("aria-label", "This rank's output");
+  root.addEventListener("keydown", (event) => {
+    if (event.key === "Escape" && selected !== null) jumpTo(null);
+  });
+  const isOurs = (key) => OUR_KEYS.test(key) || (key === "Escape" && selected !== null);
+  const releaseKeys = claimKeys(root, isOurs);
+  el.append(root, element("style", "", `.${model.get("copy_class")} { display: none; }`));
+
+  // A click goes to each of its ranks in turn, which finds the one that failed among thousands.
+  function chip([state, text]) {
+    const members = readRanks(text);
+    const mark = state === "differs" ? "≠" : MARKS[state] || "●";
+    const name = state === "differs" && members.length > 1 ? "differ" : state;
+    const count = `${members.length.toLocaleString("en")} ${name}`;
+    const button = element("button", "spmd-chip", element("b", "", mark), ` ${count}`);
+    button.dataset.state = state;
+    button.title = `${members.length > 1 ? "Ranks" : "Rank"} ${text.slice(0, 200)}`;
+    button.onclick = () => {
+      select(members.find((rank) => rank > (selected ?? -1)) ?? members[0]);
+      grid.buttons.get(selected).scrollIntoView({ block: "nearest" });
+    };
+    return button;
+  }
+
+  function traceback([label, summary, text], at) {
+    const heading = element("summary", "", element("b", "", label), ` ${summary}`);
+    const details = element("details", "", heading, element("div", "spmd-text", ...styled(text)));
+    details.open = at === 0;
+    return details;
+  }
+
+  function draw() {
+    const snapshot = model.get("snapshot");
+    const groups = Object.keys(MARKS).map((state) => [state, snapshot.states[state]]);
+    groups.push(["differs", snapshot.odd]);
+    fill(chips, groups, () => groups.filter(([, text]) => text).map(chip));
+    grid.draw(states, odd, model.get("usage").gpu, selected);
+    caption.hidden = own.hidden = selected === null;
+    log.node.hidden = selected !== null || !snapshot.log.length;
+    tracebacks.hidden = selected !== null;
+    if (selected === null) {
+      log.draw(snapshot.log, snapshot.earlier, model.get("images"));
+      fill(tracebacks, snapshot.tracebacks, (all) => all.map(traceback));
+    } else {
+      fill(exact, textOf(selected), (text) => [text]);
+    }
+    fill(notes, snapshot.notes, (texts) => texts.map((text) => element("div", "", text)));
+    panes.forEach((pane) => pane.follow());
+    tick();
+  }
+
+  function tick() {
+    totals.textContent = [clock(elapsed()), ...describeUsage(model.get("usage"), ranks)].join(" · ");
+    if (selected !== null) about.textContent = describe(selected).join(" · ");
+  }
+
+  function update() {
+    const snapshot = model.get("snapshot");
+    const byRank = (pairs) =>
+      new Map(pairs.flatMap(([text, value]) => readRanks(text).map((rank) => [rank, value])));
+    states = byRank(Object.entries(snapshot.states).map(([state, text]) => [text, state]));
+    took = byRank(snapshot.ended);
+    odd = new Set(readRanks(snapshot.odd));
+    began = performance.now() - snapshot.elapsed * 1000;
+    draw();
+  }
+
+  model.on("change:snapshot", update);
+  model.on("change:usage", draw);
+  model.on("change:tails", () => {
+    keepTails();
+    draw();
+  });
+  keepTails();
+  update();
+  const timer = setInterval(tick, 500);
+  return () => {
+    clearInterval(timer);
+    releaseKeys();
+    panes.forEach((pane) => pane.stop());
+  };
+}
+
+export default { render };

@@ -1,0 +1,40 @@
+// Rank sets, times and usage, to and from text.
+
+export function readRanks(text) {
+  return text
+    .split(",")
+    .filter(Boolean)
+    .flatMap((span) => {
+      const [first, last = first] = span.split("-").map(Number);
+      return Array.from({ length: last - first + 1 }, (_, at) => first + at);
+    });
+}
+
+export function clock(seconds) {
+  const whole = Math.floor(seconds);
+  if (whole < 60) return `${whole} s`;
+  if (whole < 3600) return `${Math.floor(whole / 60)} min ${whole % 60} s`;
+  return `${Math.floor(whole / 3600)} h ${Math.floor((whole % 3600) / 60)} min`;
+}
+
+function range(values, format, unit) {
+  const ends = [Math.min(...values), Math.max(...values)].map(format);
+  return [...new Set(ends)].join("…") + unit;
+}
+
+function sizes(mebibytes) {
+  return Math.max(...mebibytes) < 1024
+    ? range(mebibytes, String, " MiB")
+    : range(mebibytes, (size) => (size / 1024).toFixed(1), " GiB");
+}
+
+// `RAM 210…250 MiB`, `GPU 93%` and so on, for whatever is known of these ranks.
+export function describeUsage(usage, ranks) {
+  const known = (name) => ranks.map((rank) => usage[name]?.[rank]).filter(Number.isFinite);
+  const [memory, gpu, gpuMemory] = ["memory", "gpu", "gpuMemory"].map(known);
+  return [
+    memory.length && `RAM ${sizes(memory)}`,
+    gpu.length && `GPU ${range(gpu, String, "%")}`,
+    gpuMemory.length && `GPU memory ${sizes(gpuMemory)}`,
+  ].filter(Boolean);
+}

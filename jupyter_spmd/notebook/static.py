@@ -22,6 +22,7 @@ _SO_FAR_BYTES = 100_000
 _NOTICE_BYTES = 5_000
 _LEAST_TEXT_BYTES = 150_000  # that displays leave to the text, if it needs them
 _SMALLEST_SECTION_BYTES = 4_000
+_MOST_DISPLAYS = 200  # each is two outputs, and thousands slow the page
 _OUTPUT_BYTES = 600  # what a further output and its label cost in the file
 
 Bundle = tuple[dict[str, Any], dict[str, Any]]  # data and metadata
@@ -118,7 +119,7 @@ def _limit_displays(sections: list[list[Row]], room: int) -> tuple[list[list[Row
     for row in from_both_ends:
         if id(row) not in kept and row.shown and row.shown.data:
             cost = _display_bytes(row.shown.data) + _display_bytes(row.shown.metadata)
-            if kept and cost > room - for_text:
+            if kept and (cost > room - for_text or len(kept) == _MOST_DISPLAYS):
                 break
             kept.add(id(row))
             room -= cost + _OUTPUT_BYTES

@@ -9,13 +9,15 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 
 from .fields import outline
 from .ranklog import DISPLAY, Entry
-from .steps import step_column, step_in
+from .steps import step_columns, steps_in
 
 Aligned = dict[int, Entry]
-Shape = tuple[Hashable, int]  # what entries that belong together share; the second is their step
+Steps = tuple[float, ...]
+Shape = tuple[Hashable, Steps]  # what entries that belong together share
 Logs = Mapping[int, Sequence[Entry]]
 
 _MOST_CANDIDATES = 8  # weighed when ranks disagree on the order
+_AT_ONCE_S = 0.25
 
 
 def shapes(logs: Logs, by_occurrence: bool = False) -> Callable[[Entry], Shape]:
@@ -28,19 +30,42 @@ def shapes(logs: Logs, by_occurrence: bool = False) -> Callable[[Entry], Shape]:
         for entry in log:
             texts.setdefault(entry.outline, {}).setdefault(rank, []).append(entry.text)
     columns = {
-        shape: step_column(shape, list(by_rank.values()))
+        shape: step_columns(shape, list(by_rank.values()), len(logs))
         for shape, by_rank in texts.items()
         if "#" in shape
     }
 
     def shape_of(entry: Entry) -> Shape:
         if entry.outline is DISPLAY:
-            return entry.shown or (DISPLAY, outline(entry.text)), -1
-        if (column := columns.get(entry.outline)) is not None:
-            return entry.outline, step_in(entry.text, column)
-        return entry.outline, entry.occurrence if by_occurrence else -1
+            return entry.shown or (DISPLAY, outline(entry.text)), ()
+        if counting := columns.get(entry.outline):
+            return entry.outline, steps_in(entry.text, counting)
+        return (entry.outline, entry.occurrence) if by_occurrence else entry.outline, ()
 
     return shape_of
+
+
+class _Ready:
+    """Unrelated lines come as they were printed, and those printed at once by step and by rank."""
+
+    def __init__(self) -> None:
+        self._later: list[tuple[float, Steps, int, Shape]] = []
+        self._now: list[tuple[Steps, int, Shape]] = []
+        self._until = 0.0
+
+    def add(self, shape: Shape, group: Aligned) -> None:
+        heapq.heappush(self._later, (_time_of(group), shape[1], min(group), shape))
+
+    def take(self) -> Shape | None:
+        if self._later and not self._now and self._later[0][0] >= self._until:
+            self._until = self._later[0][0] + _AT_ONCE_S
+        while self._later and self._later[0][0] < self._until:
+            heapq.heappush(self._now, heapq.heappop(self._later)[1:])
+        return heapq.heappop(self._now)[2] if self._now else None
+
+
+def _time_of(group: Aligned) -> float:
+    return min(entry.time for entry in group.values())
 
 
 def align(logs: Logs, shape_of: Callable[[Entry], Shape]) -> Iterator[Aligned]:
@@ -54,7 +79,7 @@ def align(logs: Logs, shape_of: Callable[[Entry], Shape]) -> Iterator[Aligned]:
     total = Counter(itertools.chain.from_iterable(shaped.values()))
     cursors = {rank: zip(shaped[rank], log, strict=True) for rank, log in logs.items()}
     waiting: dict[Shape, Aligned] = {}
-    ready: list[tuple[int, int, Shape]] = []
+    ready = _Ready()
 
     def advance(rank: int) -> None:
         if following := next(cursors[rank], None):
@@ -62,9 +87,9 @@ def align(logs: Logs, shape_of: Callable[[Entry], Shape]) -> Iterator[Aligned]:
             group = waiting.setdefault(shape, {})
             group[rank] = entry
             if len(group) == holders[shape]:
-                heapq.heappush(ready, (shape[1], min(group), shape))
+                ready.add(shape, group)
 
-    def extra_first(shape: Shape) -> tuple[bool, int, int, int]:
+    def extra_first(shape: Shape) -> tuple[bool, int, Steps, int]:
         """An extra line is one that these ranks have more of than the others, and few have next."""
         group = waiting[shape]
         theirs = sum(left[rank][shape] for rank in group)
@@ -74,10 +99,7 @@ def align(logs: Logs, shape_of: Callable[[Entry], Shape]) -> Iterator[Aligned]:
     for rank in logs:
         advance(rank)
     while waiting:
-        if ready:
-            shape = heapq.heappop(ready)[2]
-        else:
-            shape = min(itertools.islice(waiting, _MOST_CANDIDATES), key=extra_first)
+        shape = ready.take() or min(itertools.islice(waiting, _MOST_CANDIDATES), key=extra_first)
         taken = waiting.pop(shape)
         yield taken
         total[shape] -= len(taken)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import re
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakValueDictionary
@@ -11,6 +12,7 @@ from weakref import WeakValueDictionary
 from ..protocol.events import Display
 
 _MEMORY_BYTES = 64 * 2**20
+_RANDOM_ID = re.compile(r"T_[0-9a-f]{5}")  # of a styled data frame
 
 
 @dataclass(eq=False)
@@ -32,8 +34,8 @@ class Displays:
         rich = {mime: value for mime, value in display.data.items() if mime != "text/plain"}
         if not rich:
             return None
-        content = json.dumps([rich, display.metadata], sort_keys=True).encode()
-        digest = hashlib.sha256(content).hexdigest()[:16]
+        content = json.dumps([rich, display.metadata], sort_keys=True)
+        digest = hashlib.sha256(_RANDOM_ID.sub("", content).encode()).hexdigest()[:16]
         if shown := self._held.get(digest):
             return shown
         self._added += len(content)

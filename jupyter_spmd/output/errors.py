@@ -44,7 +44,7 @@ def _summaries(transcript: Transcript, ranks: set[int]) -> list[str]:
         summary, where = transcript.failures[rank].summary, transcript.failures[rank].where
         alike.setdefault((outline(summary), where), {})[rank] = f"{summary} {where}".rstrip()
     lines, room, unlisted = [], _SUMMARIES_BYTES, list[int]()
-    for row in (row for texts in alike.values() for row in fold(texts, single_out=False)):
+    for row in (row for texts in alike.values() for row in fold(texts, caution=None)):
         if (room := room - saved_size(line := _labelled(row))) >= 0:
             lines.append(line)
         else:

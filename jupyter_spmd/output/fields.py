@@ -19,9 +19,10 @@ _FIELD = re.compile(
       | (?<=[\[<])[0-9]{{2}}:[0-9]{{2}}(?=[<,])  # tqdm's minutes and seconds
       | \b0x[0-9a-fA-F]+
       | (?:(?<![\w.)\]])[-+])?
-        (?: (?<![0-9.])[0-9]{{1,3}}(?:,[0-9]{{3}})+(?:\.[0-9]+)?(?![0-9])
+        (?: (?<![0-9.,\[(])[0-9]{{1,3}}(?:,[0-9]{{3}})+(?:\.[0-9]+)?(?![0-9])
+          | (?<=[\[(])[0-9]{{1,3}}(?:,[0-9]{{3}})+(?=[ /])  # else it is a shape, as in [4,128]
           | (?<![0-9.])[0-9]+\.[0-9]+(?!\.?[0-9])
-          | [0-9]+(?:\.(?=[\],)]))?             # tensors print whole floats as `3.`
+          | [0-9]+(?:\.(?=[\],)]|\ +-?[0-9]))?  # tensors print whole floats as `3.`
         )
         (?:[eE][-+]?[0-9]{{1,3}}(?!\w))?
     )""",
@@ -30,7 +31,10 @@ _FIELD = re.compile(
 _PROGRESS_BAR = re.compile(_BAR)
 _ROUGH_NUMBER = re.compile(r"[0-9](?:x[0-9a-f]+|[0-9.,:eE+-]*)|nan|inf|NaN|Inf|#")
 _FRACTION = re.compile(r"[.,][0-9]+$")
-NOT_FINITE = re.compile(r"(?:(?<![\w./])|(?<=[0-9]m))-?(?:nan|NaN|NAN|inf|Inf|Infinity)(?![\w/])")
+# Megatron ends every line with its `number of nan iterations`.
+NOT_FINITE = re.compile(
+    r"(?=[-nNiI])(?:(?<![\w./])|(?<=[0-9]m))(?<!of )-?(?:nan|NaN|NAN|inf|Inf|Infinity)(?![\w/])"
+)
 
 
 class Kind(enum.Enum):
@@ -89,8 +93,10 @@ def span(fields: Collection[str]) -> str:
 def _clock_span(clocks: Collection[str]) -> str:
     """`07:35:31,4··` or `07:35:31…33 `: as wide as one time stamp, so that the log lines up."""
     ordered = sorted(clocks, key=lambda clock: (clock.index(":"), clock))
+    if ordered[0].startswith("00:") and ordered[-1].startswith("23:"):  # around midnight
+        ordered.sort(key=lambda clock: clock < "12")
     first, last = ordered[0], ordered[-1]
-    if last.startswith(("0:", "00:")):  # a duration
+    if last.startswith(("0:", "00:")) and not first.startswith("23:"):  # a duration
         return f"{first}…{last}"
     width = len(first)
     agreed = next(first[:n] for n in range(width, -1, -1) if last.startswith(first[:n]))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from itertools import islice
 
@@ -16,10 +17,11 @@ _MOST_VARIANTS = 16
 Lines = Mapping[int, Sequence[str]]  # each rank's line, split into its fields and what is between
 
 
-def fold(texts: Mapping[int, str], single_out: bool = True) -> list[Row]:
+def fold(texts: Mapping[int, str], caution: int | None = 0) -> list[Row]:
     """A row for each set of ranks whose texts differ at most in finite numbers.
 
-    With `single_out`, ranks that are far from the others get rows of their own, which come last.
+    Ranks that are far from the others get rows of their own, which come last: the more `caution`,
+    the further they have to be. With None, none do.
     """
     ranks_of = ranks_by_value(texts)
     if len(ranks_of) == 1:
@@ -28,21 +30,25 @@ def fold(texts: Mapping[int, str], single_out: bool = True) -> list[Row]:
     for text, ranks in ranks_of.items():
         pieces = split(text)
         # Padding comes and goes with a number's width and sign.
-        between = tuple(map(str.strip, pieces[::2])) if len(pieces) > 1 else text
+        between = tuple(map(str.strip, pieces[::2])) if len(pieces) > 1 else _squeezed(text)
         alike.setdefault(between, {}).update(dict.fromkeys(ranks, pieces))
-    rows = [row for lines in alike.values() for row in _fold_alike(lines, single_out)]
+    rows = [row for lines in alike.values() for row in _fold_alike(lines, caution)]
     return sorted(rows, key=lambda row: (row.odd, min(row.ranks)))
 
 
-def _fold_alike(lines: Lines, single_out: bool) -> Iterator[Row]:
+def _squeezed(heading: str) -> str:
+    return re.sub(" +", " ", heading)
+
+
+def _fold_alike(lines: Lines, caution: int | None) -> Iterator[Row]:
     varying = _varying(lines)
     for place, fields in varying.items():
         if len(kinds := set(map(kind_of, fields))) > 1 or kinds == {Kind.COLOUR}:
             apart = {rank: _kind_or_colour(line[place]) for rank, line in lines.items()}
             for ranks in ranks_by_value(apart).values():
-                yield from _fold_alike({rank: lines[rank] for rank in ranks}, single_out)
+                yield from _fold_alike({rank: lines[rank] for rank in ranks}, caution)
             return
-    if not (single_out and (odd := find_outliers(lines, list(varying)))):
+    if caution is None or not (odd := find_outliers(lines, list(varying), caution)):
         yield _row(lines, varying, ())
         return
     for reasons, ranks in ranks_by_value({rank: odd.get(rank, ()) for rank in lines}).items():

@@ -7,18 +7,22 @@ and for all, and the log can be as long as that of a few ranks.
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Mapping
+from functools import cache
 
 from ..protocol.ranks import Ranks
 from .abridging import Abridged, with_gaps
 from .alignment import Aligned
 from .merging import Rescued, arrange, is_display, is_gap, rows_of
+from .outliers import Noise
 from .ranklog import LINE_COST, RankLog
 from .rows import OMITTED, Row, alarm_of
 
 _BUDGET = 450_000
 _SETTLE_AFTER_ENTRIES = 2_000
 _ENTRIES_AT_A_TIME = 40_000  # so that an interrupt is never kept waiting
-_MARGIN = 4  # a rank's last lines may yet be redrawn, or turn out to be of another step
+_MARGIN = 4  # the last rows may yet be redrawn, and they show which number is the step
+_MARGIN_FOR_SOME = 16  # the other ranks may be about to print their first such line
+_SILENT_S = 60  # a rank that has printed nothing for so long is not waited for
 
 Item = Row | Aligned  # displays stay unfolded, since they can be updated
 
@@ -32,27 +36,29 @@ class MergedLog:
     def _forget(self) -> None:
         self._settled: Abridged[Item] = Abridged(_BUDGET, _cost, _alarm)
         self._cursors: dict[int, int] = {}
+        self._noise = Noise()
 
     def rows(self, busy: Ranks, last: int | None = None) -> list[Row]:
         """The log, or about its `last` rows."""
-        groups = self._settle(busy)
+        groups, noise = self._settle(busy), self._noise.copy()
         if last:
-            rows = _expand(groups[-last:])
+            rows = _expand(groups[-last:], noise)
             if len(groups) < last:
                 rows[:0] = self._rows_in(self._settled, last)
             return rows[-last:]
         if not self._cursors:
-            return _expand(groups)
+            return _expand(groups, noise)
         whole = self._settled.copy()
-        _extend(whole, groups)
+        _extend(whole, groups, noise)
         return self._rows_in(whole)
 
     def _rows_in(self, kept: Abridged[Item], last: int = 0) -> list[Row]:
-        head, tail = _expand(kept.head[-last:]), _expand(list(kept.tail)[-last:])
+        parts = kept.head[-last:], kept.rescued.values(), list(kept.tail)[-last:]
+        head, rescued, tail = (_expand(part, Noise()) for part in parts)
         if not kept.last_lost:
             return head + tail
         ranks = frozenset(rank for rank, log in self._logs.items() if log.serial)
-        return with_gaps(head, Row(ranks, OMITTED), _expand(kept.rescued.values()), tail)
+        return with_gaps(head, Row(ranks, OMITTED), rescued, tail)
 
     def _settle(self, busy: Ranks) -> list[Aligned]:
         """Returns what is not settled."""
@@ -64,39 +70,61 @@ class MergedLog:
         groups = arrange(excerpts, busy)
         held, printed = sum(map(len, groups)), sum(log.serial for log in logs.values())
         flooded, self._printed = printed - self._printed > held, printed
-        if flooded or held < _SETTLE_AFTER_ENTRIES or not (watched := busy & logs.keys()):
+        if flooded or held < _SETTLE_AFTER_ENTRIES or not busy:
             return groups
-        count = entries = 0
-        for at, group in enumerate(groups, 1):
-            entries += len(group)
-            if count and entries > _ENTRIES_AT_A_TIME:
-                break
-            if len(group) >= len(watched) and self._all_have_passed(group, watched):
-                count = at
-        _extend(self._settled, groups[:count])
-        for group in groups[:count]:
+        count = self._passed(groups, busy)
+        final = [group for group in groups[:count] if not self._open_in(group)]
+        rest = [group for group in groups[:count] if self._open_in(group)] + groups[count:]
+        _extend(self._settled, final, self._noise)
+        for group in final:
             for rank, entry in group.items():
                 self._cursors[rank] = max(entry.serial, self._cursors.get(rank, 0))
-        return groups[count:]
+        return rest
 
-    def _all_have_passed(self, group: Aligned, ranks: Ranks) -> bool:
-        return not (is_gap(group) or isinstance(group, Rescued)) and all(
-            rank in group and group[rank].serial + _MARGIN <= self._logs[rank].serial
-            for rank in ranks
-        )
+    def _open_in(self, group: Aligned) -> int:
+        return sum(entry.serial > self._logs[rank].serial for rank, entry in group.items())
+
+    def _passed(self, groups: list[Aligned], busy: Ranks) -> int:
+        """How many groups no rank is still going to join."""
+        newest = max(log.time for log in self._logs.values())
+        active = {r for r, log in self._logs.items() if r in busy and newest - log.time < _SILENT_S}
+
+        @cache
+        def printers(outline: str) -> set[int]:
+            return {rank for rank in active if self._logs[rank].printed[outline]}
+
+        count = entries = 0
+        awaited: set[str] = set()  # outlines in which a rank may be behind
+        for at, group in enumerate(groups, 1):
+            entries += len(group)
+            unfinished = self._open_in(group)
+            if (count and entries > _ENTRIES_AT_A_TIME) or 0 < unfinished < len(group):
+                break
+            if unfinished or is_gap(group) or isinstance(group, Rescued):
+                continue
+            outline, of_all = next(iter(group.values())).outline, group.keys() >= active
+            if of_all:
+                awaited.clear()
+            elif group.keys() >= printers(outline):
+                awaited.discard(outline)
+            else:
+                awaited.add(outline)
+            if not awaited and len(groups) - at >= (_MARGIN if of_all else _MARGIN_FOR_SOME):
+                count = at
+        return count
 
 
-def _extend(kept: Abridged[Item], groups: list[Aligned]) -> None:
+def _extend(kept: Abridged[Item], groups: list[Aligned], noise: Noise) -> None:
     for group in groups:
         if is_gap(group):
             kept.skip(group)
         else:
-            for item in [group] if is_display(group) else rows_of(group):
+            for item in [group] if is_display(group) else rows_of(group, noise):
                 kept.add(item)
 
 
-def _expand(items: Iterable[Item]) -> list[Row]:
-    return [row for item in items for row in ([item] if isinstance(item, Row) else rows_of(item))]
+def _expand(items: Iterable[Item], noise: Noise) -> list[Row]:
+    return [row for x in items for row in ([x] if isinstance(x, Row) else rows_of(x, noise))]
 
 
 def _cost(item: Item) -> int:

@@ -1,6 +1,6 @@
 """Merging the logs of many ranks into one, keeping each rank's order.
 
-The result depends only on what each rank printed, not on when it arrived.
+Which lines merge depends only on what each rank printed. Time only orders unrelated lines.
 """
 
 from __future__ import annotations
@@ -11,8 +11,11 @@ from dataclasses import replace
 from ..protocol.ranks import Ranks, ranks_by_value
 from .alignment import Aligned, Shape, align, shapes
 from .folding import fold
+from .outliers import Noise
 from .ranklog import DISPLAY, Entry, Excerpt, RankLog
 from .rows import OMITTED, Row, alarm_in, rank_set
+
+_LAST_WORDS = 20
 
 
 class Rescued(Aligned):
@@ -21,7 +24,8 @@ class Rescued(Aligned):
 
 def merge(logs: Mapping[int, RankLog]) -> list[Row]:
     groups = arrange({rank: log.excerpt() for rank, log in logs.items()})
-    return [row for group in groups for row in rows_of(group)]
+    noise = Noise()
+    return [row for group in groups for row in rows_of(group, noise)]
 
 
 def arrange(
@@ -38,11 +42,11 @@ def arrange(
         entries = [*excerpt.before, *filter(None, [excerpt.gap]), *excerpt.after]
         # Ranks cut their logs at different lines. A row must not seem to be of only some of them.
         logs[rank] = [e for e in entries if e.occurrence not in missing.get(e.outline, ())]
-        last = entries[-1] if entries and rank not in busy else None
         ragged = [e for e in entries if e.occurrence in missing.get(e.outline, ())]
         alarms = {alarm_in(entry.text): entry for entry in [*excerpt.rescued, *ragged][::-1]}
         wanted = {entry for alarm, entry in alarms.items() if alarm}
-        wanted.update(entry for entry in ragged[-1:] if entry is last)
+        if rank not in busy:  # its last words, if it did not get as far as the others
+            wanted.update(set(ragged[-1:]).intersection(entries[-_LAST_WORDS:]))
         rescued[rank] = sorted(wanted, key=lambda entry: entry.serial)
     groups = list(align(logs, shape_of or shapes(logs)))
     at = next(at for at, group in enumerate(groups) if is_gap(group))
@@ -72,7 +76,7 @@ def is_display(group: Aligned) -> bool:
     return next(iter(group.values())).outline is DISPLAY
 
 
-def rows_of(group: Aligned) -> list[Row]:
+def rows_of(group: Aligned, noise: Noise) -> list[Row]:
     if is_gap(group):
         return [Row(rank_set(group), OMITTED)]
     rows = []
@@ -80,7 +84,10 @@ def rows_of(group: Aligned) -> list[Row]:
         if shown:
             rows.append(Row(rank_set(ranks), group[ranks[0]].text, shown))
         else:
-            rows += fold({rank: group[rank].text for rank in ranks})
+            shape = group[ranks[0]].outline
+            folded = fold({rank: group[rank].text for rank in ranks}, noise.caution(shape))
+            noise.note(shape, [row.ranks for row in folded[1:] if row.odd])
+            rows += folded
     if is_display(group):  # one that an update has emptied
         rows = [row for row in rows if row.text or row.shown]
     return [replace(row, rescued=True) for row in rows] if isinstance(group, Rescued) else rows

@@ -6,15 +6,19 @@ import math
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
+from ..protocol.ranks import Ranks
 from .fields import Kind, kind_of, value_of
 from .wording import without_colour
 
 _FEWEST_RANKS = 4  # among fewer, nobody can say which is the odd one
 _SPREADS = 8  # a far value is this many times further from the median than three in four are
 _LEAST_SHARE = 0.25  # and differs from the median by this much of it
+_EXACT_DIGITS = 5  # ranks do not agree on so many by chance
+_ODD_SETS_AT_FIRST, _LINES_PER_ODD_SET = 2, 50
 _IDENTIFIER = re.compile(
-    r"(?:[a-z.]|(?<![a-z])(?:[ptu]?id|port|rank|cuda|gpu|device|node|seed|thread|process)\W{0,3})$",
+    r"(?:[a-z.]|(?<![a-z/])(?<!per.)(?:[ptu]?id|port|rank|cuda|gpu|device|node|seed|thread|process)\W{0,3})$",
     re.IGNORECASE,
 )
 _UNIT = re.compile(r" ?(?:%|[mµun]?s\b|sec|min|[kKMGT]i?B|\w*/s)")
@@ -25,8 +29,29 @@ Reasons = tuple[
 ]  # the places of a rank's odd fields, and whether each is high
 
 
+@dataclass
+class Noise:
+    """Kinds of line in which now one rank and now another stands out, which is no news."""
+
+    _odd: dict[str, frozenset[int]] = field(default_factory=dict)  # hashes of sets of ranks
+    _lines: dict[str, int] = field(default_factory=dict)
+
+    def note(self, outline: str, odd: Sequence[Ranks]) -> None:
+        if odd:
+            self._odd[outline] = self._odd.get(outline, frozenset()).union(map(hash, odd))
+        if outline in self._odd:
+            self._lines[outline] = self._lines.get(outline, 0) + 1
+
+    def caution(self, outline: str) -> int:
+        expected = _ODD_SETS_AT_FIRST + self._lines.get(outline, 0) // _LINES_PER_ODD_SET
+        return max(0, min(len(self._odd.get(outline, ())) - expected, 20))
+
+    def copy(self) -> Noise:
+        return Noise(self._odd.copy(), self._lines.copy())
+
+
 def find_outliers(
-    pieces: Mapping[int, Sequence[str]], varying: Sequence[int]
+    pieces: Mapping[int, Sequence[str]], varying: Sequence[int], caution: int
 ) -> dict[int, Reasons]:
     """`pieces` is each rank's line, split, and `varying` the places of the fields that differ."""
     if len(pieces) < _FEWEST_RANKS:
@@ -38,12 +63,14 @@ def find_outliers(
         if _is_measured(sample, place)
         and not _follows_the_rank(column := {rank: line[place] for rank, line in pieces.items()})
     }
+    odd = {place: _far(column, len(columns), caution) for place, column in columns.items()}
+    if not caution and not any(_UNIT.match(sample[place + 1]) for place in columns):
+        dissent = {place: _dissenting(column) for place, column in columns.items()}
+        if all(dissent.values()) and len(set(map(frozenset, dissent.values()))) == 1:
+            odd = dissent
     reasons: dict[int, Reasons] = {}
-    for place, column in columns.items():
-        odd = _far(column, len(columns))
-        if not odd and len(columns) == 1 and not _UNIT.match(sample[place + 1]):
-            odd = _dissenting(column)
-        for rank, high in odd.items():
+    for place, ranks in odd.items():
+        for rank, high in ranks.items():
             reasons[rank] = (*reasons.get(rank, ()), (place, high))
     return reasons if 2 * len(reasons) < len(pieces) else {}
 
@@ -52,17 +79,17 @@ def _is_measured(line: Sequence[str], place: int) -> bool:
     before = line[place - 1]
     # torch's log lines have the pid right after the time.
     after_a_clock = place > 1 and before == " " and kind_of(line[place - 2]) is Kind.CLOCK
-    named = _IDENTIFIER.search(without_colour("".join(line[max(0, place - 3) : place]))[-12:])
+    named = _IDENTIFIER.search(without_colour("".join(line[max(0, place - 3) : place]))[-20:])
     jumpy = _BAR_RATE.match(line[place + 1])
     return kind_of(line[place]) is Kind.NUMBER and not (after_a_clock or named or jumpy)
 
 
 def _follows_the_rank(column: Mapping[int, str]) -> bool:
-    return all(field == str(rank) for rank, field in column.items())
+    return all(text == str(rank) for rank, text in column.items())
 
 
-def _far(column: Mapping[int, str], columns: int) -> dict[int, bool]:
-    values = {rank: float(field.replace(",", "")) for rank, field in column.items()}
+def _far(column: Mapping[int, str], columns: int, caution: int) -> dict[int, bool]:
+    values = {rank: float(text.replace(",", "")) for rank, text in column.items()}
     ordered = sorted(values.values())
     if not math.isfinite(ordered[-1] - ordered[0]):
         return {}
@@ -71,16 +98,18 @@ def _far(column: Mapping[int, str], columns: int) -> dict[int, bool]:
     typical = next(column[rank] for rank, value in values.items() if value == median)
     rounding = float(f"0.5e{value_of(typical).as_tuple().exponent}")
     # Among few ranks, one of many numbers is often far out by chance.
-    spreads = _SPREADS * (2 * columns) ** (1 / (core - 1))
+    spreads = _SPREADS * 1.5**caution * (2 * columns) ** (1 / (core - 1))
     limit = max(spreads * max(spread, rounding), _LEAST_SHARE * abs(median))
     return {rank: value > median for rank, value in values.items() if abs(value - median) > limit}
 
 
 def _dissenting(column: Mapping[int, str]) -> dict[int, bool]:
-    """A count or a shape that nearly all ranks agree on is wrong on the others, however close."""
+    """A shape or a checksum that nearly all ranks agree on is wrong on the rest, however close."""
     usual, agreeing = Counter(column.values()).most_common(1)[0]
-    if 4 * agreeing < 3 * len(column) or not usual.replace(",", "").isdecimal():
+    digits = len(value_of(usual).normalize().as_tuple().digits)
+    exact = usual.replace(",", "").isdecimal() or digits >= _EXACT_DIGITS
+    if 4 * agreeing < 3 * len(column) or not exact:
         return {}
     return {
-        rank: value_of(field) > value_of(usual) for rank, field in column.items() if field != usual
+        rank: value_of(text) > value_of(usual) for rank, text in column.items() if text != usual
     }

@@ -28,6 +28,7 @@ class Entry:
     occurrence: int  # how often this rank has printed that outline before
     serial: int
     text: str
+    time: float
     shown: Shown | None = None
     redrawn: bool = False  # as a progress bar is
 
@@ -47,6 +48,7 @@ class RankLog:
     def __init__(self, budget: int) -> None:
         self.serial = 0
         self.clearings = 0
+        self.time = 0.0  # of the latest output; its owner sets it before each
         self._start(budget)
 
     def _start(self, budget: int) -> None:
@@ -151,15 +153,16 @@ class RankLog:
         tail += self._open_lines() if with_open else ()
         if not kept.last_lost or kept.last_lost.serial <= serial:
             return Excerpt(head + tail)
-        gap = Entry(OMITTED, 0, kept.last_lost.serial, OMITTED)
+        gap = Entry(OMITTED, 0, kept.last_lost.serial, OMITTED, kept.last_lost.time)
         rescued = [entry for entry in kept.rescued.values() if entry.serial > serial]
         return Excerpt(head, gap, sorted(rescued, key=lambda e: e.serial), tail, self.printed)
 
     def _open_lines(self) -> list[Entry]:
         texts = filter(str.strip, (visible(self._partial), *reversed(self._below)))
         return [
-            Entry(shape := outline(text), self.printed[shape], self.serial + 1, text, redrawn=True)
+            Entry(shape, self.printed[shape], self.serial + 1, text, self.time, redrawn=True)
             for text in texts
+            for shape in [outline(text)]
         ]
 
     def rows(self, rank: int) -> list[Row]:
@@ -181,7 +184,7 @@ class RankLog:
         if len(self.printed) > self._kept.budget // 10:
             self.printed.clear()
         self.serial += 1
-        entry = Entry(shape, self.printed[shape], self.serial, text)
+        entry = Entry(shape, self.printed[shape], self.serial, text, self.time)
         self.printed[shape] += 1
         return entry
 

@@ -15,8 +15,12 @@ from .fields import NOT_FINITE, outline
 OMITTED = "… lines left out here; %spmd_output shows them all …"
 _SHORT_LABEL_CHARS = 24
 _LONGEST_LABEL_CHARS = 60
-_ERROR = re.compile(r"Error|ERROR|error:|Exception|Traceback|CRITICAL|FATAL|WARN|Warning")
-_MAY_ALARM = re.compile(rf"{_ERROR.pattern}|nan|NaN|NAN|inf(?![a-z])|Inf(?!o)")
+# For text in lower case. torch's C++ marks errors and warnings as in `[E0301 07:35:31`.
+_ERROR = re.compile(
+    r"error|warn|exception|traceback|critical|fatal|failed|out of memory|timed out|timeout"
+    r"|[ewf][01][0-9][0-3][0-9] [0-9]{2}:"
+)
+_MAY_ALARM = re.compile(rf"{_ERROR.pattern}|nan|inf(?!o)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,7 +73,7 @@ def _shared(ranks: Ranks) -> Ranks:
 
 def may_alarm(text: str) -> bool:
     """A quick test, for a great deal of text."""
-    return bool(_MAY_ALARM.search(text))
+    return bool(_MAY_ALARM.search(text.lower()))
 
 
 def alarm_in(text: str) -> Hashable:
@@ -77,7 +81,7 @@ def alarm_in(text: str) -> Hashable:
     if not may_alarm(text):
         return None
     lost = NOT_FINITE.findall(text)
-    return (outline(text), *lost) if lost or _ERROR.search(text) else None
+    return (outline(text), *lost) if lost or _ERROR.search(text.lower()) else None
 
 
 def alarm_of(row: Row) -> Hashable:

@@ -1,4 +1,4 @@
-"""Finding the number in a repeated line that counts its steps."""
+"""Finding the numbers in a repeated line that count its steps."""
 
 from __future__ import annotations
 
@@ -10,54 +10,75 @@ from itertools import pairwise
 from .fields import rough_numbers
 
 _NAMED = re.compile(r"(?<!/)(?<!per)(?:step|iter|iteration|epoch)\W{0,3}$", re.IGNORECASE)
+_MEASURE_OF_ONE = re.compile(r"(?:after|before|this|last|each|in)\w+[:=]$", re.IGNORECASE)
+_UNIT = re.compile(r"%|[mµun]?s(?![a-z])|sec|[kKMGT]i?B")
+_COUNT = re.compile(
+    r"([0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]{1,15}(?:\.[0-9]+)?)(?![0-9eE]|-[0-9]|:[0-9]{2}:)"
+)
 _SAMPLE_RANKS = 8
 _SAMPLE_LINES = 64
+_NO_COUNT = -1.0
+
+Values = list[list[float]]  # one number of a line, by rank and then by line
 
 
-def step_in(text: str, column: int) -> int:
-    return _whole(rough_numbers(text)[column])
+def steps_in(text: str, columns: Sequence[int]) -> tuple[float, ...]:
+    numbers = rough_numbers(text)
+    return tuple(_count(numbers[column]) for column in columns)
 
 
-def step_column(outline: str, texts_by_rank: Sequence[Sequence[str]]) -> int | None:
-    """Which of an outline's numbers it is, if any.
-
-    It mostly rises. Unless a word such as `step` names it, it also does so at one stride, and the
-    ranks share its values, which tells it from a count of tokens or a sample's index.
-    """
+def step_columns(outline: str, texts_by_rank: Sequence[Sequence[str]], world: int) -> list[int]:
+    """Which of an outline's numbers they are. `texts_by_rank` has the ranks that printed it."""
     by_length = sorted(texts_by_rank, key=len, reverse=True)
-    if len(by_length) < 2 or len(by_length[0]) < 2:
-        return None
+    words = outline.split("#")
+    if min(len(by_length), len(by_length[0])) < 2 and not any(map(_NAMED.search, words)):
+        return []
     sample = [
-        [list(map(_whole, rough_numbers(text))) for text in texts[:_SAMPLE_LINES]]
+        [list(map(_count, rough_numbers(text))) for text in texts[:_SAMPLE_LINES]]
         for texts in by_length[:: max(1, len(by_length) // _SAMPLE_RANKS)]
     ]
-    merits = {
-        column: merit
-        for column, before in enumerate(outline.split("#")[:-1])
-        if (merit := _merit([[line[column] for line in rank] for rank in sample], before))
-    }
-    return max(merits, key=merits.__getitem__, default=None)
+    # What all ranks print equally often with values of their own is a measurement.
+    occasional = 2 * len(by_length) <= world or len(by_length[0]) != len(by_length[-1])
+    columns = []
+    for column, (before, after) in enumerate(pairwise(words)):
+        values = [[line[column] for line in rank] for rank in sample]
+        if any(_NO_COUNT in each for each in values):
+            continue
+        if _NAMED.search(before):
+            own = occasional and not (_MEASURE_OF_ONE.search(before) or _UNIT.match(after))
+            counts = _rises(values) >= 0.5 and (own or _shared(values) > 0.5)
+        else:
+            counts = _is_steady(values) and _shared(values) > 0.75 and not _UNIT.match(after)
+        columns += [column] * counts
+    return columns
 
 
-def _merit(values_by_rank: list[list[int]], before: str) -> float:
-    if any(-1 in values for values in values_by_rank):
-        return 0
-    strides = [b - a for values in values_by_rank for a, b in pairwise(values)]
-    rises = Counter(stride for stride in strides if stride > 0)
-    if (rising := rises.total() / len(strides)) <= 0.6:
-        return 0
-    if _NAMED.search(before):
-        return 1 + rising
-    longest, *others = values_by_rank
+def _strides(values: Values) -> list[float]:
+    return [b - a for each in values for a, b in pairwise(each)]
+
+
+def _rises(values: Values) -> float:
+    """The share of its changes that go up."""
+    changes = [stride > 0 for stride in _strides(values) if stride]
+    return sum(changes) / len(changes) if changes else 1
+
+
+def _is_steady(values: Values) -> bool:
+    strides = _strides(values)
+    rises = Counter(stride for stride in strides if stride > 0 and stride.is_integer())
+    return rises.total() > 0.6 * len(strides) and 2 * max(rises.values()) >= rises.total()
+
+
+def _shared(values: Values) -> float:
+    """How far the ranks have the same values, as they do not for tokens or a sample's index."""
+    longest, *others = values
     known, highest = set(longest), max(longest)
-    shared = [value in known for values in others for value in values if value <= highest]
-    steady = 2 * max(rises.values()) >= rises.total()
-    agree = 4 * sum(shared) > 3 * len(shared) and 2 * sum(v[0] in known for v in others) > len(
-        others
-    )
-    return rising if steady and agree else 0
+    if len(longest) < 2 or not others or 2 * sum(v[0] in known for v in others) < len(others):
+        return 0
+    shared = [value in known for each in others for value in each if value <= highest]
+    return sum(shared) / len(shared)
 
 
-def _whole(number: str) -> int:
-    digits = number.rstrip(".,:eE+-").replace(",", "")
-    return int(digits) if digits.isdecimal() and len(digits) < 19 else -1
+def _count(number: str) -> float:
+    match = _COUNT.match(number)
+    return float(match[1].replace(",", "")) if match else _NO_COUNT

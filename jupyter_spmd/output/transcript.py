@@ -84,7 +84,7 @@ class Transcript:
         for rank in event.ranks:
             if rank in self.stops or not (log := self.logs.get(rank)):
                 continue
-            before = log.size
+            before, log.time = log.size, getattr(event, "time", log.time)
             match event:
                 case events.Text():
                     log.write(event.text)
@@ -169,5 +169,5 @@ class Transcript:
             text = failure.traceback or failure.summary
             alike.setdefault((failure.lines, outline(text)), {})[rank] = text
         place = {rank: at for at, rank in enumerate(ordered)}
-        rows = [row for texts in alike.values() for row in fold(texts, single_out=False)]
+        rows = [row for texts in alike.values() for row in fold(texts, caution=None)]
         return sorted(rows, key=lambda row: min(place[rank] for rank in row.ranks))

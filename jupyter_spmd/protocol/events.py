@@ -88,6 +88,7 @@ class Started(Event):
 @dataclass(frozen=True)
 class Text(Event):
     text: str
+    time: float = 0.0  # in seconds since the hub started, so that one clock orders all output
 
 
 @dataclass(frozen=True)
@@ -96,6 +97,7 @@ class Display(Event):
     metadata: dict[str, Any]
     display_id: str | None = None
     update: bool = False
+    time: float = 0.0
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,10 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 from ..protocol.codec import encode
-from ..protocol.events import Event, Finished, Notice, Recovered, Recovering, Started
+from ..protocol.events import Display, Event, Finished, Notice, Recovered, Recovering, Started, Text
 from ..protocol.messages import Page
 from .journal import Journal
 from .world import TaskRecord
@@ -21,6 +22,7 @@ _READER_PATIENCE_S = 2.0  # a reader that is silent for this long stops slowing 
 class Feed:
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
+        self._began = time.monotonic()
         self._warned = False
         self._read_to = 0
         self._read_at = 0.0
@@ -34,6 +36,8 @@ class Feed:
                 "Cells are not affected, but %spmd_output has only recent output."
             )
             self.record(Notice(warning, task=task.number), task)
+        if isinstance(event, Text | Display):
+            event = replace(event, time=round(time.monotonic() - self._began, 2))
         start = self._journal.end
         line = self._journal.append(event)
         if task:

@@ -30,6 +30,11 @@ def folded(texts):
         (["at 10.0.0.7", "at 10.0.0.12"], "at 10.0.0.7…12"),
         (["tensor([3.])", "tensor([4.5])"], "tensor([3.…4.5])"),
         (["tensor([ 0.10, -0.2])", "tensor([-0.30,  0.4])"], "tensor([ -0.30…0.10, -0.2…0.4])"),
+        (["[4,128,512]", "[5,128,506]"], "[4…5,128,506…512]"),
+        (["(1,234 tokens)", "(987 tokens)"], "(987…1,234 tokens)"),
+        (["[0. 0.]", "[7. 7.]"], "[0.…7. 0.…7.]"),
+        (["   a    b", "   a     b"], "   a    b"),
+        (["00:00:01 a", "23:59:59 a"], "23:59:59…00:00:01 a"),
         (["tps:    987 ", "tps: 12,003 "], "tps:    987…12,003 "),
         (["<Net at 0x7fa0>", "<Net at 0x7f9c>"], "<Net at 0x7f9c…0x7fa0>"),
         (["\x1b[32mloss: 2.1\x1b[0m", "\x1b[32mloss: 2.2\x1b[0m"], "\x1b[32mloss: 2.1…2.2\x1b[0m"),
@@ -85,6 +90,9 @@ def test_what_no_range_can_cover(texts):
         ("pid=41 pid=42 pid=43 pid=90210", ["[0-3] x pid=41…90210"]),
         ("node1 node1 node1 node977", ["[0-3] x node1…977"]),
         ("9.1it/s] 9.2it/s] 9.3it/s] 90.0it/s]", ["[0-3] x 9.1…90.0it/s]"]),
+        ("12.3456 12.3456 12.3457 12.3456", ["[0-1,3] x 12.3456", "[2] x 12.3457"]),
+        ("(32)(32) (31)(31) (32)(32) (32)(32)", ["[0,2-3] x (32)(32)", "[1] x (31)(31)"]),
+        ("s/GPU:400 s/GPU:70 s/GPU:402 s/GPU:401", ["[0,2-3] x s/GPU:400…402", "[1] x s/GPU:70"]),
         ("1e999 1 2 3", ["[0-3] x 1…1e999"]),
     ],
 )
@@ -110,7 +118,7 @@ def test_plain_noise_seldom_stands_out(size):
         ("loss=nan", ["nan"]),
         ("tensor([-inf, NaN])", ["-inf", "NaN"]),
         ("\x1b[32mnan\x1b[0m", ["nan"]),
-        ("INFO info nano banana math.inf /data/nan/", []),
+        ("INFO info nano banana math.inf number of nan iterations /data/nan/", []),
     ],
 )
 def test_a_nan_stands_out_on_all_ranks_too(text, marked):

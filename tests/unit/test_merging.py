@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from jupyter_spmd.output import mergedlog
@@ -62,6 +62,36 @@ def steps(numbers, form="step {}"):
             [steps(range(rank, 9, 3), "sample {}") for rank in range(3)],
             "[0-2] sample 0…2|[0-2] sample 3…5|[0-2] sample 6…8",
             id="indices are no steps",
+        ),
+        pytest.param(
+            [log("step 7: overflow"), "", log("step 52: overflow"), ""],
+            "[0] step 7: overflow|[2] step 52: overflow",
+            id="one line each, at different steps",
+        ),
+        pytest.param(
+            [steps([1, 2], "step {} lr 3e-4"), steps([1, 2]), steps([1, 2])],
+            "[0] step 1 lr 3e-4|[1-2] step 1|[0] step 2 lr 3e-4|[1-2] step 2",
+            id="one rank says more at each step",
+        ),
+        pytest.param(
+            [steps(["1 a 0", "1 a 1", "2 a 0", "2 a 1"]), steps(["2 a 0", "2 a 1"])],
+            "[0] step 1 a 0|[0] step 1 a 1|[0-1] step 2 a 0|[0-1] step 2 a 1",
+            id="several lines a step",
+        ),
+        pytest.param(
+            [steps([0.25, 0.5, 0.75], "'epoch': {}"), steps([0.25, 0.75], "'epoch': {}")],
+            "[0-1] 'epoch': 0.25|[0] 'epoch': 0.5|[0-1] 'epoch': 0.75",
+            id="parts of an epoch",
+        ),
+        pytest.param(
+            [steps([10, 11, 12], "{},2.5"), steps([10, 12], "{},2.5")],
+            "[0-1] 10,2.5|[0] 11,2.5|[0-1] 12,2.5",
+            id="comma-separated",
+        ),
+        pytest.param(
+            [steps([n, n + 50], "tokens this epoch: {}") for n in (100, 103)],
+            "[0-1] tokens this epoch: 100…103|[0-1] tokens this epoch: 150…153",
+            id="a measurement after the word is no step",
         ),
         pytest.param(
             [log("loss 3.0", "loss 2.0"), log("loss nan", "loss 2.1")],
@@ -179,12 +209,58 @@ def test_a_step_is_one_row_whichever_ranks_print_it_and_whatever_else_they_print
         for rank, own in enumerate(printers)
     ]
     rows = [row for row in printed(texts).rows() if row.text != "retrying"]
+    assume(len(set(map(len, printers))) > 1)  # else the number might as well be a measurement
     assert all(row.text.split()[1].isdecimal() for row in rows)
     if not extras:
         assert {row.text.split()[1]: row.ranks for row in rows} == {
             str(step): {rank for rank, own in enumerate(printers) if step in own}
             for step in set().union(*printers)
         }
+
+
+def test_unrelated_lines_come_as_they_were_printed():
+    transcript = transcript_of(4)
+    for rank, text, time in [
+        (3, "slow disk", 0),
+        (2, "two", 1.0),
+        (1, "one", 1.1),
+        (0, "saved", 2),
+        (3, "retrying", 3),
+        (0, "finished", 4),
+    ]:
+        write(transcript, rank, f"{text}\n", time)
+    texts = [row.text for row in transcript.rows()]
+    assert texts == ["slow disk", "one", "two", "saved", "retrying", "finished"]
+
+
+def test_a_count_in_which_ranks_take_turns_to_differ_stops_standing_out():
+    turns = [
+        steps(["31/32" if n % 8 == r else "32/32" for n in range(40)], "ok {}") for r in range(8)
+    ]
+    assert sum(row.odd for row in printed(turns).rows()) == 3
+    always = [steps([15 if rank == 6 else 16] * 40, "size {}") for rank in range(8)]
+    assert sum(row.odd for row in printed(always).rows()) == 40
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "[rank6]:[E0301 07:35:31.288000 ProcessGroupNCCL.cpp:3] Watchdog caught it",
+        "CUDA out of memory, skipping batch",
+        "train.py:3: warning: slow",
+    ],
+)
+def test_a_flood_keeps_torchs_alarms(line):
+    assert f"[0] {line}" in merged([steps(range(20_000)) + log(line) + steps(range(20_000))])
+
+
+def test_a_terminal_gets_a_displays_last_state():
+    transcript, stream = transcript_of(2), RowStream()
+    for text, update in (("start", False), ("half", True), ("end", True)):
+        transcript.apply(Display({"text/plain": text}, {}, "x", update, ranks=frozenset({0, 1})))
+        assert [row.text for row in stream.take(transcript, 0)] == ["start"] * (not update)
+    assert list(map(str, stream.take(transcript, 0, everything=True))) == ["[0-1] end"]
+    assert stream.take(transcript, 0, everything=True) == []
 
 
 def test_a_terminal_waits_briefly_for_an_extra_line_and_longer_for_a_slow_rank():
@@ -248,15 +324,16 @@ def test_a_flood_keeps_its_start_its_end_and_the_first_of_each_alarm():
 
 
 def test_a_flood_keeps_the_last_words_of_a_rank_that_left_it():
-    transcript = printed([steps(range(50_000)), steps(range(25_000))])
+    transcript = printed([steps(range(50_000)), steps(range(25_000)) + "giving up\n"])
     fail(transcript, 1, "ValueError")
     rows = lines_of(finish(transcript))
     assert rows[rows.index("[1] step 24999") + 1] == f"[0-1] {OMITTED}"
     assert rows[-1] == "[0] step 49999"
 
 
-def test_many_ranks_have_as_long_a_log_as_a_few():
-    transcript, padding = transcript_of(256), "x" * 1000
+@pytest.mark.parametrize("silent", [0, 3])
+def test_many_ranks_have_as_long_a_log_as_a_few(silent):
+    transcript, padding = transcript_of(256 + silent), "x" * 1000
     for step in range(120):
         for rank in range(256):
             write(transcript, rank, f"step {step} rank {rank} {padding}\n")

@@ -10,8 +10,8 @@ def transcript_of(size):
     return transcript
 
 
-def write(transcript, rank, text):
-    transcript.apply(Text(text, ranks=frozenset({rank})))
+def write(transcript, rank, text, time=0.0):
+    transcript.apply(Text(text, time, ranks=frozenset({rank})))
 
 
 def fail(transcript, rank, summary, traceback="", state=RankState.FAILED, line=1):

@@ -46,7 +46,7 @@ if rank != 0:
 
         output = lab.start(1)
         rows, ranks = output.locator(".spmd-row"), output.locator(".spmd-rank")
-        own = output.locator(".spmd-own")
+        own = output.locator(".spmd-own .spmd-text")
         expect(rows).to_have_text(
             [
                 "[0-7]<b>loading</b> shard 0…7",
@@ -105,12 +105,13 @@ if rank != 0:
 def test_a_reload_during_a_run_keeps_the_log_and_gets_the_end(chromium, tmp_path, gate):
     cells = [
         "%load_ext jupyter_spmd\n%allocate procs=2 host=local linger=0s",
-        f"%%spmd\nprint('step', 1)\n{gate.wait}\nprint('step', 2)",
+        f"%%spmd\nprint('step', 1)\n{gate.wait}\nprint('step', 2)\n"
+        "display({'text/html': '<i>plot</i>'}, raw=True)\nprint('last')\nassert rank == 0",
         "%deallocate",
     ]
     with open_lab(chromium, tmp_path, cells) as lab:
         expect(lab.start(0)).to_contain_text("2 ranks")
-        note = lab.start(1).get_by_text("The cell was still running")
+        note = lab.start(1).get_by_text("This is the output so far")
         expect(note).to_have_count(1)
         expect(note).to_be_hidden()
         lab.save()
@@ -122,7 +123,48 @@ def test_a_reload_during_a_run_keeps_the_log_and_gets_the_end(chromium, tmp_path
             " == 'connected'"
         )
         gate.open()
-        expect(lab.output(1)).to_have_text("[0-1] step 1\n[0-1] step 2")
+        expect(lab.output(1)).to_contain_text(
+            re.compile(r"^\[0-1] step 1\s\[0-1] step 2.*plot\[0-1] last.*failed on rank 1", re.S)
+        )
+        expect(lab.start(2)).to_contain_text("was released")
+
+
+def test_reading_a_log_that_streams_on(chromium, tmp_path, gate):
+    cells = [
+        "%load_ext jupyter_spmd\n%allocate procs=2 host=local linger=0s",
+        f"""%%spmd
+import os, time
+print("loss", float("nan") if rank else 1.0)
+while not os.path.exists("go"): time.sleep(0.02)
+for step in range(400): print("step", step)
+{gate.wait}
+for step in range(400, 800): print("step", step)
+if rank == 0: print("last")
+while rank and not os.path.exists("end"): time.sleep(0.02)""",
+        "%deallocate",
+    ]
+    with open_lab(chromium, tmp_path, cells) as lab:
+        expect(lab.start(0)).to_contain_text("2 ranks")
+        output = lab.start(1)
+        log = output.locator(".spmd-log")
+        expect(output.get_by_text("1 differs")).to_be_visible()
+        (tmp_path / "go").touch()
+        expect(log.get_by_text("step 399")).to_be_in_viewport()
+
+        log.hover()
+        lab.page.mouse.wheel(0, -2000)
+        expect(log.get_by_text("Latest")).to_be_visible()
+        gate.open()
+        expect(output.get_by_text("1 done")).to_be_visible()
+        expect(log.get_by_text("step 200")).to_have_count(1)
+        log.get_by_text("Latest").click()
+        expect(log.get_by_text("step 799")).to_be_in_viewport()
+
+        output.get_by_text("1 differs").click()
+        expect(output.locator(".spmd-oddity")).to_have_text("First odd line: loss nan")
+        (tmp_path / "end").touch()
+        output.get_by_text("773 more lines").click()
+        expect(output.locator("pre", has_text="[0-1] step 400")).to_be_visible()
         expect(lab.start(2)).to_contain_text("was released")
 
 

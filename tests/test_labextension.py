@@ -201,3 +201,24 @@ def test_toggling_cells_and_showing_4096_ranks(chromium, tmp_path):
         page.locator(".jp-spmd-rank[data-state=failed]").click()
         expect(part(lab, "selection")).to_contain_text("Rank 1234 on node154")
         page.screenshot(path=tmp_path / "4096.png")
+
+
+def test_the_spmd_kernel_toggles_local_and_a_reloaded_page_can_end_a_prompt(chromium, tmp_path):
+    cells = ["%allocate host=local linger=0s", "breakpoint()", "%deallocate"]
+    with open_lab(chromium, tmp_path, cells, kernel="spmd") as lab:
+        expect(lab.start(0)).to_contain_text("plain cells run on rank 0")
+        expect(part(lab, "status")).to_contain_text("1 rank")
+        lab.select(1)
+        for expected in ("%%local\nbreakpoint()", "breakpoint()"):
+            lab.command("spmd:toggle-cell")
+            assert lab.page.evaluate(SOURCE, 1) == expected
+
+        expect(lab.start(1).locator("input")).to_have_count(1)
+        lab.reload()
+        expect(part(lab, "status")).to_contain_text("1 rank")
+        lab.command("spmd:interrupt")
+        # Queued behind the cell. Jupyter would drop a cell that was, once that one fails.
+        lab.page.wait_for_function(
+            "jupyterapp.shell.currentWidget.sessionContext.session.kernel.requestCommInfo({})"
+        )
+        expect(lab.start(2)).to_contain_text("was released")

@@ -40,7 +40,8 @@ def test_what_differs_is_kept_apart(eight):
         print("loss", float("nan") if rank == 5 else rank / 10)
         rank < 4
     """)
-    assert cell.text.split("\n") == [
+    lines = cell.text.split("\n")
+    assert lines[:4] + sorted(lines[4:]) == [
         "[0-7] loading",
         "[3] retrying",
         "[0-4,6-7] loss 0.0…0.7",

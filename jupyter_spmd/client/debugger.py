@@ -64,8 +64,10 @@ class Debugger:
             return
         match event:
             case events.Text() | events.Display():
-                for rank in ranks if self._echo else ranks & self._transcript.stops.keys():
-                    self._show(rank, event)
+                stepping = self._streaming if frontend.active.logs_above_prompts else None
+                for rank in ranks:
+                    if self._echo or rank == stepping or rank in self._transcript.stops:
+                        self._show(rank, event)
             case events.DebuggerOpened() if event.at_breakpoint:
                 self._carry_on -= ranks
             case events.Prompted():

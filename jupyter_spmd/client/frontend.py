@@ -72,7 +72,10 @@ class TextView(View):
 
 
 class Frontend:
+    logs_above_prompts = False  # whether a cell's log is out of sight while the user steps
+
     def __init__(self) -> None:
+        self.is_reading = False
         self._progress = ""
 
     def cell_number(self) -> int | None:
@@ -82,7 +85,11 @@ class Frontend:
         return TextView(setting.apart)
 
     def read(self, prompt: str, secret: bool) -> str:
-        return getpass.getpass(prompt) if secret else input(prompt)
+        self.is_reading = True
+        try:
+            return getpass.getpass(prompt) if secret else input(prompt)
+        finally:
+            self.is_reading = False
 
     def show(self, output: Text | Display) -> None:
         """One rank's output as it is, so that pdb looks as it does locally."""

@@ -84,7 +84,8 @@ class AutoMagics(Magics):
         try:
             self.shell.run_cell_magic("spmd", "", cell)
         except SpmdError as error:
-            if isinstance(error, CellError) or holding() is not Holding.ENDED:
+            refused = holding() is Holding.ENDED or "is still running on" in str(error)
+            if isinstance(error, CellError) or not refused:
                 raise
             raise SpmdError(
                 f"{error}\nThis cell is for the ranks, so the notebook did not run it. {_WAYS_OUT}"

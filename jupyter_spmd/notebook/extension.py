@@ -27,6 +27,7 @@ class TerminalFrontend(frontend.Frontend):
 
 
 class NotebookFrontend(TerminalFrontend):
+    logs_above_prompts = True
     _handle: DisplayHandle | None = None
 
     def view(self, setting: frontend.Setting) -> frontend.View:

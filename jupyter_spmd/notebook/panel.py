@@ -14,10 +14,11 @@ import weakref
 
 from IPython.core.interactiveshell import InteractiveShell
 
-from ..client import api
+from ..client import api, frontend
 from ..client.connection import HubConnection, LinkLost
 from ..protocol import messages
 from ..protocol.errors import SpmdError
+from . import auto
 from .panel_commands import carry_out
 from .panel_link import Json, Link
 from .panel_state import describe_allocation, describe_ranks
@@ -40,7 +41,7 @@ def install(shell: InteractiveShell) -> None:
         return
     _installed.add(shell)
     link = Link(kernel)
-    panel = _Panel(link)
+    panel = _Panel(link, auto.installed(shell))
     link.listen(panel.receive)
     shell.events.register("pre_run_cell", lambda _: panel.note_cell(running=True))
     shell.events.register("post_run_cell", lambda _: panel.note_cell(running=False))
@@ -48,15 +49,15 @@ def install(shell: InteractiveShell) -> None:
 
 
 class _Panel:
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, link: Link, mode: auto.AutoMagics) -> None:
+        self._link, self._mode = link, mode
         self._wake = threading.Event()
         self._greet = threading.Event()  # a page wants the state, changed or not
         self._stale = threading.Event()  # the ranks have probably changed
         self._watchers: dict[str, float] = {}  # pages that show the ranks, and until when
         self._ranks: Json | None = None
         self._polled_at, self._poll_interval = -math.inf, 0.0
-        self._published = describe_allocation(None) | {"ranks": None}
+        self._published = describe_allocation(None) | {"ranks": None, "auto": mode.auto}
 
     def receive(self, page: str, request: Json) -> None:
         if request.get("action") == "expand":
@@ -86,6 +87,7 @@ class _Panel:
             wait = self._update_ranks()
             state = describe_allocation(api.latest_attachment())
             state["ranks"] = self._ranks if state["allocation"] else None
+            state["auto"] = self._mode.auto
             if greet or state != self._published:
                 self._link.publish({"state": state})
                 self._published = state
@@ -127,6 +129,7 @@ class _Panel:
         except SpmdError as error:
             text = str(error)
         finally:
-            self._link.publish({"outcome": {"id": request.get("id"), "ok": ok, "text": text}})
+            outcome = {"id": request.get("id"), "ok": ok, "text": text}
+            self._link.publish({"outcome": outcome | {"atPrompt": frontend.active.is_reading}})
             self._stale.set()
             self._wake.set()

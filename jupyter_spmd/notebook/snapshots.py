@@ -18,6 +18,8 @@ from .excerpts import odd_ranks, rank_texts
 _ROWS = 300
 _LOG_BYTES = 80_000
 _RANK_TEXT_BYTES = 60_000
+_ODD_ROWS = 20
+_ODD_LINE_BYTES = 1_000
 _TRACEBACKS = 4
 _TRACEBACK_BYTES = 8_000
 _NOTE_BYTES = 4_000
@@ -32,19 +34,37 @@ def latest_rows(transcript: Transcript, apart: Ranks | None) -> list[Row]:
     return [row for r in ranks for row in transcript.logs[r].rows(r)[-(_ROWS // len(ranks)) :]]
 
 
+def first_odd_rows(rows: Sequence[Row]) -> list[Row]:
+    """The first in which each rank stood out. A bar's is left out, since it is redrawn."""
+    kept, seen = list[Row](), set[int]()
+    for row in rows:
+        if row.odd and "%|" not in row.text and not row.ranks <= seen and len(kept) < _ODD_ROWS:
+            kept.append(row)
+            seen |= row.ranks
+    return kept
+
+
 def snapshot_of(
-    transcript: Transcript, rows: Sequence[Row], hint: str, wanted: Collection[int]
+    transcript: Transcript,
+    rows: Sequence[Row],
+    hint: str,
+    wanted: Collection[int],
+    odd_rows: Sequence[Row] = (),
 ) -> dict[str, Any]:
     log, room = [], _LOG_BYTES
     for row in reversed(rows):
         log.append(item := _row(row, len(transcript.logs)))
         if (room := room - len(repr(item))) < 0:
             break
-    odd = odd_ranks(rows)
+    odd = odd_ranks([*rows, *odd_rows])
     tracebacks = transcript.tracebacks()
     return {
         "states": {s.value: format_ranks(r) for s, r in ranks_by_value(transcript.states).items()},
         "odd": format_ranks(odd),
+        "oddities": [
+            [format_ranks(row.ranks), segments(clip(row.marked, _ODD_LINE_BYTES))]
+            for row in odd_rows
+        ],
         "log": log[::-1],
         "earlier": len(log) < len(rows) or len(rows) >= _ROWS,
         "tracebacks": [

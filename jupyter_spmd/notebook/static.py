@@ -23,7 +23,7 @@ _NOTICE_BYTES = 5_000
 _LEAST_TEXT_BYTES = 150_000  # that displays leave to the text, if it needs them
 _SMALLEST_SECTION_BYTES = 4_000
 _MOST_DISPLAYS = 200  # each is two outputs, and thousands slow the page
-_OUTPUT_BYTES = 600  # what a further output and its label cost in the file
+_OUTPUT_BYTES = 1_000  # what a further output and its label cost in the file
 
 Bundle = tuple[dict[str, Any], dict[str, Any]]  # data and metadata
 
@@ -62,7 +62,7 @@ def output_so_far(transcript: Transcript, rows: list[Row]) -> Bundle:
     )
     shown = _abridge([*(replace(row, shown=None) for row in rows), *errors], _SO_FAR_BYTES)
     data, metadata = _log(shown, transcript)
-    note = f"The cell was still running. `%spmd_output cell={transcript.cell}` has all its output."
+    note = f"This is the output so far. All of it: %spmd_output cell={transcript.cell}"
     data["text/plain"] += f"\n{note}"
     data["text/html"] += markup.pre(markup.muted(note))
     return data, metadata

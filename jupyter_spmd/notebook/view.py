@@ -12,7 +12,7 @@ from ..output.rows import Row
 from ..output.transcript import Transcript
 from ..protocol.ranks import Ranks, format_ranks, read_ranks
 from .live import NOTHING, LiveOutputs
-from .snapshots import images_in, latest_rows, snapshot_of, usage_of
+from .snapshots import first_odd_rows, images_in, latest_rows, snapshot_of, usage_of
 from .static import output_so_far, static_outputs
 from .tails import Tails
 
@@ -39,6 +39,7 @@ class NotebookView(View):
         self._live: LiveOutputs | None = None
         self._shown: tuple[object, ...] = ()
         self._rows: list[Row] = []
+        self._odd: list[Row] = []  # kept after they have scrolled away
         self._copied = -1  # the transcript's revision
         self._covered: Ranks = frozenset()  # those whose text is in the snapshot
         self._tails = Tails()
@@ -86,7 +87,8 @@ class NotebookView(View):
 
     def _state(self, transcript: Transcript, hint: str) -> dict[str, Any]:
         self._rows = latest_rows(transcript, self._setting.apart)
-        snapshot = snapshot_of(transcript, self._rows, hint, _expanded)
+        self._odd = first_odd_rows([*self._odd, *self._rows])
+        snapshot = snapshot_of(transcript, self._rows, hint, _expanded, self._odd)
         self._covered = read_ranks(",".join(ranks for ranks, _ in snapshot["texts"]))
         elapsed, busy = time.monotonic() - self._began, transcript.busy
         before = frozenset(transcript.states) if self._running is None else self._running

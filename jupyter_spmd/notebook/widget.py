@@ -13,7 +13,7 @@ _PARTS = Path(__file__).with_name("widget_parts")
 
 def _one_module() -> str:
     """anywidget takes one, and the widget has to work where no Node can bundle it."""
-    names = ("dom", "wording", "keys", "grid", "log", "main")
+    names = ("dom", "wording", "keys", "pane", "grid", "log", "main")
     joined = "".join((_PARTS / f"{name}.js").read_text(encoding="utf-8") for name in names)
     return re.sub(r"^import .*\n", "", joined, flags=re.MULTILINE)
 

@@ -19,7 +19,7 @@ from .rows import OMITTED, Row, alarm_of
 
 _BUDGET = 450_000
 _SETTLE_AFTER_ENTRIES = 2_000
-_ENTRIES_AT_A_TIME = 40_000  # so that an interrupt is never kept waiting
+_ENTRIES_AT_A_TIME = 80_000  # so that an interrupt is never kept waiting
 _MARGIN = 4  # the last rows may yet be redrawn, and they show which number is the step
 _MARGIN_FOR_SOME = 16  # the other ranks may be about to print their first such line
 _SILENT_S = 60  # a rank that has printed nothing for so long is not waited for

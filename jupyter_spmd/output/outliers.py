@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ..protocol.ranks import Ranks
 from .fields import Kind, kind_of, value_of
@@ -16,7 +17,9 @@ _FEWEST_RANKS = 4  # among fewer, nobody can say which is the odd one
 _SPREADS = 8  # a far value is this many times further from the median than three in four are
 _LEAST_SHARE = 0.25  # and differs from the median by this much of it
 _EXACT_DIGITS = 5  # ranks do not agree on so many by chance
-_ODD_SETS_AT_FIRST, _LINES_PER_ODD_SET = 2, 50
+_FEW_SETS = 2
+_LINES_PER_ODD_ONE = 50
+_MOST_CAUTION = 6
 _IDENTIFIER = re.compile(
     r"(?:[a-z.]|(?<![a-z/])(?<!per.)(?:[ptu]?id|port|rank|cuda|gpu|device|node|seed|thread|process)\W{0,3})$",
     re.IGNORECASE,
@@ -29,25 +32,32 @@ Reasons = tuple[
 ]  # the places of a rank's odd fields, and whether each is high
 
 
+class _Tally(NamedTuple):
+    lines: int = 0
+    odd_lines: int = 0
+    sets: frozenset[int] = frozenset()  # hashes of the first few sets of odd ranks
+
+
 @dataclass
 class Noise:
     """Kinds of line in which now one rank and now another stands out, which is no news."""
 
-    _odd: dict[str, frozenset[int]] = field(default_factory=dict)  # hashes of sets of ranks
-    _lines: dict[str, int] = field(default_factory=dict)
+    _tallies: dict[str, _Tally] = field(default_factory=dict)
 
     def note(self, outline: str, odd: Sequence[Ranks]) -> None:
-        if odd:
-            self._odd[outline] = self._odd.get(outline, frozenset()).union(map(hash, odd))
-        if outline in self._odd:
-            self._lines[outline] = self._lines.get(outline, 0) + 1
+        if odd or outline in self._tallies:
+            lines, odd_lines, sets = self._tallies.get(outline, _Tally())
+            if len(sets) <= _FEW_SETS:
+                sets = sets.union(map(hash, odd))
+            self._tallies[outline] = _Tally(lines + 1, odd_lines + bool(odd), sets)
 
     def caution(self, outline: str) -> int:
-        expected = _ODD_SETS_AT_FIRST + self._lines.get(outline, 0) // _LINES_PER_ODD_SET
-        return max(0, min(len(self._odd.get(outline, ())) - expected, 20))
+        lines, odd_lines, sets = self._tallies.get(outline, _Tally())
+        excess = odd_lines - _FEW_SETS - lines // _LINES_PER_ODD_ONE
+        return max(0, min(excess, _MOST_CAUTION)) if len(sets) > _FEW_SETS else 0
 
     def copy(self) -> Noise:
-        return Noise(self._odd.copy(), self._lines.copy())
+        return Noise(self._tallies.copy())
 
 
 def find_outliers(
@@ -71,7 +81,8 @@ def find_outliers(
     reasons: dict[int, Reasons] = {}
     for place, ranks in odd.items():
         for rank, high in ranks.items():
-            reasons[rank] = (*reasons.get(rank, ()), (place, high))
+            if not (high and _is_progress(sample, place)):  # being ahead is no fault
+                reasons[rank] = (*reasons.get(rank, ()), (place, high))
     return reasons if 2 * len(reasons) < len(pieces) else {}
 
 
@@ -82,6 +93,12 @@ def _is_measured(line: Sequence[str], place: int) -> bool:
     named = _IDENTIFIER.search(without_colour("".join(line[max(0, place - 3) : place]))[-20:])
     jumpy = _BAR_RATE.match(line[place + 1])
     return kind_of(line[place]) is Kind.NUMBER and not (after_a_clock or named or jumpy)
+
+
+def _is_progress(line: Sequence[str], place: int) -> bool:
+    """A bar's percentage or count."""
+    neighbours = (line[at] for at in (place - 2, place + 2) if 0 < at < len(line))
+    return Kind.BAR in map(kind_of, neighbours)
 
 
 def _follows_the_rank(column: Mapping[int, str]) -> bool:

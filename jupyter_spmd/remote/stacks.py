@@ -43,7 +43,8 @@ class Frame(NamedTuple):
     @property
     def source(self) -> str:
         """Of a cell's frame only."""
-        return linecache.getline(self.file, self.line).strip()[:100] if is_cell(self.file) else ""
+        code = linecache.getline(self.file, self.line).strip() if is_cell(self.file) else ""
+        return code[:100] + "…" * (len(code) > 100)
 
     @property
     def place_in_function(self) -> str:

@@ -17,15 +17,16 @@ export function addCommands(
 ): string[] {
   const cells = () =>
     notebooks.currentWidget ? selectedCode(notebooks.currentWidget.content) : [];
+  const auto = () => currentLink()?.state.auto ?? false;
   const commands: Record<string, Parameters<Registry["addCommand"]>[1]> = {
     "spmd:show-panel": { label: "Show Ranks", execute: showPanel },
     "spmd:toggle-cell": {
       label: "Toggle %%spmd on Cells",
       isEnabled: () => cells().length > 0,
       isToggleable: true,
-      isToggled: () => cells().length > 0 && cells().every(runsOnRanks),
+      isToggled: () => cells().length > 0 && cells().every((cell) => runsOnRanks(cell, auto())),
       execute: () => {
-        toggleCells(cells());
+        toggleCells(cells(), auto());
       },
     },
   };

@@ -84,7 +84,7 @@ export class Link {
     const kernel = this.kernel;
     if (!kernel) throw new Error("Nothing was done: this page is not connected to the kernel.");
     const id = UUID.uuid4();
-    const { ok, text } = await new Promise<Outcome>((end) => {
+    const { ok, text, atPrompt } = await new Promise<Outcome>((end) => {
       send(kernel, { action, id, allocation, expires: this.kernelClock + COMMAND_LASTS_S });
       this.awaited.set(id, { action, end });
       this.changed.emit();
@@ -93,7 +93,7 @@ export class Link {
     this.changed.emit();
     if (!ok) throw new Error(text);
     // The kernel would go on waiting at the prompt of a rank that has left it.
-    if (kernel.hasPendingInput) await kernel.interrupt();
+    if (atPrompt) await kernel.interrupt();
     return text;
   }
 

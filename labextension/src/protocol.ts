@@ -47,12 +47,16 @@ export interface State {
   ending: string;
   /** Only while a page watches them. */
   ranks: Ranks | null;
+  /** Whether plain cells go to the ranks. */
+  auto?: boolean;
 }
 
 export interface Outcome {
   id: string;
   ok: boolean;
   text: string;
+  /** Whether the kernel is waiting for input, which a reloaded page cannot tell. */
+  atPrompt?: boolean;
 }
 
 export interface News {

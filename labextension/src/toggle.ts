@@ -19,26 +19,30 @@ export function selectedCode(notebook: Notebook): ICellModel[] {
     .map((cell) => cell.model);
 }
 
-export function runsOnRanks(cell: ICellModel): boolean {
-  return SPMD_LINE.test(cell.sharedModel.getSource());
+export function runsOnRanks(cell: ICellModel, auto: boolean): boolean {
+  const source = cell.sharedModel.getSource();
+  const plain = !LOCAL_LINE.test(source) && !FOR_THE_KERNEL.test(source);
+  return SPMD_LINE.test(source) || (auto && plain);
 }
 
-/** Of a mixed selection, all go to the ranks. */
-export function toggleCells(cells: ICellModel[]): void {
+/** Of a mixed selection, all go to the ranks. Under `auto`, it is `%%local` that comes and goes. */
+export function toggleCells(cells: ICellModel[], auto: boolean): void {
   const eligible = cells.filter(
-    (cell) => runsOnRanks(cell) || !FOR_THE_KERNEL.test(cell.sharedModel.getSource()),
+    (cell) => runsOnRanks(cell, auto) || !FOR_THE_KERNEL.test(cell.sharedModel.getSource()),
   );
   if (eligible.length < cells.length) {
     Notification.info("Cells with magics such as %allocate have to run in the notebook's kernel.", {
       autoClose: 5000,
     });
   }
-  const plain = eligible.filter((cell) => !runsOnRanks(cell));
-  for (const cell of plain) {
-    replaceStart(cell, LOCAL_LINE, `${removedLines.get(cell) ?? "%%spmd"}\n`);
+  const local = eligible.filter((cell) => !runsOnRanks(cell, auto));
+  for (const cell of local) {
+    replaceStart(cell, LOCAL_LINE, removedLines.get(cell) ?? (auto ? "" : "%%spmd\n"));
   }
-  for (const cell of plain.length ? [] : eligible) {
-    removedLines.set(cell, replaceStart(cell, SPMD_LINE, "").trim());
+  for (const cell of local.length ? [] : eligible) {
+    const removed = replaceStart(cell, SPMD_LINE, auto ? "%%local\n" : "").trim();
+    if (removed) removedLines.set(cell, `${removed}\n`);
+    else removedLines.delete(cell);
   }
 }
 

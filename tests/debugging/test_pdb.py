@@ -220,3 +220,11 @@ def test_a_script_under_run_dash_d(one):
         assert cell.type("p first") == "1"
         cell.type("c")
         assert cell.finish().text.endswith("end")
+
+
+def test_what_a_step_prints_shows_at_the_prompt(bare):
+    cell = bare.start("%%spmd ranks=1\nbreakpoint()\nx = 6 * 7\nprint('answer', x)\nx = 0\nx = 1")
+    shown = [cell.type("n") for _ in range(3)]
+    assert sum("answer 42" in text for text in shown) == 1
+    cell.send("c")
+    assert "[1] answer 42" in cell.finish().text

@@ -71,7 +71,15 @@ def test_ctrl_c_ends_a_slow_command_and_not_the_debugger(four, running, gate, te
 def test_a_closed_terminal_strands_no_rank(four, running, gate, terminal):
     closed = terminal(four, "1")
     closed.read()
-    closed.close()
+    closed.close()  # the debugger may read the end of its input before the hang-up ends it
+    gate.open()
+    assert "[0-3] 10.0" in running.finish().text
+
+
+def test_a_killed_debugger_strands_no_rank(four, running, gate, terminal):
+    killed = terminal(four, "1")
+    killed.read()
+    killed.process.kill(9)
     gate.open()
     assert "[0-3] 10.0\nThe debugger on rank 1 went away" in running.finish().text
 

@@ -102,6 +102,14 @@ def test_far_ranks_stand_out(values, expected):
     assert [row.odd for row in rows] == [False] + [True] * (len(rows) - 1)
 
 
+def test_a_bar_stands_out_if_it_is_behind_and_not_if_it_is_ahead():
+    def bars(*counts):
+        return folded([f"{n:3}%|{'#' * (n // 10):10}| {n}/100" for n in counts])
+
+    assert [row.odd for row in bars(90, 91, 10, 90)] == [False, True]
+    assert [row.odd for row in bars(10, 11, 100, 10)] == [False]
+
+
 @pytest.mark.parametrize("size", [4, 8, 64, 512])
 def test_plain_noise_seldom_stands_out(size):
     noise = random.Random(size)

@@ -57,7 +57,7 @@ export class Grid {
       if (button.signature === signature) continue;
       button.signature = signature;
       button.dataset.state = state;
-      button.dataset.mark = MARKS[state] || (differs ? "≠" : "");
+      button.dataset.mark = differs && ["running", "done"].includes(state) ? "≠" : MARKS[state];
       button.classList.toggle("spmd-differs", differs);
       button.style.setProperty("--spmd-load", `${load}%`);
       button.setAttribute("aria-label", `rank ${rank}: ${state}${differs ? ", differs" : ""}`);

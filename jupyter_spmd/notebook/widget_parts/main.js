@@ -1,10 +1,11 @@
 // The live view of a cell. It expands ranks and rows from what it has already been sent, since a busy
 // kernel may not answer.
 
-import { element, fill, followTheEnd, styled } from "./dom.js";
+import { element, fill, styled } from "./dom.js";
 import { Grid, MARKS } from "./grid.js";
 import { claimKeys } from "./keys.js";
 import { Log } from "./log.js";
+import { Pane } from "./pane.js";
 import { clock, describeUsage, readRanks } from "./wording.js";
 
 const OUR_KEYS = /^(Arrow|Page|Home$|End$|Enter$| $)/;
@@ -26,6 +27,9 @@ function render({ model, el }) {
 
   function select(rank) {
     selected = rank;
+    ownPane.following = true;
+    exact.replaceChildren();
+    exact.signature = null;
     if (rank !== null) {
       // Our JupyterLab extension gets this past a busy kernel. So do comms, if they use subshells.
       const event = new CustomEvent("spmd-expand", { detail: rank, bubbles: true, cancelable: true });
@@ -61,14 +65,16 @@ function render({ model, el }) {
   const totals = element("span", "spmd-totals");
   const about = element("span", "spmd-about");
   const back = element("button", "spmd-back", "All ranks");
-  const caption = element("div", "spmd-caption", about, back);
+  const oddity = element("div", "spmd-oddity spmd-text");
+  const caption = element("div", "spmd-caption", about, back, oddity);
   const exact = element("div", "spmd-text");
   const own = element("div", "spmd-own", exact);
   const tracebacks = element("div", "spmd-tracebacks");
   const notes = element("div", "spmd-notes");
   const header = element("div", "spmd-header", chips, totals);
   const root = element("div", "spmd", header, grid.node, caption, log.node, own, tracebacks, notes);
-  const panes = [followTheEnd(log.node, log.list), followTheEnd(own, exact)];
+  const [logPane, ownPane] = [new Pane(log.node, log.list, draw), new Pane(own, exact, draw)];
+  const panes = [logPane, ownPane];
   back.onclick = () => jumpTo(null);
   notes.setAttribute("role", "status");
   log.node.setAttribute("aria-label", "Merged log");
@@ -113,10 +119,15 @@ function render({ model, el }) {
     log.node.hidden = selected !== null || !snapshot.log.length;
     tracebacks.hidden = selected !== null;
     if (selected === null) {
-      log.draw(snapshot.log, snapshot.earlier, model.get("images"));
+      // Once the log is long, each new row pushes out an old one.
+      if (!(snapshot.earlier && logPane.isBeingRead)) {
+        log.draw(snapshot.log, snapshot.earlier, model.get("images"));
+      }
       fill(tracebacks, snapshot.tracebacks, (all) => all.map(traceback));
     } else {
-      fill(exact, textOf(selected), (text) => [text]);
+      if (!exact.signature || !ownPane.isBeingRead) fill(exact, textOf(selected), (text) => [text]);
+      const first = snapshot.oddities.find(([text]) => readRanks(text).includes(selected));
+      fill(oddity, first?.[1], (line) => (line ? ["First odd line: ", ...styled(line)] : []));
     }
     fill(notes, snapshot.notes, (texts) => texts.map((text) => element("div", "", text)));
     panes.forEach((pane) => pane.follow());
@@ -150,8 +161,10 @@ function render({ model, el }) {
   const timer = setInterval(tick, 500);
   return () => {
     clearInterval(timer);
+    // Or the keyboard would be lost with the widget.
+    if (root.contains(document.activeElement)) el.closest("[tabindex]")?.focus({ preventScroll: true });
     releaseKeys();
-    panes.forEach((pane) => pane.stop());
+    panes.forEach((pane) => pane.dispose());
   };
 }
 

@@ -20,7 +20,7 @@ from ..protocol.errors import SpmdError
 from ..protocol.events import Display, Event, Failure, Finished, RankState, TaskKind
 from ..protocol.lookups import Lookup
 from ..protocol.messages import Answer, Chunk, Halt, Interrupt, ReadChunk, Refused, Run, Task
-from . import packing, streams
+from . import packing, processes, streams
 from .channel import Channel, EngineReady, Published
 from .debugger.stops import Stops
 from .environment import READ_ON_IMPORT
@@ -39,6 +39,7 @@ from .tracebacks import being_handled
 def main(tasks_fd: str, side_fd: str, stacks_fd: str, gpu: str) -> None:
     dump_stacks_to(int(stacks_fd))
     streams.install()
+    processes.keep_garbage_from_children()
     engine = Engine(Channel(int(tasks_fd)), Channel(int(side_fd)), json.loads(gpu))
     sys.argv = [""]
     sys.path.insert(0, "")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import gc
 import os
 import signal
 import subprocess
@@ -32,6 +33,22 @@ def adopt_orphans() -> None:
     """Keep daemons that the ranks start among our descendants, where clean-up finds them."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def keep_garbage_from_children() -> None:
+    """A forked worker that collects an old process group crashes, as its threads are gone."""
+    was_collecting: list[bool] = []
+
+    def before() -> None:
+        was_collecting.append(gc.isenabled())
+        gc.disable()
+
+    def after() -> None:
+        if was_collecting.pop():
+            gc.enable()
+
+    os.register_at_fork(after_in_child=gc.freeze)
+    os.register_at_fork(before=before, after_in_parent=after, after_in_child=after)
 
 
 def living_processes(wanted: Collection[int] = ()) -> dict[int, Process]:

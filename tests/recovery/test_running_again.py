@@ -66,3 +66,21 @@ def test_a_script_that_destroys_its_group_whatever_happens(bare):
     assert error.count("Traceback") == 1
     bare.run("%spmd failing = None")
     assert bare.run(script).text == "[0-3] 10.0"
+
+
+LOADER = "torch.utils.data.DataLoader([1], num_workers=1, collate_fn=lambda _: {})"
+
+
+def test_a_forked_worker_leaves_old_groups_alone(four):
+    four.run("%spmd import gc, weakref; gc.disable()")
+    try:
+        four.fail("%spmd assert rank != 1; total()")
+        four.run("%spmd total(); dist.destroy_process_group(); dist.init_process_group('gloo')")
+        # Whether collecting a group crashes is down to chance, so this garbage shows if any was.
+        four.run("%spmd cycle = lambda: 0; cycle.own = cycle; left = weakref.ref(cycle); del cycle")
+        loader = LOADER.format("(gc.collect(), left() is not None)[1]")
+        assert four.by_rank(f"list({loader})") == [[True]] * 4
+    finally:
+        four.run("%spmd gc.enable()")
+    loader = LOADER.format("gc.isenabled()")
+    assert four.by_rank(f"list({loader}), gc.isenabled()") == [([True], True)] * 4

@@ -1,5 +1,6 @@
 """Takes the README's picture: a real cell on eight local ranks, with a bad batch and a hang."""
 
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -61,7 +62,7 @@ def main():
         lab.command("spmd:show-panel")
         expect(output).to_contain_text("50/50")
         page.locator(".jp-CodeCell").nth(2).evaluate("cell => cell.scrollIntoView()")
-        expect(page.locator(".jp-spmd-panel")).to_contain_text("[0-1,3-7]")
+        expect(page.locator(".jp-spmd-panel")).to_contain_text(re.compile(r"3-7\].*barrier"))
         page.screenshot(path=PICTURE)
         lab.command("notebook:interrupt-kernel")
         expect(output).to_contain_text("was interrupted")

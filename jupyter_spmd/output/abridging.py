@@ -26,14 +26,19 @@ class Abridged(Generic[T]):
         self.size = self._head_size = self._rescued_size = 0
 
     def add(self, item: T) -> None:
-        cost = self._cost(item)
-        self.size += cost
-        if self.tail or self.last_lost or self._head_size + cost > self.budget // 3:
-            self.tail.append(item)
-            self._trim()
-        else:
-            self.head.append(item)
-            self._head_size += cost
+        self.extend([item])
+
+    def extend(self, items: list[T]) -> None:
+        costs, at = list(map(self._cost, items)), 0
+        self.size += sum(costs)
+        room = 0 if self.tail or self.last_lost else self.budget // 3 - self._head_size
+        while at < len(items) and 0 < room >= costs[at]:
+            room -= costs[at]
+            at += 1
+        self.head += items[:at]
+        self._head_size += sum(costs[:at])
+        self.tail += items[at:]
+        self._trim()
 
     def skip(self, item: T) -> None:
         """Leave out this item, and so all that has come since the start."""
@@ -71,8 +76,12 @@ class Abridged(Generic[T]):
         return twin
 
     def _trim(self) -> None:
-        while self.size > self.budget and len(self.tail) > 1:
-            self._lose_oldest()
+        tail, cost, alarm = self.tail, self._cost, self._alarm  # a flood's every line comes here
+        while self.size > self.budget and len(tail) > 1:
+            self.last_lost = item = tail.popleft()
+            self.size -= cost(item)
+            if alarm(item):
+                self._rescue(item)
 
     def _lose_oldest(self) -> None:
         item = self.tail.popleft()

@@ -29,6 +29,7 @@ class Entry:
     serial: int
     text: str
     time: float
+    calm: bool = False  # known to be no alarm
     shown: Shown | None = None
     redrawn: bool = False  # as a progress bar is
 
@@ -52,7 +53,7 @@ class RankLog:
         self._start(budget)
 
     def _start(self, budget: int) -> None:
-        self._kept = Abridged(budget, _cost, lambda entry: alarm_in(entry.text))
+        self._kept = Abridged(budget, _cost, lambda e: not e.calm and alarm_in(e.text))
         self.printed: Counter[str] = Counter()
         self._partial = ""
         self._below: list[str] = []  # lines under the cursor, the nearest last
@@ -102,30 +103,24 @@ class RankLog:
         self._partial = unfinished(lines.pop())
         if not lines:
             return
-        written = lines
-        if CONTROL.search("\n".join(lines)) or max(map(len, lines)) > MAX_LINE_CHARS:
+        written, text = lines, "\n".join(lines)
+        if CONTROL.search(text) or max(map(len, lines)) > MAX_LINE_CHARS:
             lines = list(map(visible, lines))
         outlines = outline("\n".join(lines)).split("\n")
-        start = 0
-        while start < len(lines):
-            # In a flood, lines that the rest of this text would push out are only counted.
-            end = len(lines) - self._kept.budget // LINE_COST
-            if end > start and self._kept.last_lost:
-                self._count(lines[start:end], outlines[start:end])
-                start = end
-            entry = self._entry(outlines[start], lines[start])
-            entry.redrawn = "\r" in written[start].rstrip("\r")
-            self._kept.add(entry)
-            start += 1
-
-    def _count(self, lines: list[str], outlines: list[str]) -> None:
-        alarming = may_alarm("\n".join(lines))
-        for line, shape in zip(lines, outlines, strict=True) if alarming else ():
-            self._kept.skip(self._entry(shape, line))
-        if not alarming:
-            self.printed.update(outlines[:-1])
-            self.serial += len(lines) - 1
-            self._kept.skip(self._entry(outlines[-1], lines[-1]))
+        calm, start = not may_alarm(text), 0
+        # In a flood, lines that the rest of this text would push out are only counted.
+        if calm and self._kept.last_lost:
+            start = max(0, len(lines) - self._kept.budget // LINE_COST)
+        if start:
+            self.printed.update(outlines[: start - 1])
+            self.serial += start - 1
+            self._kept.skip(self._entry(outlines[start - 1], lines[start - 1]))
+        entries = [
+            self._entry(*pair, calm) for pair in zip(outlines[start:], lines[start:], strict=True)
+        ]
+        for entry, line in zip(entries, written[start:], strict=True) if "\r" in text else ():
+            entry.redrawn = "\r" in line.rstrip("\r")
+        self._kept.extend(entries)
 
     def display(self, display: Display, shown: Shown | None) -> None:
         text = str(display.data.get("text/plain", ""))
@@ -180,13 +175,12 @@ class RankLog:
         rescued = [*excerpt.rescued, *gap] if excerpt.rescued else []
         return "\n".join(entry.text for entry in excerpt.before + gap + rescued + excerpt.after)
 
-    def _entry(self, shape: str, text: str) -> Entry:
+    def _entry(self, shape: str, text: str, calm: bool = False) -> Entry:
         if len(self.printed) > self._kept.budget // 10:
             self.printed.clear()
         self.serial += 1
-        entry = Entry(shape, self.printed[shape], self.serial, text, self.time)
-        self.printed[shape] += 1
-        return entry
+        self.printed[shape] = (occurrence := self.printed[shape]) + 1
+        return Entry(shape, occurrence, self.serial, text, self.time, calm)
 
 
 def _cost(entry: Entry) -> int:

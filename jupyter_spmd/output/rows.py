@@ -15,12 +15,11 @@ from .fields import NOT_FINITE, outline
 OMITTED = "… lines left out here; %spmd_output shows them all …"
 _SHORT_LABEL_CHARS = 24
 _LONGEST_LABEL_CHARS = 60
-# For text in lower case. torch's C++ marks errors and warnings as in `[E0301 07:35:31`.
-_ERROR = re.compile(
-    r"error|warn|exception|traceback|critical|fatal|failed|out of memory|timed out|timeout"
-    r"|[ewf][01][0-9][0-3][0-9] [0-9]{2}:"
+_ERROR_WORDS = (
+    *("error", "warn", "exception", "traceback", "critical", "fatal", "failed"),
+    *("out of memory", "timed out", "timeout"),
 )
-_MAY_ALARM = re.compile(rf"{_ERROR.pattern}|nan|inf(?!o)")
+_GLOG = re.compile(r"[EWF][01][0-9][0-3][0-9] [0-9]{2}:")  # as torch's C++ marks them
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,7 +72,9 @@ def _shared(ranks: Ranks) -> Ranks:
 
 def may_alarm(text: str) -> bool:
     """A quick test, for a great deal of text."""
-    return bool(_MAY_ALARM.search(text.lower()))
+    lower = text.lower()
+    words = any(map(lower.__contains__, (*_ERROR_WORDS, "nan")))
+    return words or "inf" in lower.replace("info", "") or bool(_GLOG.search(text))
 
 
 def alarm_in(text: str) -> Hashable:
@@ -81,7 +82,8 @@ def alarm_in(text: str) -> Hashable:
     if not may_alarm(text):
         return None
     lost = NOT_FINITE.findall(text)
-    return (outline(text), *lost) if lost or _ERROR.search(text.lower()) else None
+    named = any(map(text.lower().__contains__, _ERROR_WORDS)) or _GLOG.search(text)
+    return (outline(text), *lost) if lost or named else None
 
 
 def alarm_of(row: Row) -> Hashable:

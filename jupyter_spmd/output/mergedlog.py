@@ -14,14 +14,14 @@ from .abridging import Abridged, with_gaps
 from .alignment import Aligned
 from .merging import Rescued, arrange, is_display, is_gap, rows_of
 from .outliers import Noise
-from .ranklog import LINE_COST, RankLog
+from .ranklog import LINE_COST, Entry, RankLog
 from .rows import OMITTED, Row, alarm_of
 
 _BUDGET = 450_000
 _SETTLE_AFTER_ENTRIES = 2_000
 _ENTRIES_AT_A_TIME = 80_000  # so that an interrupt is never kept waiting
 _MARGIN = 4  # the last rows may yet be redrawn, and they show which number is the step
-_MARGIN_FOR_SOME = 16  # the other ranks may be about to print their first such line
+_LATE_S = 20  # a rank that has printed no such line this long after the others never will
 _SILENT_S = 60  # a rank that has printed nothing for so long is not waited for
 
 Item = Row | Aligned  # displays stay unfolded, since they can be updated
@@ -37,6 +37,7 @@ class MergedLog:
         self._settled: Abridged[Item] = Abridged(_BUDGET, _cost, _alarm)
         self._cursors: dict[int, int] = {}
         self._noise = Noise()
+        self._first_seen: dict[str, float] = {}  # outlines that only some ranks print
 
     def rows(self, busy: Ranks, last: int | None = None) -> list[Row]:
         """The log, or about its `last` rows."""
@@ -87,11 +88,18 @@ class MergedLog:
     def _passed(self, groups: list[Aligned], busy: Ranks) -> int:
         """How many groups no rank is still going to join."""
         newest = max(log.time for log in self._logs.values())
-        active = {r for r, log in self._logs.items() if r in busy and newest - log.time < _SILENT_S}
+        watched = busy & self._logs.keys()
+        active = [rank for rank in watched if newest - self._logs[rank].time < _SILENT_S]
+        if len(self._first_seen) > _BUDGET // LINE_COST:
+            self._first_seen.clear()
 
         @cache
         def printers(outline: str) -> set[int]:
             return {rank for rank in active if self._logs[rank].printed[outline]}
+
+        def is_complete(group: Aligned, first: Entry) -> bool:
+            since = self._first_seen.setdefault(first.outline, first.time)
+            return newest - since > _LATE_S and group.keys() >= printers(first.outline)
 
         count = entries = 0
         awaited: set[str] = set()  # outlines in which a rank may be behind
@@ -102,14 +110,14 @@ class MergedLog:
                 break
             if unfinished or is_gap(group) or isinstance(group, Rescued):
                 continue
-            outline, of_all = next(iter(group.values())).outline, group.keys() >= active
-            if of_all:
+            first = next(iter(group.values()))
+            if group.keys() >= watched:
                 awaited.clear()
-            elif group.keys() >= printers(outline):
-                awaited.discard(outline)
+            elif is_complete(group, first):
+                awaited.discard(first.outline)
             else:
-                awaited.add(outline)
-            if not awaited and len(groups) - at >= (_MARGIN if of_all else _MARGIN_FOR_SOME):
+                awaited.add(first.outline)
+            if not awaited and len(groups) - at >= _MARGIN:
                 count = at
         return count
 

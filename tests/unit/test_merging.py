@@ -336,7 +336,7 @@ def test_many_ranks_have_as_long_a_log_as_a_few(silent):
     transcript, padding = transcript_of(256 + silent), "x" * 1000
     for step in range(120):
         for rank in range(256):
-            write(transcript, rank, f"step {step} rank {rank} {padding}\n")
+            write(transcript, rank, f"step {step} rank {rank} {padding}\n", time=step)
         if step % 10 == 0:
             assert transcript.rows(last=3)[-1].text.startswith(f"step {step} ")
     assert OMITTED in transcript.logs[7].text()
@@ -344,6 +344,14 @@ def test_many_ranks_have_as_long_a_log_as_a_few(silent):
 
     transcript.apply(Cleared(False, ranks=frozenset(range(256))))
     assert lines_of(transcript) == []
+
+
+def test_a_rank_that_starts_late_still_joins_the_rows_of_the_others():
+    transcript = transcript_of(3)
+    for rank in range(3):
+        write(transcript, rank, steps(range(1_500)), time=1_000 + 5 * rank)
+        transcript.rows(last=1)
+    assert lines_of(transcript) == [f"[0-2] step {step}" for step in range(1_500)]
 
 
 def test_a_rank_that_logs_alone_has_the_room_of_the_silent_ones():

@@ -8,6 +8,7 @@ import sys
 
 from .client.allocation import Allocation
 from .client.attachment import Attachment
+from .client.user import USER
 from .output.wording import count, duration
 from .protocol.errors import SpmdError
 from .schedulers.job import Job, held_jobs
@@ -15,14 +16,14 @@ from .schedulers.request import OPTIONS, make_request
 from .schedulers.site import open_site
 from .terminal import prompt_with_history
 
-_PLACE_OPTIONS = ("host", "ssh_config", "state_dir")
+_PLACE_OPTIONS = ("host", "ssh_config", "ssh", "state_dir")
 
 
 def main(argv: list[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
         request = make_request({name: getattr(arguments, name) for name in _PLACE_OPTIONS})
-        with contextlib.closing(open_site(request)) as site:
+        with contextlib.closing(open_site(request, USER)) as site:
             jobs = held_jobs(site)
             if arguments.command == "list":
                 print("\n".join(map(_describe, jobs)) or f"No allocations on {site.name}.")

@@ -19,6 +19,7 @@ from . import frontend, reports
 from .allocation import Allocation
 from .attachment import Attachment
 from .owner import lasting_owner
+from .user import USER
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -30,6 +31,7 @@ class Options(TypedDict, total=False):
     procs: int
     host: str
     ssh_config: str | os.PathLike[str]
+    ssh: str
     time: str
     partition: str
     account: str
@@ -96,7 +98,7 @@ def release_current() -> str:
 
 
 def dry_run(request: Request) -> str:
-    with contextlib.closing(open_site(request)) as site:
+    with contextlib.closing(open_site(request, USER)) as site:
         return describe_plan(site, plan_job(site, request, "dry run")[1])
 
 
@@ -119,7 +121,7 @@ def _acquire(request: Request) -> tuple[_Held, bool]:
     if request.host and request.host.lower() != "local":
         frontend.active.progress(f"Connecting to {request.host}…")
     with contextlib.ExitStack() as on_failure:
-        site = on_failure.enter_context(contextlib.closing(open_site(request)))
+        site = on_failure.enter_context(contextlib.closing(open_site(request, USER)))
         if owner and (found := held_jobs(site, owner)):
             on_failure.pop_all()
             # Held before it is compared, so that %deallocate can end one that is not wanted.

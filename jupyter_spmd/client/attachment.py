@@ -28,6 +28,7 @@ class Attachment:
         self.released = False  # whether the user asked for that
         self.nodes: tuple[messages.NodeInfo, ...] = ()
         self.procs = job.record.procs
+        self._revision = 0
         self.state = JobState(Phase.UNKNOWN)
         self.deadline: float | None = None  # the end of the time limit, by `time.time()`
         self._connection: HubConnection | None = None
@@ -82,6 +83,7 @@ class Attachment:
                 f"{job.title} was started by another version of jupyter_spmd. "
                 "Use that version, or %deallocate and %allocate again."
             )
+        self._revision = hub.revision
         connection = HubConnection(self._route(hub), key)
         try:
             self._note_shape(connection.call(self._greeting, messages.Attached))
@@ -102,6 +104,14 @@ class Attachment:
             "The login node has to allow TCP forwarding to the nodes; "
             "if it does not, run Jupyter there."
         )
+
+    def require(self, revision: int, feature: str) -> None:
+        """Call while connected, before sending what an older hub would not know."""
+        if self._revision < revision:
+            raise SpmdError(
+                f"{self.job.title} was started by an older jupyter_spmd, which has no {feature}. "
+                "All else works on. To use it, %deallocate and %allocate again."
+            )
 
     def take_control(self) -> None:
         with self.connected() as connection:

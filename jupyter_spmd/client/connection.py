@@ -46,8 +46,8 @@ class Exchange:
         self._connection, self._number = connection, number
         self.inbox: queue.SimpleQueue[Frame | None] = queue.SimpleQueue()
 
-    def send(self, message: Message) -> None:
-        self._connection.send(message, self._number)
+    def send(self, message: Message, payload: bytes = b"") -> None:
+        self._connection.send(message, self._number, payload)
 
     def poll(self, timeout: float) -> Frame | None:
         """The next reply, or None if there is none in time or `wake` was called."""
@@ -99,8 +99,8 @@ class HubConnection:
         self._thread = threading.Thread(target=self._serve, name="spmd-link", daemon=True)
         self._thread.start()
 
-    def send(self, message: Message, number: int = 0) -> None:
-        frame = encode(message, number)
+    def send(self, message: Message, number: int = 0, payload: bytes = b"") -> None:
+        frame = encode(message, number, payload)
         with self._sending:
             if self.lost:
                 raise LinkLost

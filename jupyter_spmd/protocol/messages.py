@@ -9,7 +9,9 @@ from .codec import Message
 from .events import RankState, TaskKind
 from .ranks import Ranks
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 1  # ends with different ones cannot talk
+# Counts additions, which a notebook uses only if its hub has them. 1: resuming, files and ports.
+REVISION = 1
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class RankStatus:
 
 @dataclass(frozen=True)
 class Ping(Message):
-    """From the hub, which learns by sending it that a peer has gone."""
+    """From the hub, which learns by sending it that a peer has gone. Agents echo it."""
 
 
 # Notebook to hub, each followed by its reply.

@@ -64,6 +64,7 @@ class HubAddress:
     hosts: tuple[str, ...]  # best first
     port: int
     protocol: int = PROTOCOL_VERSION
+    revision: int = 0
     version: int = RECORD_VERSION
 
 

@@ -220,6 +220,8 @@ class Agent:
                 self._spawn(self._report_sightings(message, number))
             case messages.GetStatus():
                 self._uplink.send(self._status(), number)
+            case messages.Ping():
+                self._uplink.send(message)
             case messages.Credit():
                 self._uplink.credit()
             case messages.Restart():

@@ -18,6 +18,7 @@ import zmq.asyncio
 from ..output.wording import duration
 from ..protocol import events, link, messages, records
 from ..protocol.codec import Frame, Message, decode, encode, to_json
+from ..protocol.errands import Errand
 from ..protocol.errors import SpmdError
 from ..protocol.events import RankState, TaskKind
 from ..protocol.lookups import Lookup
@@ -26,6 +27,7 @@ from . import network
 from .admission import start_authenticator
 from .debugger.holders import Holders
 from .debugger.opening import Opener
+from .errands.routing import Router
 from .feed import Feed
 from .fleet import Fleet
 from .folder import Folder
@@ -53,6 +55,7 @@ class Hub:
         self._feed = Feed(self._journal)
         self._fleet = Fleet(folder, self._send)
         self._holders = Holders(self._world, self._fleet, self._on_event)
+        self._errands = Router(self._fleet.nodes, self._send)
         self._controller: bytes | None = None
         self._chunk_requests: dict[int, set[int]] = {}  # by rank; all are the controller's
         self._reason: str | None = None
@@ -70,7 +73,8 @@ class Hub:
         self._socket.bind(f"tcp://{network.LOOPBACK if self._record.local else '*'}:*")
         port = int(self._socket.last_endpoint.rpartition(b":")[2])  # type: ignore[union-attr,arg-type]
         hosts = [network.LOOPBACK] if self._record.local else network.own_addresses()
-        self._folder.write(records.HUB, to_json(records.HubAddress(tuple(hosts), port)))
+        address = records.HubAddress(tuple(hosts), port, revision=messages.REVISION)
+        self._folder.write(records.HUB, to_json(address))
         async with running_until(self._ended) as self._spawn:
             self._supervisor = Supervisor(
                 self._world, self._fleet, self._on_event, self._start_task, self._spawn
@@ -138,6 +142,7 @@ class Hub:
             self._holders.end_questions()
         elif peer in self._fleet.nodes:
             node = self._fleet.remove(peer)
+            self._errands.node_lost(node, self._folder.node_names[node])
             if not self._ending.is_set() and node < self._fleet.shape.nodes:
                 cause = f"was lost with the agent on {self._folder.node_names[node]}"
                 self._on_event(
@@ -149,6 +154,7 @@ class Hub:
     def _hand_control_to(self, peer: bytes | None) -> None:
         if self._controller and self._controller != peer:
             self._holders.let_go(self._controller, vanished=True)
+            self._errands.notebook_changed()
         self._controller, self._last_used = peer, time.monotonic()
         self._chunk_requests.clear()
 
@@ -180,8 +186,12 @@ class Hub:
                     self._chunk_requests.get(message.rank, set()).discard(frame.number)
                 if self._controller:
                     self._send(self._controller, *frame)
+            case Errand():
+                self._errands.from_agent(frame)
             case messages.Credit():
                 self._spawn(self._grant_credit(peer))
+            case messages.Ping():
+                pass
             case messages.Stopped():
                 self._lose(peer)
             case _:
@@ -251,6 +261,8 @@ class Hub:
                 )
             case messages.Release():
                 self._end("it was released")
+            case Errand():
+                self._errands.from_notebook(peer, frame)
             case _ if self._restarting:
                 raise SpmdError("The ranks are still restarting. Try again in a moment.")
             case Lookup():

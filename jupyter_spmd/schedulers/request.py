@@ -52,6 +52,12 @@ class Request:
     )
     host: str | None = _option("An SSH alias, user@host[:port], or local.", locates=True)
     ssh_config: str | None = _option("An SSH config file in place of ~/.ssh/config.", locates=True)
+    ssh: str = _option(
+        "paramiko (the default), or openssh for the system's client.",
+        values.one_of("paramiko", "openssh"),
+        "paramiko",
+        locates=True,
+    )
     time: str | None = _option("Time limit: 90m, 2h, 1d, or as in SLURM.", values.time_limit)
     partition: str | None = _option("As in SLURM.")
     account: str | None = _option("As in SLURM.")

@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-import os
-import sys
 from dataclasses import dataclass
-from pathlib import Path
 
-from ..protocol.errors import SpmdError
-from ..protocol.expansion import expand, shell_word
-from ..transport import ssh_config
-from ..transport.base import Transport
-from ..transport.local import LocalTransport
+from ..protocol.expansion import shell_word
+from ..transport.base import User
+from ..transport.choice import make_transport
 from ..transport.shell import Shell
 from . import slurm
 from .base import Scheduler
@@ -37,10 +32,10 @@ class Site:
         _close(self.shell)
 
 
-def open_site(request: Request) -> Site:
+def open_site(request: Request, user: User) -> Site:
     """On `host` if there is one; else through SLURM if it is configured here; else right here."""
     host = None if (request.host or "").lower() == "local" else request.host
-    shell = Shell(_transport(host, request.ssh_config))
+    shell = Shell(make_transport(host, request.ssh_config, request.ssh, user))
     try:
         local = host is None and (request.host is not None or not slurm.is_configured(shell))
         folder = shell.run(f"printf '%s\\0%s' \"$PWD\" {shell_word(request.state_dir)}").output
@@ -54,16 +49,3 @@ def open_site(request: Request) -> Site:
 def _close(shell: Shell) -> None:
     shell.close()
     shell.transport.close()
-
-
-def _transport(host: str | None, config: str | None) -> Transport:
-    if host is None:
-        if sys.platform == "win32":
-            raise SpmdError("Ranks cannot run on Windows itself. Pass host=, or use WSL.")
-        return LocalTransport()
-    from ..transport.paramiko_ssh import ParamikoTransport  # slow to import, and often not needed
-
-    env = {"HOME": str(Path.home()), **os.environ}
-    return ParamikoTransport(
-        ssh_config.resolve(host, Path(expand(config, env)) if config else None)
-    )

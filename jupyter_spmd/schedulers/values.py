@@ -46,6 +46,15 @@ def whole_number(least: int, most: int) -> Callable[[str], int]:
     return read
 
 
+def one_of(*words: str) -> Callable[[str], str]:
+    def read(text: str) -> str:
+        if (word := text.strip().lower()) not in words:
+            raise ValueError(" or ".join(words))
+        return word
+
+    return read
+
+
 def gpus(text: str) -> Gpus:
     match = re.fullmatch(r"(?i:gpu:)?(?:([\w.-]+):)?([0-9]{1,2})", text.strip())
     if not match:

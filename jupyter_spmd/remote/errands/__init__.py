@@ -1,0 +1,1 @@
+"""What an agent does for the notebook beside the ranks: files and ports."""

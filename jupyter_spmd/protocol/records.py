@@ -43,6 +43,7 @@ class Record:
     options: dict[str, str]  # what was asked for, to recognise the same request again
     job: str = ""
     version: int = RECORD_VERSION
+    bundle: str = ""  # the path of the zip that it runs
 
     @property
     def world_size(self) -> int:

@@ -53,6 +53,11 @@ class Job:
     def title(self) -> str:
         return "The local allocation" if self.record.local else f"Job {self.id} on {self.site.name}"
 
+    @property
+    def bundle(self) -> str:
+        """The path of the zip that the job runs. Empty if its record is too old to say."""
+        return self.record.bundle
+
     def state(self) -> JobState:
         return self.site.scheduler.state(self.record)
 
@@ -137,6 +142,7 @@ def plan_job(site: Site, request: Request, owner: str) -> tuple[Job, Plan]:
     allocation = f"{_owner_tag(owner)}-{secrets.token_hex(4)}"
     default_linger = _LINGER_LOCALLY_S if site.local else _LINGER_ON_SLURM_S
     linger = default_linger if request.linger is None else request.linger
+    zipped = f"{site.state_dir}/bundles/{bundle().name}"
     record = Record(
         allocation,
         owner,
@@ -147,8 +153,8 @@ def plan_job(site: Site, request: Request, owner: str) -> tuple[Job, Plan]:
         None if math.isinf(linger) else linger,
         START_TIMEOUT_S,
         request.fingerprint(),
+        bundle=zipped,
     )
-    zipped = f"{site.state_dir}/bundles/{bundle().name}"
     folder = _folder(site, allocation)
     plan = Plan(request, allocation, site.local, folder, zipped, sys.executable, os.getcwd())
     site.scheduler.command(plan)  # refuses what this scheduler cannot run

@@ -32,7 +32,7 @@ _HOPELESS = {
 }
 _PER_JOB_LIMIT = re.compile(r"(QOS|Assoc)Max\w*PerJob\w*")
 # Variables of a job that Jupyter itself runs in, and those that filter what the commands see.
-_CLEAN_ENVIRONMENT = """for name in $(compgen -e); do case $name in
+CLEAN_ENVIRONMENT = """for name in $(compgen -e); do case $name in
     SLURM_CONF | SLURM_CONF_SERVER | SLURM_CLUSTERS) ;;
     SLURM_* | SRUN_* | PMIX_* | PMI_* | SQUEUE_* | SCANCEL_*) unset "$name" ;;
 esac; done
@@ -116,7 +116,13 @@ class Slurm:
         return self._run(["squeue", "--noheader", "--states=all", f"--format={_ROW}", *selection])
 
     def _run(self, command: list[str]) -> Result:
-        return self._shell.run(_CLEAN_ENVIRONMENT + shlex.join(command))
+        return self._shell.run(CLEAN_ENVIRONMENT + shlex.join(command))
+
+
+def job_flags(record: Record) -> list[str]:
+    """What makes an srun start a step in the allocation's job."""
+    job, cluster = _split(record)
+    return [f"--jobid={job}", *cluster]
 
 
 def _by_name(allocation: str) -> list[str]:

@@ -43,6 +43,9 @@ class Transport(Protocol):
     def log_in(self) -> None:
         """Does nothing if the login still answers. Only this asks the user anything."""
 
+    def answers(self) -> bool:
+        """Whether there is a login, and a round trip on it succeeds within a few seconds."""
+
     def open_shell(self) -> ByteStream:
         """A bash that reads commands from the stream and writes both of its outputs to it."""
 

@@ -8,8 +8,9 @@ import threading
 from typing import Any
 
 from .base import ByteStream, TransportError
+from .child import SocketStream
 
-_CONNECT_TIMEOUT_S = 10
+_CONNECT_TIMEOUT_S = 5
 
 
 def start_detached(command: list[str], **options: Any) -> int:
@@ -25,12 +26,15 @@ class LocalTransport:
     def log_in(self) -> None:
         pass
 
+    def answers(self) -> bool:
+        return True
+
     def open_shell(self) -> ByteStream:
         ours, theirs = socket.socketpair()
         with theirs:
             # Given a socket, bash would take itself for a remote login and read ~/.bashrc.
             start_detached(["bash", "--norc"], stdin=theirs, stdout=theirs)
-        return ours
+        return SocketStream(ours)
 
     def route(self, host: str, port: int) -> tuple[str, int]:
         try:

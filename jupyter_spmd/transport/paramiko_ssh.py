@@ -1,26 +1,39 @@
-"""A cluster's login node, over paramiko. Threads: paramiko's own, and two for each route."""
+"""Logging in with paramiko, which runs a thread for each host on the way."""
 
 from __future__ import annotations
 
 import contextlib
 import logging
+import os
 import socket
+import sys
 import threading
 from collections.abc import Iterator
+from typing import Any
 
 import paramiko
-from paramiko.pkey import UnknownKeyType
+from paramiko.ssh_exception import IncompatiblePeer
 
 from ..protocol.errors import SpmdError
-from . import host_keys
+from .askpass import is_readable
+from .attempt import Attempt
 from .base import ByteStream, TransportError
+from .child import Child
+from .conversation import Conversation
+from .dialing import dial, unreachable
+from .escort import escort
+from .host_keys import KnownHost
+from .identities import CERTIFICATE
+from .ssh import SHELL_COMMAND, Login, Session, SessionRefused
 from .ssh_config import Destination
+from .userauth import Authentication
 
 _WINDOW_BYTES = 64 * 2**20
 _PACKET_BYTES = 256 * 2**10
 _KEEPALIVE_S = 30
-_SHELL_TIMEOUT_S = 120
+_CLOSE_S = 1
 _NETWORK_ERRORS = (OSError, EOFError, paramiko.SSHException)
+_PROHIBITED = 1
 
 # paramiko logs a traceback for each failure that it also raises, and we report those ourselves.
 _LOG = logging.getLogger(__name__)
@@ -28,146 +41,194 @@ _LOG.addHandler(logging.NullHandler())
 _LOG.propagate = False
 
 
-class ParamikoTransport:
+class _Connection(paramiko.Transport):
+    """To one host."""
+
+    def __init__(self, link: Any, host: Destination, known: KnownHost) -> None:
+        super().__init__(link, _WINDOW_BYTES, _PACKET_BYTES)
+        self.set_log_channel(_LOG.name)
+        self.farewell = ""
+        self.banner_timeout = self.handshake_timeout = host.timeout
+        # A channel that paramiko gave up on would stay open on the server. Callers keep the time.
+        self.channel_timeout = threading.TIMEOUT_MAX
+        self.clear_to_send_timeout = threading.TIMEOUT_MAX
+
+        def allowed(names: Any, setting: str) -> list[str]:
+            return [name for name in names if name in host.setting(setting).split(",")]
+
+        options = self.get_security_options()
+        keys = [name + suffix for suffix in ("", CERTIFICATE) for name in options.key_types]
+        self._key_order = tuple(sorted(allowed(keys, "hostkeyalgorithms"), key=known.rank))
+        ciphers = allowed(options.ciphers, "ciphers")
+        options.ciphers = sorted(ciphers, key=lambda name: "gcm" not in name)  # the fastest
+        options.digests = allowed(options.digests, "macs")
+        options.kex = allowed(options.kex, "kexalgorithms")
+
+    @property
+    def preferred_keys(self) -> tuple[str, ...]:
+        return self._key_order  # paramiko's own always has certificates last
+
+    def _parse_disconnect(self, message: paramiko.Message) -> None:
+        message.get_int()
+        self.farewell = message.get_binary().decode(errors="replace")
+
+    def tunnel(self, host: str, port: int) -> paramiko.Channel:
+        return self.open_channel("direct-tcpip", (host, port), ("127.0.0.1", 0))
+
+
+class ParamikoClient:
     def __init__(self, destination: Destination) -> None:
         self._destination = destination
-        self.name = destination.alias
-        self._session: paramiko.Transport | None = None
 
-    def log_in(self) -> None:
-        self._login()
+    def borrow(self) -> None:
+        return None
 
-    def open_shell(self) -> ByteStream:
-        try:
-            channel = self._login().open_session(timeout=self._destination.timeout)
-            channel.set_combine_stderr(True)
-            channel.settimeout(_SHELL_TIMEOUT_S)
-            channel.exec_command("bash -l")  # reads alike in every login shell, and sets PATH up
-        except _NETWORK_ERRORS as error:
-            self.close()
-            raise TransportError(f"{self.name} did not start a shell: {error}") from error
-        return channel
+    def log_in(self, conversation: Conversation) -> Login:
+        with contextlib.ExitStack() as parts:
+            connection: _Connection | None = None
+            for host in self._destination.hops:
+                known = KnownHost(host)
+                link = _link(host, connection, conversation, parts)
+                connection = _Connection(link, host, known)
+                parts.callback(connection.close)
+                _shake_hands(connection, host)
+                known.verify(connection.get_remote_server_key(), conversation)
+                _authenticate(connection, host, conversation)
+                connection.set_keepalive(_KEEPALIVE_S)
+            assert connection
+            return _Login(connection, parts.pop_all())
 
-    def route(self, host: str, port: int) -> tuple[str, int]:
-        try:
-            channel = self._login().open_channel(
-                "direct-tcpip", (host, port), ("127.0.0.1", 0), timeout=self._destination.timeout
-            )
-        except _NETWORK_ERRORS as error:
-            raise TransportError(f"{host}:{port}: {getattr(error, 'text', error)}") from error
-        listener = socket.create_server(("127.0.0.1", 0))
-        address: tuple[str, int] = listener.getsockname()
-        threading.Thread(target=_bridge, args=(listener, channel), daemon=True).start()
-        return address
+
+def _link(
+    host: Destination,
+    jump: _Connection | None,
+    conversation: Conversation,
+    parts: contextlib.ExitStack,
+) -> socket.socket | _Channel:
+    if jump:
+        return _jump(host, jump)
+    if not (command := host.expand(host.setting("proxycommand"))):
+        return parts.enter_context(dial(host))
+    if host.is_on("proxyusefdpass"):
+        raise SpmdError(f"{host.alias} has ProxyUseFdpass, which paramiko lacks. Pass ssh=openssh.")
+    shell = [os.environ.get("SHELL") or "/bin/sh", "-c", f"exec {command}"]
+    proxy = escort(command if sys.platform == "win32" else shell, host, conversation, _has_greeted)
+    parts.callback(proxy.close)
+    return proxy.socket
+
+
+def _has_greeted(proxy: Child) -> bool:
+    with contextlib.suppress(OSError):
+        return is_readable(proxy.socket, 0) and bool(proxy.socket.recv(1, socket.MSG_PEEK))
+    return False
+
+
+def _jump(host: Destination, jump: _Connection) -> _Channel:
+    attempt = Attempt(lambda: jump.tunnel(host.hostname, host.port))
+    try:
+        if not attempt.ends_within(host.timeout):
+            raise TimeoutError("timed out")
+        return _Channel(attempt.result())
+    except _NETWORK_ERRORS as error:
+        if getattr(error, "code", None) == _PROHIBITED and host.jump:
+            raise SpmdError(
+                f"{host.jump.alias} forbids forwarding to {host.hostname}:{host.port}. "
+                f"Check HostName and ProxyJump; `{host.ssh_command}` has to work."
+            ) from error
+        raise unreachable(host, getattr(error, "text", error)) from error
+
+
+def _shake_hands(connection: _Connection, host: Destination) -> None:
+    try:
+        connection.start_client(timeout=host.timeout)
+        if not connection.initial_kex_done:  # paramiko returns quietly when its time is up
+            raise TimeoutError("timed out")
+    except IncompatiblePeer as error:
+        raise SpmdError(
+            f"paramiko has no algorithm in common with {host.alias} ({error}). Pass ssh=openssh."
+        ) from error
+    except _NETWORK_ERRORS as error:
+        raise unreachable(host, connection.farewell or error) from error
+
+
+def _authenticate(connection: _Connection, host: Destination, conversation: Conversation) -> None:
+    authentication = Authentication(connection, host, conversation)
+    try:
+        authentication.run()
+    except _NETWORK_ERRORS as error:
+        if connection.farewell:
+            raise authentication.refusal(connection.farewell) from error
+        raise TransportError(
+            f"The connection to {host.alias} ended in mid-login: {str(error) or 'it was closed'}. "
+            "Servers wait only a minute or two for an answer. Try again."
+        ) from error
+
+
+@contextlib.contextmanager
+def _plain_errors() -> Iterator[None]:
+    try:
+        yield
+    except paramiko.SSHException as error:
+        raise ConnectionError(getattr(error, "text", None) or str(error)) from error
+
+
+class _Channel:
+    """A byte stream. It is also all of a socket that paramiko needs, to log in through it."""
+
+    def __init__(self, channel: paramiko.Channel) -> None:
+        self._channel = channel
+        self.send, self.settimeout = channel.send, channel.settimeout
+
+    @property
+    def _closed(self) -> bool:
+        return bool(self._channel.closed)
+
+    def sendall(self, data: bytes, /) -> None:
+        with _plain_errors():
+            for start in range(0, len(data), _PACKET_BYTES):  # paramiko copies all that is left
+                self._channel.sendall(data[start : start + _PACKET_BYTES])
+
+    def recv(self, size: int, /) -> bytes:
+        with _plain_errors():
+            return self._channel.recv(size)
 
     def close(self) -> None:
-        if self._session:
-            self._session.close()
-            self._session = None
+        # Telling the server blocks while the network is cut and the socket is full.
+        Attempt(self._channel.close).ends_within(_CLOSE_S)
 
-    def _login(self) -> paramiko.Transport:
-        if self._session and self._session.is_active():
-            return self._session
-        target = self._destination
-        try:
-            with contextlib.ExitStack() as on_failure:
-                connection = socket.create_connection(
-                    (target.hostname, target.port), target.timeout
-                )
-                on_failure.enter_context(connection)
-                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                session = paramiko.Transport(connection, _WINDOW_BYTES, _PACKET_BYTES)
-                on_failure.callback(session.close)
-                self._shake_hands(session)
-                self._authenticate(session)
-                on_failure.pop_all()
-        except _NETWORK_ERRORS as error:
-            cause = getattr(error, "strerror", None) or str(error) or "the connection was closed"
-            raise TransportError(
-                f"Cannot reach {self.name} at {target.hostname}:{target.port}: {cause}. "
-                f"Check the name and your network or VPN; `{target.ssh_command}` has to work."
-            ) from error
-        session.set_keepalive(_KEEPALIVE_S)
-        self._session = session
-        return session
-
-    def _shake_hands(self, session: paramiko.Transport) -> None:
-        known = host_keys.known_keys(self._destination)
-        trusted = {key.algorithm for key in known if not key.revoked}
-        if "ssh-rsa" in trusted:
-            trusted |= {"rsa-sha2-512", "rsa-sha2-256"}
-        options = session.get_security_options()
-        # A server has several keys. Ask for one that we know, or it would look changed.
-        options.key_types = sorted(options.key_types, key=lambda name: name not in trusted)
-        options.ciphers = sorted(options.ciphers, key=lambda name: "gcm" not in name)  # the fastest
-        session.set_log_channel(_LOG.name)
-        session.start_client(timeout=self._destination.timeout)
-        host_keys.verify(self._destination, known, session.get_remote_server_key())
-
-    def _authenticate(self, session: paramiko.Transport) -> None:
-        target, notes = self._destination, list[str]()
-        who = f"{target.user}@{target.hostname}"
-        with contextlib.closing(paramiko.Agent()) as agent:
-            for source, key in self._keys(agent, notes):
-                try:
-                    further = session.auth_publickey(target.user, key)
-                except paramiko.BadAuthenticationType as refusal:
-                    further = refusal.allowed_types
-                except paramiko.AuthenticationException:
-                    notes.append(f"{source} was refused")
-                    if session.is_active():
-                        continue
-                    break  # the server's limit on attempts
-                if not further:
-                    return
-                raise SpmdError(
-                    f"{self.name} asks for {' or '.join(further)} to log in {who}, and "
-                    "jupyter_spmd logs in by key alone. Use a host that accepts a key, or run "
-                    "Jupyter on the login node."
-                )
-        raise SpmdError(
-            f"{self.name} accepted no key for {who}: {'; '.join(notes) or 'no key was found'}. "
-            f"Check User and IdentityFile in the SSH configuration; `{target.ssh_command}` has to "
-            "work without a password."
-        )
-
-    def _keys(self, agent: paramiko.Agent, notes: list[str]) -> Iterator[tuple[str, paramiko.PKey]]:
-        """The configured keys, then the agent's others unless IdentitiesOnly forbids them."""
-        held = {key.get_base64(): key for key in agent.get_keys()}
-        for file in self._destination.identity_files:
-            public = file if file.suffix == ".pub" else file.with_name(file.name + ".pub")
-            words = public.read_text(errors="replace").split() if public.is_file() else []
-            if len(words) > 1 and words[1] in held:
-                yield str(file), held.pop(words[1])
-            elif file.is_file():
-                try:
-                    key = paramiko.PKey.from_path(file)
-                except (TypeError, paramiko.PasswordRequiredException):
-                    notes.append(f"{file} has a passphrase, so add it to the agent with ssh-add")
-                except (OSError, ValueError, paramiko.SSHException, UnknownKeyType):
-                    notes.append(f"{file} is not a key that paramiko can read")
-                else:
-                    yield str(file), key
-        if not self._destination.identities_only:
-            yield from ((f"the agent's {key.get_name()} key", key) for key in held.values())
+    def why_ended(self) -> Exception:
+        self._channel.status_event.wait(_CLOSE_S)
+        said = self._channel.recv_stderr(2**16) if self._channel.recv_stderr_ready() else b""
+        return EOFError(said[-500:].decode(errors="replace"))
 
 
-def _bridge(listener: socket.socket, channel: paramiko.Channel) -> None:
-    """Join the first connection to `channel`. What crosses it is encrypted end to end."""
-    listener.settimeout(_SHELL_TIMEOUT_S)
-    with contextlib.suppress(*_NETWORK_ERRORS), contextlib.closing(channel):
-        with listener:
-            connection, _ = listener.accept()
-        with connection:
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            threading.Thread(target=_copy, args=(connection, channel), daemon=True).start()
-            _copy(channel, connection)
+class _Login:
+    def __init__(self, connection: _Connection, parts: contextlib.ExitStack) -> None:
+        self._connection, self._parts = connection, parts
 
+    def is_open(self) -> bool:
+        return self._connection.is_active()
 
-def _copy(source: socket.socket | paramiko.Channel, sink: socket.socket | paramiko.Channel) -> None:
-    with contextlib.suppress(*_NETWORK_ERRORS):
-        while data := source.recv(_PACKET_BYTES):
-            sink.sendall(data)
-    with contextlib.suppress(*_NETWORK_ERRORS):
-        sink.shutdown(socket.SHUT_RDWR)
-        sink.close()
+    def ping(self) -> bool:
+        with contextlib.suppress(*_NETWORK_ERRORS):
+            self._connection.global_request("keepalive@openssh.com")  # a refusal is an answer
+            return self.is_open()
+        return False
+
+    def open_session(self) -> Session:
+        with _plain_errors():
+            try:
+                channel = self._connection.open_session()
+            except paramiko.SSHException:
+                if self.is_open():
+                    raise SessionRefused from None
+                raise
+            channel.exec_command(SHELL_COMMAND)
+        return _Channel(channel)
+
+    def open_tunnel(self, host: str, port: int) -> ByteStream:
+        with _plain_errors():
+            return _Channel(self._connection.tunnel(host, port))
+
+    def close(self) -> None:
+        self._parts.close()

@@ -12,11 +12,15 @@ import queue
 import secrets
 import shlex
 import threading
+import time
 from dataclasses import dataclass
 
+from .attempt import WAKE_S
 from .base import ByteStream, Transport, TransportError
 
-_WAKE_S = 0.2  # Windows delivers an interrupt only between waits
+_COMMAND_TIMEOUT_S = 120.0
+_SUSPICIOUS_S = 10.0  # after this much silence, ask whether it is the command or the network
+_CLOSE_S = 2.0
 
 
 @dataclass(frozen=True)
@@ -29,70 +33,118 @@ _Command = tuple[str, "concurrent.futures.Future[Result]"]
 
 
 class Shell:
+    """Any thread may call."""
+
     def __init__(self, transport: Transport) -> None:
         self.transport = transport
-        self._commands: queue.SimpleQueue[_Command | None] | None = None
+        self._lock = threading.Lock()
+        self._worker: _Worker | None = None
 
     def run(self, script: str) -> Result:
         """`script` travels on standard input, so no other user can see it in a process list."""
-        if self._commands is None:
-            self.transport.log_in()
-            self._commands = queue.SimpleQueue()
-            worker = _Worker(self.transport, self._commands)
-            threading.Thread(target=worker.serve, name="spmd-shell", daemon=True).start()
+        if not ((worker := self._worker) and worker.has_bash):
+            self.transport.log_in()  # here, since the worker may not prompt
         result: concurrent.futures.Future[Result] = concurrent.futures.Future()
-        self._commands.put((script, result))
-        while not concurrent.futures.wait([result], _WAKE_S).done:
+        with self._lock:
+            self._worker = self._worker or _Worker(self.transport)
+            self._worker.commands.put((script, result))
+        while not concurrent.futures.wait([result], WAKE_S).done:
             pass
         return result.result()
 
     def close(self) -> None:
-        """End the bash, so that none stays on the login node. `run` starts another."""
-        if self._commands:
-            self._commands.put(None)
-            self._commands = None
+        """End the bash, so that none stays on the login node. `run` starts another.
+
+        Commands that have been given still run first.
+        """
+        with self._lock:
+            worker, self._worker = self._worker, None
+        if worker:
+            worker.commands.put(None)
+            worker.thread.join(_CLOSE_S)
 
 
 class _Worker:
-    def __init__(self, transport: Transport, commands: queue.SimpleQueue[_Command | None]) -> None:
-        self._transport, self._commands = transport, commands
-        self._stream: ByteStream | None = None
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
+        self._bash: _Bash | None = None
+        self.commands: queue.SimpleQueue[_Command | None] = queue.SimpleQueue()
+        self.thread = threading.Thread(target=self._serve, name="spmd-shell", daemon=True)
+        self.thread.start()
 
-    def serve(self) -> None:
-        while command := self._commands.get():
+    @property
+    def has_bash(self) -> bool:
+        return (bash := self._bash) is not None and not bash.has_ended
+
+    def _serve(self) -> None:
+        while command := self.commands.get():
             script, result = command
             try:
-                result.set_result(self._exchange(script))
+                if not self.has_bash:
+                    self._close()
+                self._bash = self._bash or _Bash(self._transport)
+                result.set_result(self._bash.exchange(script))
             except Exception as error:  # noqa: BLE001 - raised again in the caller's thread
                 self._close()
                 result.set_exception(error)
         self._close()
 
     def _close(self) -> None:
-        if self._stream:
-            with contextlib.suppress(OSError, EOFError):
-                self._stream.close()
-            self._stream = None
+        bash, self._bash = self._bash, None
+        if bash:
+            bash.close()
 
-    def _exchange(self, script: str) -> Result:
-        stream = self._stream = self._stream or self._transport.open_shell()
-        mark = secrets.token_hex(8)  # sets the output apart from the login's banners
-        command = f"(eval {shlex.quote(script)}) </dev/null 2>&1"
-        line = f"printf {mark}; {command}; printf {mark}%s{mark} $?\n"
-        received = bytearray()
+
+class _Bash:
+    """A stream has no timeout, so threads do its reading and writing, and the worker keeps time."""
+
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
+        self._stream: ByteStream = transport.open_shell()
+        self._received: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self.has_ended = False
+        threading.Thread(target=self._read, name="spmd-shell-reader", daemon=True).start()
+
+    def _read(self) -> None:
+        with contextlib.suppress(OSError, EOFError):
+            while data := self._stream.recv(2**16):
+                self._received.put(data)
+        self.has_ended = True
+        self._received.put(b"")
+
+    def _write(self, line: str) -> None:
         try:
-            stream.sendall(line.encode())
-            while received.count(mark.encode()) < 3:
-                if not (data := stream.recv(2**16)):
-                    raise EOFError(received.decode(errors="replace")[-500:].strip())
-                received += data
-        except (OSError, EOFError) as error:
-            self._transport.close()
-            cause = str(error) or (
-                "no answer" if isinstance(error, TimeoutError) else "it was closed"
-            )
-            raise TransportError(
-                f"The shell on {self._transport.name} was lost: {cause}"
-            ) from error
+            self._stream.sendall(line.encode(errors="surrogateescape"))
+        except (OSError, EOFError):
+            self._received.put(b"")
+
+    def exchange(self, script: str) -> Result:
+        mark = secrets.token_hex(8)  # sets the output apart from whatever else is printed
+        command = f"(eval {shlex.quote(script)}) </dev/null 2>&1"
+        # The braces keep bash from running a line that a lost connection has cut short.
+        line = f"{{ printf {mark}; {command}; printf {mark}%s{mark} $?; }}\n"
+        threading.Thread(target=self._write, args=(line,), daemon=True).start()
+        received = bytearray()
+        while received.count(mark.encode()) < 3:
+            if not (data := self._next()):
+                said = received.decode(errors="replace").replace(mark, "")[-500:].strip()
+                raise self._lost(said or "it was closed")
+            received += data
         _, output, status, _ = received.decode(errors="replace").split(mark)
         return Result(int(status), output)
+
+    def _next(self) -> bytes:
+        deadline = time.monotonic() + _COMMAND_TIMEOUT_S
+        while (left := deadline - time.monotonic()) > 0:
+            with contextlib.suppress(queue.Empty):
+                return self._received.get(timeout=min(left, _SUSPICIOUS_S))
+            if not self._transport.answers() and self._received.empty():
+                raise self._lost("the login does not answer")
+        raise self._lost(f"a command gave no answer in {_COMMAND_TIMEOUT_S:.0f} s")
+
+    def _lost(self, cause: str) -> TransportError:
+        return TransportError(f"The shell on {self._transport.name} was lost: {cause}")
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError, EOFError):
+            self._stream.close()

@@ -21,12 +21,12 @@ def test_the_public_names():
     }  # fmt: skip
     members = {name for name, _ in inspect.getmembers(jupyter_spmd.Allocation) if name[0] != "_"}
     assert members == {
-        "debug", "follow", "interrupt", "is_running", "job", "output", "pull", "pull_many",
-        "release", "restart", "run", "status", "world_size",
+        "debug", "fetch", "follow", "forward", "interrupt", "is_running", "job", "output", "pull",
+        "pull_many", "release", "restart", "run", "status", "stop_forwarding", "sync", "world_size",
     }  # fmt: skip
     assert set(SpmdMagics.magics["line"]) == {
-        "allocate", "deallocate", "debug_rank", "spmd", "spmd_interrupt", "spmd_output",
-        "spmd_pull", "spmd_restart", "spmd_status",
+        "allocate", "deallocate", "debug_rank", "spmd", "spmd_fetch", "spmd_forward",
+        "spmd_interrupt", "spmd_output", "spmd_pull", "spmd_restart", "spmd_status", "spmd_sync",
     }  # fmt: skip
 
 

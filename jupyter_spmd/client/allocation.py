@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import platform
 from collections.abc import Iterator
+from pathlib import Path, PurePath
 from types import TracebackType
 from typing import Any, Literal, overload
 
@@ -13,10 +15,12 @@ from ..protocol.errors import SpmdError
 from ..protocol.events import Event, TaskKind
 from ..protocol.ranks import Ranks, RankSelection, name_ranks, select_ranks
 from ..schedulers.request import make_request
-from . import attaching, background, frontend, reports, transfer
+from . import attaching, background, fetching, frontend, reports, syncing, transfer
 from .attachment import Attachment
 from .connection import EarlierFailure, HubConnection
+from .errands import Errands
 from .following import replay, run_task
+from .forwarding import Forwards
 from .results import CellResult, conclude
 from .usage import Usage
 
@@ -31,6 +35,8 @@ class Allocation:
 
     def __init__(self, attachment: Attachment) -> None:
         self._attachment = attachment
+        self._errands = Errands(attachment)
+        self._forwards = Forwards(self._errands)
 
     @property
     def job(self) -> str:
@@ -144,6 +150,38 @@ class Allocation:
             values = transfer.pull(connection, list(dict.fromkeys(names)), ranks, same_python)
         return values if rank is None else {name: only for name, (only,) in values.items()}
 
+    def sync(self, folder: str | os.PathLike[str] = ".", *, quiet: bool = False) -> list[str]:
+        """Copy a local folder's changed files to the ranks' working folder, and return their names.
+
+        A folder within the current one keeps its path, so `src` becomes `src` there.
+        """
+        return syncing.sync(self._errands, os.fspath(folder), quiet)
+
+    def fetch(
+        self,
+        path: str | os.PathLike[str],
+        dest: str | os.PathLike[str] = ".",
+        *,
+        rank: int = 0,
+        quiet: bool = False,
+    ) -> Path:
+        """Copy a file, a folder or a pattern's matches from a rank's node, and return where to.
+
+        In `path`, `$VAR` and `~` are the rank's, and `$$` is a `$`.
+        """
+        remote = path.as_posix() if isinstance(path, PurePath) else os.fspath(path)
+        chosen = min(self._select_one(rank))
+        return fetching.fetch(self._errands, remote, os.fspath(dest), chosen, quiet)
+
+    def forward(self, port: int, *, rank: int = 0, quiet: bool = False) -> str:
+        """Open a port of a rank's node on this machine's loopback, and return its URL."""
+        return self._forwards.start(port, min(self._select_one(rank)), quiet)
+
+    def stop_forwarding(self, port: int | None = None, *, rank: int | None = None) -> list[str]:
+        """Close the forwards of that port and that rank's node, or of all. Returns their URLs."""
+        node = None if rank is None else min(self._select_one(rank)) // self._attachment.procs
+        return self._forwards.stop(port, node)
+
     def debug(self, rank: int | None = None) -> None:
         """Open pdb on a rank: where it has stopped, where it is running, or where it failed.
 
@@ -196,6 +234,7 @@ class Allocation:
     def release(self) -> None:
         """Give the nodes back. Doing so again does nothing."""
         self._attachment.release()
+        self._forwards.stop()
 
     def __enter__(self) -> Allocation:
         return self

@@ -19,7 +19,7 @@ from IPython.core.latex_symbols import latex_symbols
 from ..client.held import look_up
 from ..protocol.errors import SpmdError
 from ..protocol.lookups import Match, Move, Question, Topic
-from . import auto, cells, cursor
+from . import auto, cells, cursor, paths
 from .magics import OPTION_NAMES
 from .options import split_leading_options, split_words
 
@@ -83,9 +83,9 @@ class Typing:
     def _offer(self, before: str) -> Offer | None:
         """None leaves it to the notebook's own completer."""
         target = self._rank_code(before)
-        options = _offer_options(before.rpartition("\n")[2])
+        options = _offer_options(line := before.rpartition("\n")[2])
         if target is None:
-            return options
+            return options and _with_paths(options, line)
         offer = _offer_code(before[target.start :], target)
         # At the start of a one-line %spmd, a word may begin an option as well.
         if options and options.prefix == offer.prefix:
@@ -142,12 +142,20 @@ def _offer_options(line: str) -> Offer | None:
     elif name == "spmd_auto":
         choices = ("on", "off")
     else:
-        bare = (".", "cold", "dry_run")
+        bare = (".", "cold", "dry_run", "stop")
         choices = [key if key.endswith(bare) else key + "=" for key in OPTION_NAMES.get(name, ())]
     matches = _starting(word, choices, "param")
     if name == "spmd_pull" and not at["key"]:
         matches += look_up(Question(Topic.VARIABLES, word), "all").matches
     return Offer(word, matches) if matches else nothing
+
+
+def _with_paths(options: Offer, line: str) -> Offer:
+    magic = _MAGIC_LINE.fullmatch(line)
+    if not magic or magic["name"] not in ("spmd_sync", "spmd_fetch"):
+        return options
+    prefix, matches = paths.offer(magic["name"], magic["rest"])
+    return Offer(prefix, matches + (options.matches if options.prefix == prefix else []))
 
 
 def _offer_code(code: str, target: RankCode) -> Offer:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Callable
 from typing import Any
@@ -16,16 +17,19 @@ from IPython.core.magic import (
 
 from ..client import api, held
 from ..protocol.errors import SpmdError
+from ..protocol.expansion import expand
 from ..protocol.ranks import name_ranks
 from ..schedulers import request, values
 from ..schedulers.request import ENV_PREFIX, OPTIONS
-from .options import read_options, split_leading_options, split_words
+from .options import Piece, Word, read_options, split_leading_options, split_words
 from .recall import show_exactly
 
 OPTION_NAMES = {
     "allocate": (*OPTIONS, ENV_PREFIX),
     "spmd": ("ranks", "wait", "view"),
     "spmd_pull": ("rank",),
+    "spmd_fetch": ("rank",),
+    "spmd_forward": ("rank", "stop"),
     "spmd_output": ("ranks", "cell", "wait"),
     "spmd_restart": ("cold", "nodes", "procs"),
 }
@@ -72,6 +76,32 @@ class SpmdMagics(Magics):
 
     def _options(self, magic: str, line: str) -> dict[str, str]:
         return read_options(line, self._namespace, _names_of(magic), _SWITCHES.__contains__)
+
+    def _arguments(
+        self, magic: str, line: str, usage: str, counts: range
+    ) -> tuple[list[Word], int | None]:
+        """The words that are not options, and rank= if it is given."""
+        arguments, rank = [], None
+        for word in split_words(line):
+            if word.key is None:
+                arguments.append(word)
+            elif magic == "spmd_fetch" and not arguments and "rank" not in word.key.lower():
+                # A checkpoint's name, such as epoch=3.ckpt.
+                arguments.append(Word(None, (Piece(f"{word.key}=", "bare"), *word.pieces)))
+            elif (name := _names_of(magic)(word.key)) == "rank":
+                rank = _number(name, word.value(self._namespace))
+            elif _switch(name, {name: word.value(self._namespace)}):
+                arguments += split_words(name)
+        if len(arguments) not in counts:
+            hint = " Quote a path that has spaces." if arguments and "PORT" not in usage else ""
+            raise SpmdError(f"Write `%{magic} {usage}`.{hint}")
+        return arguments, rank
+
+    def _local_path(self, word: Word) -> str:
+        """Unlike a shell, this keeps a `$NAME` that is not set, or `$OUT/` would be the root."""
+        template = word.value(self._namespace, expands=True)
+        unset = {name: f"${name}" for name in re.findall(r"\w+", template)}
+        return expand(template, {**unset, **os.environ, "HOME": os.path.expanduser("~")})
 
     @no_var_expand
     @line_cell_magic
@@ -160,6 +190,58 @@ class SpmdMagics(Magics):
         if not names:
             raise SpmdError("%spmd_pull needs a variable's name, as in `%spmd_pull loss rank=0`.")
         self._namespace.update(api.current().pull_many(names, rank=rank))
+
+    @no_var_expand
+    @line_magic
+    def spmd_sync(self, line: str) -> None:
+        """Copy changed local files to the ranks' working folder.
+
+          %spmd_sync [FOLDER]
+
+        The default is the notebook's folder. One within it keeps its path, so after
+        `%spmd_sync src` the ranks can `import src.model`. What .gitignore excludes stays here, and
+        nothing is deleted there. %autoreload on the ranks, or %spmd_restart, picks up the edits.
+        """
+        folders, _ = self._arguments("spmd_sync", line, "[FOLDER]", range(2))
+        api.current().sync(*map(self._local_path, folders))
+
+    @no_var_expand
+    @line_magic
+    def spmd_fetch(self, line: str) -> None:
+        """Copy a file or folder back from a rank's node.
+
+          %spmd_fetch PATH [DEST] [rank=N]
+
+        PATH is as rank N (default 0) sees it, with its $VAR and ~, and may be a pattern such as
+        plots/*.png. DEST is the copy's name, or a folder to put it in (default: the notebook's).
+        """
+        paths, rank = self._arguments("spmd_fetch", line, "PATH [DEST] [rank=N]", range(1, 3))
+        remote = paths[0].value(self._namespace, expands=True)
+        api.current().fetch(remote, *map(self._local_path, paths[1:]), rank=rank or 0)
+
+    @no_var_expand
+    @line_magic
+    def spmd_forward(self, line: str) -> None:
+        """Open a node's port, such as TensorBoard's, on this machine's loopback.
+
+          %spmd_forward PORT [rank=N]
+          %spmd_forward [PORT] [rank=N] stop
+
+        It prints the URL. With no argument, it lists the forwards. As with `ssh -L`, other users of
+        this machine can reach the port.
+        """
+        words, rank = self._arguments("spmd_forward", line, "PORT [rank=N] [stop]", range(3))
+        texts = [word.value(self._namespace) for word in words]
+        ports = [_number("port", text) for text in texts if text != "stop"]
+        if len(ports) > 1:
+            raise SpmdError("%spmd_forward takes one port at a time, as in `%spmd_forward 6006`.")
+        if "stop" in texts:
+            urls = api.current().stop_forwarding(*ports, rank=rank)
+            print(f"Closed {', '.join(urls)}" if urls else "No such port is forwarded.")
+        elif ports:
+            api.current().forward(ports[0], rank=rank or 0)
+        else:
+            print(api.current()._forwards.describe())
 
     @no_var_expand
     @line_magic

@@ -22,6 +22,7 @@ import zmq.asyncio
 
 from ..protocol import link, messages, records
 from ..protocol.codec import Frame, Message, decode
+from ..protocol.errands import Errand
 from ..protocol.errors import SpmdError
 from ..protocol.events import Event, RankState
 from ..protocol.lookups import Lookup
@@ -31,6 +32,8 @@ from .channel import ForkEngine
 from .crew import Crew
 from .engine_handle import EngineHandle
 from .environment import NodeEnvironment, other_active_environment
+from .errands.offering import Viewpoint
+from .errands.running import Errands
 from .folder import Folder
 from .lifetime import running_until
 from .nvml import GpuMeter, GpuUse
@@ -66,6 +69,7 @@ class Agent:
         self._engines: dict[int, EngineHandle] = {}
         self._has_launched = False
         self._gpu_names: dict[int, str] = {}  # by rank
+        self._rank_envs: dict[int, dict[str, str]] = {}
         self._meter = GpuMeter()
 
     async def run(self) -> None:
@@ -75,10 +79,12 @@ class Agent:
         context = zmq.asyncio.Context()
         self._socket = context.socket(zmq.DEALER)
         self._uplink = uplink = Uplink(self._socket, self._engines.values())
+        self._errands = Errands(self._name, uplink.send, self._viewpoint)
         async with running_until(self._stopping) as self._spawn:
             self._crew = Crew(self._name, self._engines, self._on_event, uplink.relay, self._spawn)
             self._connecting = asyncio.ensure_future(self._connect())
             self._spawn(self._change(self._join(cold=False), 0))
+        self._errands.stop()
         await self._crew.stop()
         if uplink.connected:
             uplink.flush()
@@ -184,7 +190,7 @@ class Agent:
         cpus, sharers = pinning.usable_cpus(), record.world_size if record.local else record.procs
         interface = network.gloo_interface(launch.master_addr)
         for local_rank, rank in enumerate(record.ranks_of(self._node)):
-            env = environment.for_rank(rank, master, has_store)
+            env = self._rank_envs[rank] = environment.for_rank(rank, master, has_store)
             if interface:
                 env.setdefault("GLOO_SOCKET_IFNAME", interface)
             if gpus.visible is not None:
@@ -195,16 +201,21 @@ class Agent:
                 self._gpu_names[rank] = visible.split(",")[gpu] if visible else str(gpu)
             yield ForkEngine(rank, env, share, gpu)
 
+    def _viewpoint(self, rank: int) -> Viewpoint:
+        engine = self._engines.get(rank)
+        env = self._rank_envs.get(rank) or self._environment.for_template()
+        return Viewpoint(env, engine.pid if engine else None)
+
     def _on_event(self, rank: int, event: Event) -> None:
         if not self._stopping.is_set():
             self._uplink.add(rank, event)
 
     def _on_hub_frame(self, frame: Frame) -> None:
-        message, number, _ = frame
+        message, number, payload = frame
         match message:
             case messages.Task():
                 for rank in message.run.ranks & self._engines.keys():
-                    self._engines[rank].start(message)
+                    self._engines[rank].start(self._errands.noting_syncs(rank, message))
             case messages.Interrupt():
                 for engine in self._engines.values():
                     engine.interrupt(message.task)
@@ -213,6 +224,8 @@ class Agent:
                     self._engines[rank].send_aside(message, number)
             case messages.ReadChunk():
                 self._engines[message.rank].send_aside(message, number)
+            case Errand():
+                self._errands.receive(message, payload)
             case Free():
                 for engine in self._engines.values():
                     engine.send_aside(message)

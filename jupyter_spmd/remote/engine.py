@@ -7,6 +7,7 @@ socket, and answers what must be answered while the user's code runs.
 from __future__ import annotations
 
 import contextlib
+import importlib
 import json
 import os
 import sys
@@ -24,6 +25,7 @@ from . import packing, processes, streams
 from .channel import Channel, EngineReady, Published
 from .debugger.stops import Stops
 from .environment import READ_ON_IMPORT
+from .errands.running import TaskAfterSync
 from .interrupts import InterruptGate, Released
 from .lookups.answering import Answerer
 from .prompts import Prompts
@@ -43,6 +45,7 @@ def main(tasks_fd: str, side_fd: str, stacks_fd: str, gpu: str) -> None:
     engine = Engine(Channel(int(tasks_fd)), Channel(int(side_fd)), json.loads(gpu))
     sys.argv = [""]
     sys.path.insert(0, "")
+    importlib.invalidate_caches()  # the template's are as old as the allocation
     with contextlib.suppress(EOFError, ConnectionError):  # the agent has gone
         engine.serve()
 
@@ -122,6 +125,8 @@ class Engine:
         self._rendezvous.begin_task(task.task)
         self._recovery.begin_task(task.task)
         try:
+            if isinstance(task, TaskAfterSync):
+                self._shell.expect_edits()
             if task.run.kind is TaskKind.HEAL:  # which no interrupt may leave half done
                 plan = from_fields(HealPlan, json.loads(task.run.source))
                 self._tasks.send(self._recovery.heal(self._rank, plan, self._shell.user_ns))

@@ -6,6 +6,7 @@ import asyncio
 import base64
 import contextlib
 import gc
+import importlib
 import json
 import pdb
 import re
@@ -126,6 +127,15 @@ class RankShell(InteractiveShell):
         # %run and %%capture show an error and carry on, but the other ranks will not.
         errors = (result.error_before_exec, result.error_in_exec, self._shown and self._shown[0])
         return next((error for error in errors if error is not None), None)
+
+    def expect_edits(self) -> None:
+        """Files have been synced."""
+        importlib.invalidate_caches()
+        # IPython 9 reloads by patching where it can. After one full reload, that misses the
+        # functions that were imported by name, which then silently run old code.
+        with contextlib.suppress(AttributeError, KeyError):  # it is not loaded, or is IPython 8's
+            autoreload = self.magics_manager.registry["AutoreloadMagics"]  # type: ignore[union-attr]
+            autoreload._reloader.deduper_reloader.enabled = False
 
     def failure(self, error: BaseException) -> Failure:
         text = self._shown[1] if self._shown and self._shown[0] is error else ""

@@ -9,13 +9,17 @@ from collections.abc import Iterator
 
 from ..protocol import messages
 from ..protocol.errors import Interrupted, SpmdError
-from ..protocol.records import JOURNAL, HubAddress
 from ..schedulers.base import JobState, Phase
+from ..schedulers.endings import how_it_ended
 from ..schedulers.job import Job
 from ..transport.base import TransportError
 from .connection import HubConnection, LinkLost
+from .keeper import Keeper
+from .reaching import Reach
+from .time_limit import TimeLimit
 
 _RELEASE_TIMEOUT_S = 30
+_WAKE_S = 0.2
 _LAST_WORD_S = 1.0  # for the nodes to write down why the hub went, if it did
 
 
@@ -30,14 +34,15 @@ class Attachment:
         self.procs = job.record.procs
         self._revision = 0
         self.state = JobState(Phase.UNKNOWN)
-        self.deadline: float | None = None  # the end of the time limit, by `time.time()`
+        self.limit = TimeLimit()
+        self.reach = Reach(job)
+        self.is_releasing = False
         self._connection: HubConnection | None = None
-        self._lock = threading.RLock()
+        self._lock = threading.RLock()  # over the login, and never held while waiting for the hub
 
     @property
     def time_left(self) -> float | None:
-        """Counted here, so that showing it asks nothing of SLURM."""
-        return None if self.deadline is None else max(0.0, self.deadline - time.time())
+        return self.limit.left
 
     @property
     def last_connection(self) -> HubConnection | None:
@@ -46,9 +51,11 @@ class Attachment:
 
     @contextlib.contextmanager
     def connected(self) -> Iterator[HubConnection]:
-        """The connection, made again if it has dropped since its last use."""
+        """The connection, once it works. It is made anew if it could not be resumed."""
         try:
-            yield self._connect()
+            connection = self._connect()
+            with self._keeper.attended():
+                yield connection
         except LinkLost:
             self.check_alive()
             raise SpmdError(
@@ -58,33 +65,37 @@ class Attachment:
             ) from None
 
     def _connect(self) -> HubConnection:
-        with self._lock:
-            if self._connection and not self._connection.lost:
-                return self._connection
+        if self._connection and not self._connection.lost and not self.ended:
+            return self._connection
+        with self._lock, contextlib.closing(self.job.site.shell):
             if self._connection:
                 self.check_alive()
             if self.ended:
                 raise SpmdError(self.ended)
-            with contextlib.closing(self.job.site.shell):
-                self._connection = self._attach()
+            if not self._connection or self._connection.lost:
+                connection = self._attach()
+                self._keeper, self._connection = Keeper(self, connection), connection
             return self._connection
 
     def _attach(self) -> HubConnection:
-        job, self.state = self.job, self.job.state()
-        self.deadline = None if self.state.left is None else time.time() + self.state.left
+        job = self.job
+        self._note_state(job.state())
         if not (job.progress().ready and (credentials := job.credentials())):
             self.check_alive()
             raise SpmdError(
                 self.ended or f"{job.title} has not started yet. Run %allocate to wait for it."
             )
-        hub, key = credentials
-        if hub.protocol != messages.PROTOCOL_VERSION:
+        self._hub, key = credentials
+        if (theirs := self._hub.protocol) != messages.PROTOCOL_VERSION:
+            newer = theirs > messages.PROTOCOL_VERSION
             raise SpmdError(
-                f"{job.title} was started by another version of jupyter_spmd. "
-                "Use that version, or %deallocate and %allocate again."
+                f"{job.title} was started by {'a newer' if newer else 'an older'} jupyter_spmd, "
+                "which this one cannot talk to. To keep its variables, "
+                f"{'upgrade jupyter_spmd here' if newer else 'use that version'}. "
+                "Otherwise, %deallocate and %allocate again."
             )
-        self._revision = hub.revision
-        connection = HubConnection(self._route(hub), key)
+        self._revision = self._hub.revision
+        connection = HubConnection(self.reach.address_of(self._hub), key, self._revision >= 1)
         try:
             self._note_shape(connection.call(self._greeting, messages.Attached))
         except BaseException:
@@ -92,18 +103,24 @@ class Attachment:
             raise
         return connection
 
-    def _route(self, hub: HubAddress) -> tuple[str, int]:
-        problems = []
-        for host in hub.hosts:
-            try:
-                return self.job.site.shell.transport.route(host, hub.port)
-            except TransportError as error:
-                problems.append(str(error))
-        raise SpmdError(
-            f"{self.job.title} runs, but its first node cannot be reached ({'; '.join(problems)}). "
-            "The login node has to allow TCP forwarding to the nodes; "
-            "if it does not, run Jupyter there."
-        )
+    def redial(self) -> None:
+        """One try at resuming the connection, unless it turns out that the job has ended."""
+        with self._lock, contextlib.closing(self.job.site.shell):
+            connection = self._connection
+            if connection and not (connection.lost or connection.line.is_dialled):
+                self._look_for_ending()
+                if not self.ended:
+                    connection.line.dial(self.reach.address_of(self._hub))
+
+    def ask_state(self) -> None:
+        """If it can be had. Where a site allows one session, the relay may hold that."""
+        with self._lock, contextlib.closing(self.job.site.shell), contextlib.suppress(SpmdError):
+            if not self.ended and (state := self.job.state()).phase is Phase.RUNNING:
+                self._note_state(state)
+
+    def _note_state(self, state: JobState) -> None:
+        self.state = state
+        self.limit.note(state)
 
     def require(self, revision: int, feature: str) -> None:
         """Call while connected, before sending what an older hub would not know."""
@@ -136,50 +153,67 @@ class Attachment:
 
     def check_alive(self) -> None:
         """Set `ended` if the job has. Not being able to tell leaves it held."""
-        with self._lock:
-            if self.ended or (self._connection and not self._connection.lost):
-                return
-            said = self._connection.ending if self._connection else None
-            self.job.site.close()  # a login that has slept can look alive
-            with contextlib.closing(self.job.site.shell), contextlib.suppress(TransportError):
-                if self._connection and not said:
-                    time.sleep(_LAST_WORD_S)
-                state, progress = self.job.state(), self.job.progress()
-                reason = said or progress.reason
-                if state.phase is Phase.ENDED or progress.ended or reason:
-                    self._note_ending(state, reason)
-
-    def _note_ending(self, state: JobState, reason: str) -> None:
-        by_slurm = state.phase is Phase.ENDED and state.name not in ("", "COMPLETING", "COMPLETED")
-        how = f": SLURM says {state.name}" if by_slurm else f": {reason}" if reason else ""
-        self.ended = (
-            f"{self.job.title} has ended{how}. Its variables are gone; run %allocate for new ranks."
-            f" Its output is in {self.job.folder}/{JOURNAL}.{self.job.log_tail()}"
-        )
-        self.job.forget()
-        self.job.site.close()
-
-    def release(self) -> None:
-        with self._lock:
+        connection = self._connection
+        if self.is_releasing or (connection and connection.line.is_dialled):
+            return
+        with self._lock, contextlib.closing(self.job.site.shell):
             if self.ended:
                 return
-            connection, orderly = self._connection, False
-            if connection:
-                with contextlib.suppress(LinkLost), connection.exchange() as exchange:
-                    exchange.send(messages.Release())
-                    # The hub answers by ending, or refuses if another notebook is in control.
-                    exchange.wait(_RELEASE_TIMEOUT_S)
-                orderly = connection.ending is not None
-                connection.close()
+            said = connection.ending if connection else None
+            if connection and connection.lost and not said:
+                time.sleep(_LAST_WORD_S)
             try:
-                self.job.end(hub_is_ending_it=orderly)
-            except TransportError as error:
-                if not orderly:
-                    raise SpmdError(f"{self.job.title} was not released. {error}") from error
-            finally:
-                self.job.site.close()
-            self.released = True
-            self.ended = f"{self.job.title} was released. Run %allocate for new ranks."
+                self._look_for_ending()
+            except TransportError:
+                if said:
+                    self._note_ending(said, "")
+
+    def _look_for_ending(self) -> None:
+        state, progress = self.job.state(), self.job.progress()
+        reason = (self._connection and self._connection.ending) or progress.reason
+        if state.phase is Phase.ENDED or progress.ended or reason:
+            ending = how_it_ended(self.job, state, reason)
+            self.job.forget()
+            self._note_ending(*ending)
+
+    def _note_ending(self, cause: str, log: str) -> None:
+        """The login stays, since reading the output would otherwise cost another."""
+        self.ended = (
+            f"{self.job.title} has ended{cause and ': '}{cause}. Its variables are gone; run "
+            f"%allocate for new ranks. Until then, %spmd_output still shows its cells' output.{log}"
+        )
+        if self._connection:
+            self._connection.close()
+
+    def release(self) -> None:
+        if self.ended:
+            self.job.site.close()
+            return
+        self.is_releasing = True
+        try:
+            orderly = self._ask_hub_to_end()
+            with self._lock, contextlib.closing(self.job.site):
+                try:
+                    self.job.end(hub_is_ending_it=orderly)
+                except TransportError as error:
+                    if not orderly:
+                        raise SpmdError(f"{self.job.title} was not released. {error}") from error
+                self.released = True
+                self.ended = f"{self.job.title} was released. Run %allocate for new ranks."
+        finally:
+            self.is_releasing = False
+
+    def _ask_hub_to_end(self) -> bool:
+        """Returns whether it has. It refuses if another notebook is in control."""
+        if not (connection := self._connection):
+            return False
+        with contextlib.suppress(LinkLost), connection.exchange() as exchange:
+            exchange.send(messages.Release())
+            deadline = time.monotonic() + _RELEASE_TIMEOUT_S
+            while (connection.is_up or connection.ending) and time.monotonic() < deadline:
+                exchange.poll(_WAKE_S)
+        connection.close()
+        return connection.ending is not None
 
     def detach(self) -> None:
         if self._connection:

@@ -1,25 +1,19 @@
-"""The notebook's link to the hub.
-
-One background thread owns the socket and sorts replies into the inbox of each request. Other
-threads send through an in-process queue, so an interrupt never tears a message.
-"""
+"""The notebook's requests to the hub, and the sorting of replies into the inbox of each."""
 
 from __future__ import annotations
 
 import itertools
 import queue
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
-import zmq
-
-from ..protocol import link
 from ..protocol.codec import Frame, Message, decode, encode
 from ..protocol.errors import SpmdError
-from ..protocol.messages import Ending, Refused
+from ..protocol.events import Event
+from ..protocol.messages import Ending, Refused, Restart, Run
+from .line import Line
 
 _WAKE_S = 0.2  # Windows delivers an interrupt only between waits
 _REPLY_TIMEOUT_S = 60
@@ -28,7 +22,7 @@ Reply = TypeVar("Reply", bound=Message)
 
 
 class LinkLost(Exception):
-    """Callers find out why, and tell the user."""
+    """For good. Callers find out why, and tell the user."""
 
 
 class EarlierFailure(SpmdError):
@@ -39,22 +33,47 @@ class EarlierFailure(SpmdError):
         self.task = task
 
 
+class Minder:
+    """Looks after a connection, and knows the job behind it. This base does and knows nothing."""
+
+    def note_drop(self) -> bool:
+        """Returns whether it will dial again."""
+        return False
+
+    def attend(self) -> bool:
+        """Called while waiting for a reply. Returns whether the user is waiting for the link."""
+        return False
+
+    def warning(self) -> str:
+        """What a cell should say about the job."""
+        return ""
+
+    def wait_for_last_word(self) -> None:
+        """Ranks have died, and the hub may be about to say that the whole job is ending."""
+
+    def missed(self, task: int, position: int) -> Iterator[Event]:
+        """The rest of a task's events, if the link was lost because the job has ended."""
+        return iter(())
+
+
 class Exchange:
     """Requests that share a number, and the replies to them."""
 
     def __init__(self, connection: HubConnection, number: int) -> None:
         self._connection, self._number = connection, number
         self.inbox: queue.SimpleQueue[Frame | None] = queue.SimpleQueue()
+        self._stalled = False
 
     def send(self, message: Message, payload: bytes = b"") -> None:
         self._connection.send(message, self._number, payload)
 
     def poll(self, timeout: float) -> Frame | None:
         """The next reply, or None if there is none in time or `wake` was called."""
+        self._stalled = self._connection.minder.attend()
         try:
             frame = self.inbox.get(timeout=0 if self._connection.lost else timeout)
         except queue.Empty:
-            if self._connection.lost:
+            if self._connection.lost and self.inbox.empty():
                 raise LinkLost from None
             return None
         if frame and isinstance(refusal := frame.message, Refused):
@@ -64,9 +83,13 @@ class Exchange:
         return frame
 
     def wait(self, timeout: float) -> Frame | None:
+        """Time that the user spends waiting for the link does not count."""
         deadline = time.monotonic() + timeout
-        while not (frame := self.poll(_WAKE_S)) and time.monotonic() < deadline:
-            pass
+        while not (frame := self.poll(_WAKE_S)):
+            if self._stalled:
+                deadline = time.monotonic() + timeout
+            elif time.monotonic() >= deadline:
+                break
         return frame
 
     def receive(self, timeout: float = _REPLY_TIMEOUT_S) -> Frame:
@@ -80,31 +103,27 @@ class Exchange:
 
 
 class HubConnection:
-    def __init__(self, address: tuple[str, int], secret: str) -> None:
-        self.lost = False
+    """While its minder dials again after a drop, replies merely take longer."""
+
+    def __init__(self, address: tuple[str, int], secret: str, resumes: bool = True) -> None:
         self.ending: str | None = None  # why the hub said that it was ending
+        self.minder = Minder()
         self._numbers = itertools.count(1)
         self._exchanges: dict[int, Exchange] = {}
-        self._sending = threading.Lock()
-        self._context = zmq.Context()
-        self._outbox, self._outgoing = (
-            self._context.socket(zmq.PAIR),
-            self._context.socket(zmq.PAIR),
-        )
-        self._outbox.hwm = self._outgoing.hwm = 0
-        self._outgoing.bind("inproc://outbox")
-        self._outbox.connect("inproc://outbox")
-        self._socket = self._context.socket(zmq.DEALER)
-        self._monitor = link.connect(self._socket, address, secret, link.NOTEBOOK_PATIENCE_S)
-        self._thread = threading.Thread(target=self._serve, name="spmd-link", daemon=True)
-        self._thread.start()
+        self.line = Line(secret, resumes, self)
+        self.line.dial(address)
+
+    @property
+    def lost(self) -> bool:
+        return self.line.is_closed
+
+    @property
+    def is_up(self) -> bool:
+        return self.line.is_up
 
     def send(self, message: Message, number: int = 0, payload: bytes = b"") -> None:
-        frame = encode(message, number, payload)
-        with self._sending:
-            if self.lost:
-                raise LinkLost
-            self._outbox.send(frame)
+        if not self.line.send(encode(message, number, payload)):
+            raise LinkLost
 
     @contextmanager
     def exchange(self) -> Iterator[Exchange]:
@@ -124,37 +143,24 @@ class HubConnection:
         return reply
 
     def close(self) -> None:
-        with self._sending:
-            if not self.lost:
-                self._outbox.send(b"")
-        self._thread.join()
+        self.line.close()
 
-    def _serve(self) -> None:
-        poller = zmq.Poller()
-        for socket in (self._socket, self._outgoing, self._monitor):
-            poller.register(socket, zmq.POLLIN)
-        try:
-            while True:
-                readable = dict(poller.poll())
-                if self._outgoing in readable:
-                    if not (frame := self._outgoing.recv()):
-                        break
-                    self._socket.send(frame, zmq.DONTWAIT)
-                if self._socket in readable:
-                    self._deliver(decode(self._socket.recv()))
-                elif self._monitor in readable and not self._socket.poll(0):
-                    break
-        except zmq.Again:
-            pass  # the link went between the poll and the send
-        finally:
-            with self._sending:
-                self.lost = True
-                self._context.destroy(linger=0)
-            for exchange in list(self._exchanges.values()):
-                exchange.wake()
-
-    def _deliver(self, frame: Frame) -> None:
+    def deliver(self, data: bytes) -> None:
+        frame = decode(data)
         if isinstance(frame.message, Ending):
             self.ending = frame.message.reason
         elif exchange := self._exchanges.get(frame.number):
             exchange.inbox.put(frame)
+
+    def still_means(self, data: bytes) -> bool:
+        """A cell or a restart that the user has stopped waiting for must not start hours later."""
+        message, number, _ = decode(data)
+        return number in self._exchanges or not isinstance(message, Run | Restart)
+
+    def dropped(self) -> bool:
+        return self.minder.note_drop() and not self.ending
+
+    def closed(self) -> None:
+        self.minder.note_drop()
+        for exchange in list(self._exchanges.values()):
+            exchange.wake()

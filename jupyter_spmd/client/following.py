@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import signal
-import threading
 import time
 from collections.abc import Callable, Iterator
 
 from ..output.transcript import Transcript
 from ..protocol import messages
 from ..protocol.codec import Frame, Message, decode
-from ..protocol.events import Event
+from ..protocol.errors import Interrupted
+from ..protocol.events import Event, Notice, RankState, TaskKind
 from . import frontend
 from .connection import HubConnection, LinkLost
 from .frontend import View
 from .hints import Hints
+from .interrupts import interrupts_call, interrupts_raise
 from .prompting import Prompter
 
 _TICK_S = 0.1
@@ -66,7 +66,8 @@ class Follower:
         self.prompter = Prompter(connection, self.transcript, self._read, self.attached)
         self.interrupts: list[float] = []
         self._hints = Hints(self.transcript, self.how_to_stop)
-        self._handled = 0
+        self._handled = self._position = 0
+        self._warned = False
         self._caught_up = self._has_caught_up = False
         self._wake: Callable[[], None] = lambda: None
 
@@ -76,18 +77,32 @@ class Follower:
         self._wake()
 
     def on_interrupt(self) -> None:
+        if frontend.active.is_restarting():  # Jupyter interrupts a kernel before it restarts it
+            raise Interrupted("The kernel is restarting. The cell runs on; %allocate re-attaches.")
         self._connection.send(messages.Interrupt(self.transcript.task))
 
     def is_done(self) -> bool:
         return self._caught_up and self.transcript.ended
 
     def follow(self, request: Message) -> Transcript:
-        with self._connection.exchange() as exchange, _interrupts_call(self.note_interrupt):
+        with self._connection.exchange() as exchange, interrupts_call(self.note_interrupt):
             self._exchange, self._wake = exchange, exchange.wake
             exchange.send(request)
             try:
                 while not (self.is_done() or self._gave_up()):
-                    self._advance()
+                    try:
+                        self._advance()
+                    except KeyboardInterrupt as interrupt:
+                        if isinstance(interrupt, Interrupted):
+                            raise
+                        self.note_interrupt()  # at a prompt, the cell's or a login's
+                self._warn()
+                self._wait_if_job_is_ending()
+            except LinkLost:
+                if task := self.transcript.task:
+                    for event in self._connection.minder.missed(task, self._position):
+                        self.transcript.apply(event)
+                raise
             finally:
                 self._view.finish(self.transcript)
                 if self.transcript.busy:
@@ -95,28 +110,53 @@ class Follower:
                         self._connection.send(messages.Leave())
         return self.transcript
 
+    def _wait_if_job_is_ending(self) -> None:
+        """Then that is the news, and not the failures that it causes."""
+        if self.transcript.ranks_in(RankState.DEAD):
+            self._connection.minder.wait_for_last_word()
+        while self.transcript.failures and self._connection.ending:
+            self._exchange.poll(_TICK_S)  # which raises once the hub has gone
+
     def _gave_up(self) -> bool:
         again = self.interrupts[1:]
         return bool(again) and time.monotonic() > again[0] + _GIVE_UP_GRACE_S
 
     def _advance(self) -> None:
         transcript = self.transcript
+        if self.interrupts and not (self._connection.is_up or self._connection.lost):
+            raise Interrupted(self._say_cut_off())
         # Not before the task is known, since other ranks may be running a cell in the background.
         if self._handled < len(self.interrupts) and transcript.task:
             self._handled = len(self.interrupts)
             self.on_interrupt()
             return
         if transcript.states and not transcript.ended:
+            self._warn()
             hint = self._hints.current(bool(self.interrupts), self.prompter.elsewhere)
             self._view.refresh(transcript, hint)
-        if self._may_prompt():
-            try:
-                if self.prompter.step():
-                    return
-            except KeyboardInterrupt:
-                self.note_interrupt()
+        if self._may_prompt() and self.prompter.step():
+            return
         if frame := self._exchange.poll(_TICK_S):
             self._take_page(frame)
+
+    def _say_cut_off(self) -> str:
+        if not self.transcript.task:
+            state = "The link dropped before the cell was confirmed, so it may not have started"
+        elif self._handled:
+            state = "The interrupt reaches the ranks once the link is back"
+        else:
+            state = "The cell runs on, as the link is down"
+        return (
+            f"No longer waiting. {state}. Later, %spmd_output shows or follows the latest cell, "
+            "and %spmd_interrupt stops it."
+        )
+
+    def _warn(self) -> None:
+        if self._warned or self.transcript.kind is not TaskKind.CELL:
+            return
+        if warning := self._connection.minder.warning():
+            self._warned = True
+            self.transcript.apply(Notice(warning))
 
     def _may_prompt(self) -> bool:
         # After an interrupt, the prompts that are known are about to end.
@@ -130,30 +170,13 @@ class Follower:
             self.prompter.event(event)
         if page.last and not (page.caught_up and self.transcript.ended):
             self._exchange.send(messages.Follow(page.task, page.position))
-        self._caught_up = page.caught_up
+        self._position, self._caught_up = page.position, page.caught_up
         self._has_caught_up |= page.caught_up
 
     def _read(self, prompt: str, secret: bool) -> str:
         self._view.refresh(self.transcript, "", urgent=True)
         try:
-            with _interrupts_call(_raise_interrupt):
+            with interrupts_raise():
                 return frontend.active.read(prompt, secret)
         finally:
             self._view.note_prompt()
-
-
-def _raise_interrupt() -> None:
-    raise KeyboardInterrupt
-
-
-@contextlib.contextmanager
-def _interrupts_call(action: Callable[[], None]) -> Iterator[None]:
-    """A KeyboardInterrupt at an arbitrary line could lose an event or tear a display message."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    previous = signal.signal(signal.SIGINT, lambda *_: action())
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, previous)

@@ -81,6 +81,10 @@ class Frontend:
     def cell_number(self) -> int | None:
         return None
 
+    def is_restarting(self) -> bool:
+        """Whether the interrupt that has just come is the first step of a kernel restart."""
+        return False
+
     def view(self, setting: Setting) -> View:
         return TextView(setting.apart)
 

@@ -47,7 +47,7 @@ def look_up(question: Question, ranks: str) -> Found:
     attachment = api.latest_attachment()
     if not attachment or attachment.ended or not (connection := attachment.last_connection):
         return Found()
-    if not (attachment.nodes and attachment.nodes[0].answers_lookups):
+    if not (connection.is_up and attachment.nodes and attachment.nodes[0].answers_lookups):
         return Found()
     patient = time.monotonic() > _silent_until
     try:

@@ -23,7 +23,7 @@ class Usage:
         self._due: float | None = 0.0  # None while it is asking
 
     def latest(self) -> tuple[RankStatus, ...]:
-        if self._due is not None and time.monotonic() >= self._due:
+        if self._due is not None and time.monotonic() >= self._due and self._connection.is_up:
             self._due = None
             threading.Thread(target=self._ask, name="spmd-usage", daemon=True).start()
         return self._latest

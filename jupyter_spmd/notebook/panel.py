@@ -100,7 +100,7 @@ class _Panel:
         """Returns the seconds until it wants to be called again."""
         attachment = api.latest_attachment()
         connection = attachment.last_connection if attachment else None
-        if not (attachment and connection and not connection.lost and self._is_watched()):
+        if not (attachment and connection and connection.is_up and self._is_watched()):
             self._ranks, self._poll_interval = None, 0.0
             return math.inf
         slowdown = 1 + attachment.world_size / _RANKS_PER_SLOWDOWN

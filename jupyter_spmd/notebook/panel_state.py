@@ -33,8 +33,8 @@ def describe_allocation(attachment: Attachment | None) -> Json:
         "title": job.title,
         "ranks": attachment.world_size,
         "nodes": len(attachment.nodes),
-        "deadline": attachment.deadline,
-        "connected": not connection.lost,
+        "deadline": attachment.limit.deadline,
+        "connected": connection.is_up,
     }
     return {"allocation": allocation, "ending": ""}
 

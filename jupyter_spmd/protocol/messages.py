@@ -12,6 +12,9 @@ from .ranks import Ranks
 PROTOCOL_VERSION = 1  # ends with different ones cannot talk
 # Counts additions, which a notebook uses only if its hub has them. 1: resuming, files and ports.
 REVISION = 1
+# Reasons for a hub's ending, which its folder also stores.
+RELEASED = "it was released"
+TOLD_TO_STOP = "it was told to stop"
 
 
 @dataclass(frozen=True)
@@ -190,7 +193,7 @@ class Release(Message):
 
 @dataclass(frozen=True)
 class Ending(Message):
-    """The hub's last word to the notebook that is in control."""
+    """The hub has begun to end."""
 
     reason: str
 

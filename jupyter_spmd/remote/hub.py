@@ -25,6 +25,7 @@ from ..protocol.lookups import Lookup
 from ..protocol.records import Record
 from . import network
 from .admission import start_authenticator
+from .control import Control
 from .debugger.holders import Holders
 from .debugger.opening import Opener
 from .errands.routing import Router
@@ -36,7 +37,9 @@ from .lifetime import running_until
 from .lookups.routing import ask_a_rank
 from .recovery.reports import Inspection, Report
 from .recovery.supervisor import Supervisor
+from .silence import Silence
 from .status import gather_status
+from .switchboard import Switchboard
 from .world import TaskRecord, World
 
 _TICK_S = 1.0
@@ -56,7 +59,7 @@ class Hub:
         self._fleet = Fleet(folder, self._send)
         self._holders = Holders(self._world, self._fleet, self._on_event)
         self._errands = Router(self._fleet.nodes, self._send)
-        self._controller: bytes | None = None
+        self._silence = Silence(self._fleet.nodes, folder.node_names)
         self._chunk_requests: dict[int, set[int]] = {}  # by rank; all are the controller's
         self._reason: str | None = None
         self._restarting = False
@@ -65,13 +68,15 @@ class Hub:
 
     async def run(self) -> None:
         for number in (signal.SIGTERM, signal.SIGHUP):
-            asyncio.get_running_loop().add_signal_handler(number, self._end, "it was told to stop")
+            asyncio.get_running_loop().add_signal_handler(number, self._end, messages.TOLD_TO_STOP)
         context = zmq.asyncio.Context()
         authenticator = start_authenticator(context, self._folder.secrets.key)
-        self._socket = context.socket(zmq.ROUTER)
-        link.secure_server(self._socket, self._folder.secrets.key)
-        self._socket.bind(f"tcp://{network.LOOPBACK if self._record.local else '*'}:*")
-        port = int(self._socket.last_endpoint.rpartition(b":")[2])  # type: ignore[union-attr,arg-type]
+        socket = context.socket(zmq.ROUTER)
+        link.secure_server(socket, self._folder.secrets.key)
+        socket.bind(f"tcp://{network.LOOPBACK if self._record.local else '*'}:*")
+        self._switchboard = Switchboard(socket, self._lose)
+        self._control = Control(self._switchboard, self._holders, self._record.local)
+        port = int(socket.last_endpoint.rpartition(b":")[2])  # type: ignore[union-attr,arg-type]
         hosts = [network.LOOPBACK] if self._record.local else network.own_addresses()
         address = records.HubAddress(tuple(hosts), port, revision=messages.REVISION)
         self._folder.write(records.HUB, to_json(address))
@@ -102,45 +107,39 @@ class Hub:
         await self._keep_watch()
 
     async def _keep_watch(self) -> None:
-        linger, self._last_used = self._record.linger, time.monotonic() + _FIRST_ATTACH_GRACE_S
+        linger = self._record.linger
+        self._control.used_at = time.monotonic() + _FIRST_ATTACH_GRACE_S
         while True:
             await asyncio.sleep(_TICK_S)
             self._fleet.broadcast(messages.Ping())
-            users = {*filter(None, [self._controller]), *self._holders.by_rank.values()}
-            for peer in users:
-                self._send(peer, messages.Ping())
+            self._silence.note_asked()
+            for notice in self._silence.news_for(self._world.running_tasks()):
+                self._on_event(notice)
             # Ranks at a breakpoint, and those that wait for them, would hold the nodes for ever.
-            if users or self._world.ranks_in(RankState.RUNNING):
-                self._last_used = time.monotonic()
-            elif linger is not None and time.monotonic() - self._last_used > linger:
+            if self._control.has_users() or self._world.ranks_in(RankState.RUNNING):
+                self._control.used_at = time.monotonic()
+            elif linger is not None and time.monotonic() - self._control.used_at > linger:
                 self._end(f"it was idle for {duration(linger)} with no notebook attached")
 
     async def _shut_down(self) -> None:
         await self._ending.wait()
         assert self._reason is not None
+        # At once, since SLURM's SIGKILL may come before a failed node has been given up on.
+        for peer in {*self._switchboard.callers, *filter(None, [self._control.notebook])}:
+            self._send(peer, messages.Ending(self._reason))
         await self._fleet.stop()
         self._journal.close()
         with contextlib.suppress(OSError):  # the job script tries again
             (self._folder.path / records.SECRETS).unlink(missing_ok=True)
             self._folder.write(records.REASON, self._reason)
-        if self._controller:
-            self._send(self._controller, messages.Ending(self._reason))
         self._ended.set()
 
     def _send(self, peer: bytes, message: Message, number: int = 0, payload: bytes = b"") -> bool:
-        frames = [peer, encode(message, number, payload)]
-        sent = asyncio.ensure_future(self._socket.send_multipart(frames, zmq.DONTWAIT))
-        if sent.done() and sent.exception():
-            asyncio.get_running_loop().call_soon(self._lose, peer)
-            return False
-        return True
+        return self._switchboard.send(peer, encode(message, number, payload))
 
     def _lose(self, peer: bytes) -> None:
-        self._holders.let_go(peer, vanished=True)
-        if peer == self._controller:
-            self._hand_control_to(None)
-            self._holders.end_questions()
-        elif peer in self._fleet.nodes:
+        self._control.note_gone(peer)
+        if peer in self._fleet.nodes:
             node = self._fleet.remove(peer)
             self._errands.node_lost(node, self._folder.node_names[node])
             if not self._ending.is_set() and node < self._fleet.shape.nodes:
@@ -151,27 +150,31 @@ class Hub:
             if not self._fleet.nodes:
                 self._end("the agents on all of its nodes were lost")
 
-    def _hand_control_to(self, peer: bytes | None) -> None:
-        if self._controller and self._controller != peer:
-            self._holders.let_go(self._controller, vanished=True)
+    def _hand_control_to(self, peer: bytes) -> None:
+        if peer != self._control.notebook:
             self._errands.notebook_changed()
-        self._controller, self._last_used = peer, time.monotonic()
+        self._control.hand_to(peer)
         self._chunk_requests.clear()
 
     async def _serve(self) -> None:
         while True:
-            peer, data = (await self._socket.recv_multipart())[:2]
-            number = 0
-            try:
-                frame = decode(data)
-                number = frame.number
-                if peer in self._fleet.nodes or isinstance(frame.message, messages.Join):
-                    self._from_agent(peer, frame)
-                else:
-                    self._from_notebook(peer, frame)
-            except Exception as error:  # noqa: BLE001 - one bad message must not cost the allocation
-                self._refuse(peer, number, error)
+            peer, data = await self._switchboard.receive()
+            if data:
+                self._receive(peer, data)
             await asyncio.sleep(0)  # a full socket never suspends us, which would starve the rest
+
+    def _receive(self, peer: bytes, data: bytes) -> None:
+        number = 0
+        try:
+            frame = decode(data)
+            number = frame.number
+            if peer in self._fleet.nodes or isinstance(frame.message, messages.Join):
+                self._silence.note_heard(peer)
+                self._from_agent(peer, frame)
+            else:
+                self._from_notebook(peer, frame)
+        except Exception as error:  # noqa: BLE001 - one bad message must not cost the allocation
+            self._refuse(peer, number, error)
 
     def _from_agent(self, peer: bytes, frame: Frame) -> None:
         match message := frame.message:
@@ -184,8 +187,8 @@ class Hub:
             case messages.Chunk() | messages.Refused():
                 if isinstance(message, messages.Chunk):
                     self._chunk_requests.get(message.rank, set()).discard(frame.number)
-                if self._controller:
-                    self._send(self._controller, *frame)
+                if self._control.notebook:
+                    self._send(self._control.notebook, *frame)
             case Errand():
                 self._errands.from_agent(frame)
             case messages.Credit():
@@ -210,12 +213,14 @@ class Hub:
             elif isinstance(entry, events.DebuggerClosed):
                 self._supervisor.note_resumed()
             self._holders.after(entry, task)
-        if isinstance(event, events.Prompted) and not self._controller:
+        if isinstance(event, events.Prompted) and not self._control.is_attended:
             self._holders.end_questions()
-        if isinstance(event, events.Died) and self._controller:
+        if isinstance(event, events.Died) and self._control.notebook:
             for rank in event.ranks:
                 for number in self._chunk_requests.pop(rank, ()):
-                    self._send(self._controller, messages.Refused(self._cannot_pull(rank)), number)
+                    self._send(
+                        self._control.notebook, messages.Refused(self._cannot_pull(rank)), number
+                    )
 
     def _cannot_pull(self, rank: int) -> str:
         return f"Nothing was pulled: {self._world.explain_death(frozenset({rank}))}"
@@ -254,13 +259,13 @@ class Hub:
                 self._holders.let_go(peer, vanished=False)
             case messages.Follow():
                 self._follow(peer, number, self._world.tasks[message.task], message.position)
-            case _ if peer != self._controller and not isinstance(message, messages.Debug):
+            case _ if peer != self._control.notebook and not isinstance(message, messages.Debug):
                 raise SpmdError(
                     "Another notebook has taken control of this allocation. "
                     "Run %allocate again to take it back."
                 )
             case messages.Release():
-                self._end("it was released")
+                self._end(messages.RELEASED)
             case Errand():
                 self._errands.from_notebook(peer, frame)
             case _ if self._restarting:
@@ -304,7 +309,7 @@ class Hub:
 
     async def _debug(self, peer: bytes, number: int, request: messages.Debug) -> None:
         try:
-            reply, summary = await self._opener.open(peer, request, self._controller)
+            reply, summary = await self._opener.open(peer, request, self._control.notebook)
             self._send(peer, reply, number, summary)
         except Exception as error:  # noqa: BLE001 - it would end the hub
             self._refuse(peer, number, error)

@@ -1,0 +1,147 @@
+"""The socket to the hub, and the next one when that drops.
+
+One background thread owns it. Other threads hand it frames through an in-process queue, so an
+interrupt never tears a message.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import secrets
+import threading
+import time
+from typing import Protocol
+
+import zmq
+
+from ..protocol import link
+from ..protocol.resuming import Conversation, Parts, read_stamp
+
+_SILENT_AFTER_S = 5  # the hub sends something every second
+_FRAME, _DIAL, _CLOSE = b"f", b"d", b"c"
+
+
+class Listener(Protocol):
+    """Called on the line's thread."""
+
+    def deliver(self, frame: bytes) -> None: ...
+
+    def still_means(self, frame: bytes) -> bool:
+        """Whether to send this again, after a drop that it may not have got through."""
+
+    def dropped(self) -> bool:
+        """Returns whether to wait for `dial`."""
+
+    def closed(self) -> None: ...
+
+
+class Line:
+    def __init__(self, secret: str, resumes: bool, listener: Listener) -> None:
+        """An older hub does not `resume`: frames have no stamps, and a drop closes the line."""
+        self._secret, self._listener = secret, listener
+        self._conversation = Conversation(secrets.token_bytes(16)) if resumes else None
+        self.is_closed = self.is_dialled = False
+        self._heard_at = time.monotonic()
+        self._unanswered_dials = 0
+        self._sending = threading.Lock()
+        self._context = zmq.Context()
+        self._orders, self._taken = self._context.socket(zmq.PAIR), self._context.socket(zmq.PAIR)
+        self._orders.hwm = self._taken.hwm = 0
+        self._taken.bind("inproc://orders")
+        self._orders.connect("inproc://orders")
+        self._poller = zmq.Poller()
+        self._poller.register(self._taken, zmq.POLLIN)
+        self._socket: zmq.Socket[bytes] | None = None
+        self._thread = threading.Thread(target=self._serve, name="spmd-link", daemon=True)
+        self._thread.start()
+
+    @property
+    def is_up(self) -> bool:
+        heard = not self._conversation or time.monotonic() - self._heard_at < _SILENT_AFTER_S
+        return heard and self.is_dialled and not self.is_closed
+
+    def send(self, frame: bytes) -> bool:
+        return self._order(_FRAME + frame)
+
+    def dial(self, address: tuple[str, int]) -> None:
+        self._address, self.is_dialled = address, True
+        self._order(_DIAL)
+
+    def close(self) -> None:
+        self._order(_CLOSE)
+        self._thread.join()
+
+    def _order(self, order: bytes) -> bool:
+        with self._sending:
+            if not self.is_closed:
+                self._orders.send(order)
+            return not self.is_closed
+
+    def _serve(self) -> None:
+        try:
+            while self._step():
+                pass
+        finally:
+            with self._sending:
+                self.is_closed, self.is_dialled = True, False
+                self._context.destroy(linger=0)
+            self._listener.closed()
+
+    def _step(self) -> bool:
+        readable = dict(self._poller.poll())
+        if self._taken in readable and not self._obey(self._taken.recv()):
+            return False
+        if self._socket in readable:
+            assert self._socket
+            return self._hear(*self._socket.recv_multipart())
+        if self._socket and self._monitor in readable and not self._socket.poll(0):
+            self._hang_up()
+            return self._listener.dropped() and self._conversation is not None
+        return True
+
+    def _obey(self, order: bytes) -> bool:
+        kind, content = order[:1], order[1:]
+        if kind == _FRAME:
+            self._write(self._conversation.say(content) if self._conversation else [content])
+        elif kind == _DIAL:
+            self._connect()
+        return kind != _CLOSE
+
+    def _connect(self) -> None:
+        self._socket = self._context.socket(zmq.DEALER)
+        # One large frame on a slow link is as silent as a dead link, so each try waits longer.
+        patience = link.NOTEBOOK_PATIENCE_S * 2**self._unanswered_dials
+        self._unanswered_dials += patience < link.NODE_PATIENCE_S
+        self._monitor = link.connect(self._socket, self._address, self._secret, patience)
+        for socket in (self._socket, self._monitor):
+            self._poller.register(socket, zmq.POLLIN)
+        if self._conversation:
+            self._conversation.connection += 1
+            for parts in self._conversation.repeat(self._listener.still_means):
+                self._write(parts)
+
+    def _hang_up(self) -> None:
+        assert self._socket
+        self._socket.disable_monitor()
+        for socket in (self._socket, self._monitor):
+            self._poller.unregister(socket)
+            socket.close(linger=0)
+        self._socket, self.is_dialled = None, False
+        self._heard_at = time.monotonic() - _SILENT_AFTER_S
+
+    def _hear(self, frame: bytes, *rest: bytes) -> bool:
+        self._heard_at, self._unanswered_dials = time.monotonic(), 0
+        if self._conversation:
+            if not (stamp := read_stamp(rest)):
+                return False  # the hub has forgotten us
+            if not self._conversation.hear(stamp):
+                if not frame:
+                    self._write(self._conversation.heartbeat())
+                return True
+        self._listener.deliver(frame)
+        return True
+
+    def _write(self, parts: Parts) -> None:
+        if self._socket:
+            with contextlib.suppress(zmq.Again):  # it has just dropped, as the monitor will say
+                self._socket.send_multipart(parts, zmq.DONTWAIT)

@@ -1,0 +1,44 @@
+"""Finding a way to the hub: straight to one of its addresses, or else through `srun`."""
+
+from __future__ import annotations
+
+from ..protocol.records import HubAddress
+from ..schedulers.job import Job
+from ..schedulers.relay import relay
+from ..transport.base import TransportError
+
+_RELAY = "srun"
+_TRIES_OF_THE_KNOWN_WAY = 10  # each other way costs a timeout, which delays news of a failed node
+
+
+class Reach:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._known: str | None = None
+        self._failures = 0
+
+    @property
+    def is_relayed(self) -> bool:
+        return self._known == _RELAY
+
+    def address_of(self, hub: HubAddress) -> tuple[str, int]:
+        job, problems = self._job, []
+        ways = [*hub.hosts, *[_RELAY] * (not job.record.local)]
+        if self._known and (self._failures + 1) % _TRIES_OF_THE_KNOWN_WAY:
+            ways = [self._known]
+        for way in ways:
+            try:
+                address = self._open(way, hub.port)
+            except TransportError as error:
+                problems.append(str(error))
+            else:
+                self._known, self._failures = way, 0
+                return address
+        self._failures += 1
+        raise TransportError(
+            f"The first node of {job.title} cannot be reached ({'; '.join(problems)})."
+        )
+
+    def _open(self, way: str, port: int) -> tuple[str, int]:
+        transport = self._job.site.shell.transport
+        return relay(self._job, port) if way == _RELAY else transport.route(way, port)

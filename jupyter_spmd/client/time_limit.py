@@ -1,0 +1,44 @@
+"""Counting down to a job's time limit, with no calls to SLURM but one before the warning."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable
+
+from ..output.wording import duration
+from ..schedulers.base import JobState
+
+_LONGEST_NOTICE_S = 600
+_SHARE_OF_LIMIT = 0.25
+_CHECK_AHEAD_S = 10
+_CHECK_GAP_S = 120
+
+
+class TimeLimit:
+    def __init__(self) -> None:
+        self.deadline: float | None = None  # by `time.time()`, which goes on while a laptop sleeps
+        self._notice = 0.0
+        self._checked_at = -math.inf
+
+    def note(self, state: JobState) -> None:
+        self.deadline = None if state.left is None else time.time() + state.left
+        self._notice = min(_LONGEST_NOTICE_S, (state.limit or 0) * _SHARE_OF_LIMIT)
+
+    @property
+    def left(self) -> float | None:
+        return None if self.deadline is None else max(0.0, self.deadline - time.time())
+
+    def check(self, ask_again: Callable[[], None]) -> None:
+        """Near the end, since the limit may have been raised."""
+        is_near = self.left is not None and self.left < self._notice + _CHECK_AHEAD_S
+        if is_near and time.monotonic() > self._checked_at + _CHECK_GAP_S:
+            self._checked_at = time.monotonic()
+            ask_again()
+
+    def warning(self, title: str) -> str:
+        if (left := self.left) is None or left > self._notice:
+            return ""
+        clock = time.strftime("%H:%M", time.localtime(self.deadline))
+        when = f"in {duration(left)}, at {clock}" if left >= 1 else "now"
+        return f"Warning: {title} reaches its time limit {when}. Save what you need."

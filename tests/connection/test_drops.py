@@ -1,0 +1,129 @@
+"""A cut network or a dropped login costs no output, no variable and no second run."""
+
+import pytest
+
+from ..harness.waiting import eventually
+from .faults import cut, drop_logins, logins, says_reconnecting
+
+LINE = "jupyter_spmd.client.api.latest_attachment().last_connection.line"
+
+
+def start_counting(notebook, gate):
+    """A cell that prints numbered lines until the gate opens."""
+    loop = gate.wait.partition(": ")[0]
+    code = f"""
+import time
+runs, step = globals().get("runs", 0) + 1, 0
+{loop}:
+    print("step", step := step + 1)
+    time.sleep(0.02)
+"""
+    cell = notebook.start(f"result = jupyter_spmd.current().run({code!r})")
+    return cell.until(lambda cell: "step" in cell.live)
+
+
+def assert_ran_once_and_all_was_shown(notebook):
+    ((steps, runs),) = notebook.by_rank("step, runs")
+    assert runs == 1
+    shown = notebook.value("result.by_rank[0]").splitlines()
+    assert shown == [f"step {step}" for step in range(1, steps + 1)]
+
+
+@pytest.mark.parametrize("alias", ["testbed", "testbed-hardened"])
+def test_a_cell_carries_on_through_dropped_logins(notebook, allocate, cluster, gate, alias):
+    notebook.run(allocate(alias))
+    cell = start_counting(notebook, gate)
+    for times in (1, 2):
+        drop_logins(cluster)
+        cell.until(lambda cell, times=times: cell.text.count("Reconnected") == times)
+    gate.open()
+    assert cell.finish().error == ""
+    assert_ran_once_and_all_was_shown(notebook)
+
+
+def test_a_cut_network(notebook, allocate, cluster, gate):
+    notebook.run(allocate())
+    cell = start_counting(notebook, gate)
+    with cut(cluster):
+        cell.until(says_reconnecting)
+        cell.until(lambda cell: "Cannot reach testbed" in cell.text)  # the link was given up
+        gate.open()
+    assert (cell.finish().error, says_reconnecting(cell)) == ("", False)
+    assert_ran_once_and_all_was_shown(notebook)
+
+    # A cell that is sent into a cut which nobody has noticed yet.
+    with cut(cluster):
+        cell = notebook.start("%spmd runs += 1").until(says_reconnecting)
+    assert cell.finish().error == ""
+    assert notebook.by_rank("runs") == [2]
+
+
+def test_an_interrupt_ends_only_the_waiting(notebook, allocate, cluster, gate):
+    notebook.run(allocate())
+    cell = start_counting(notebook, gate)
+    with cut(cluster):
+        cell.until(says_reconnecting)
+        notebook.interrupt()
+        assert "No longer waiting. The cell runs on" in cell.finish().error
+        assert "step 1" in cell.text
+    assert "running" in notebook.run("%spmd_status").text
+    gate.open()
+    notebook.run("result = jupyter_spmd.current().follow(quiet=True)")
+    assert_ran_once_and_all_was_shown(notebook)
+
+    with cut(cluster):
+        cell = notebook.start("%spmd runs += 1").until(says_reconnecting)
+        notebook.interrupt()
+        cell.finish()
+        drop_logins(cluster)
+    assert notebook.by_rank("runs") == [1]
+
+
+def test_an_idle_notebook_comes_back_by_itself_but_takes_no_control(
+    notebook, open_notebook, allocate, cluster
+):
+    notebook.run(f"{allocate()} name=idle\n%spmd kept = 1")
+    (first,) = logins(cluster)
+    drop_logins(cluster)
+    eventually(lambda: set(logins(cluster)) - {first} and notebook.value(f"{LINE}.is_up"))
+
+    other = open_notebook("other.ipynb")
+    other.run(f"{allocate()} name=idle")
+    drop_logins(cluster)
+    assert "Another notebook has taken control" in notebook.refuse("%spmd 1")
+    assert other.by_rank("kept") == [1]
+    other.run("%deallocate")
+    eventually(lambda: "it was released" in notebook.start("%spmd 1").finish().error)
+
+
+def test_prompts_outlast_a_dropped_login(notebook, allocate, cluster):
+    notebook.run(allocate())
+    cell = notebook.start("%%spmd\nname = input('who? ')\nbreakpoint()\nprint('after')")
+    cell.at_prompt()
+    drop_logins(cluster)
+    cell.type("me")
+    assert "Pdb" in cell.at_prompt() or "ipdb" in cell.at_prompt()
+    drop_logins(cluster)
+    assert "'me'" in cell.type("name")
+    cell.send("c")
+    assert "[0] after" in cell.finish().text
+
+
+def test_a_pull_outlasts_a_dropped_login(notebook, allocate, cluster):
+    notebook.run(f"{allocate()}\n%spmd import os, zlib; data = os.urandom(60 * 2**20)")
+    notebook.run(f"""
+        import zlib
+        line, heard = {LINE}, []
+        deliver = line._listener.deliver
+
+        def drop_in_the_middle(frame):
+            heard.append(len(frame))
+            if len(heard) == 30:
+                jupyter_spmd.client.api.latest_attachment().job.site.shell.transport.close()
+            deliver(frame)
+
+        line._listener.deliver = drop_in_the_middle
+    """)
+    notebook.run("%spmd_pull data rank=0")
+    assert notebook.value("line._conversation.connection") == 2
+    assert notebook.by_rank("zlib.crc32(data)") == [notebook.value("zlib.crc32(data)")]

@@ -134,7 +134,7 @@ class RankShell(InteractiveShell):
         # IPython 9 reloads by patching where it can. After one full reload, that misses the
         # functions that were imported by name, which then silently run old code.
         with contextlib.suppress(AttributeError, KeyError):  # it is not loaded, or is IPython 8's
-            autoreload = self.magics_manager.registry["AutoreloadMagics"]  # type: ignore[union-attr]
+            autoreload = self.magics_manager.registry["AutoreloadMagics"]
             autoreload._reloader.deduper_reloader.enabled = False
 
     def failure(self, error: BaseException) -> Failure:

@@ -91,8 +91,10 @@ class Askpass:
 
 
 def is_readable(connection: socket.socket, within: float) -> bool:
+    if (number := connection.fileno()) < 0:
+        return True  # another thread has closed it, as reading will say
     if sys.platform == "win32":
-        return bool(select.select([connection], [], [], within)[0])
+        return bool(select.select([number], [], [], within)[0])
     poll = select.poll()  # select() fails in a kernel that has over 1,024 files open
-    poll.register(connection, select.POLLIN)
+    poll.register(number, select.POLLIN)
     return bool(poll.poll(1000 * within))

@@ -7,7 +7,8 @@ import re
 from .base import NeedsUser, User
 
 APPROVAL_TIMEOUT_S = 180  # for a push to a phone, or a touch of a key
-LONG_WAIT_S = 2
+REPLY_TIMEOUT_S = 30  # a server may wait for DNS or a directory of users
+LONG_WAIT_S = 2  # after which a banner may explain the wait
 
 _CONTROLS = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 

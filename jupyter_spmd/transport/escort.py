@@ -10,7 +10,14 @@ from collections.abc import Callable, Sequence
 from ..protocol.errors import SpmdError
 from .askpass import Askpass
 from .child import Child
-from .conversation import APPROVAL_TIMEOUT_S, LONG_WAIT_S, Conversation, needs_user, printable
+from .conversation import (
+    APPROVAL_TIMEOUT_S,
+    LONG_WAIT_S,
+    REPLY_TIMEOUT_S,
+    Conversation,
+    needs_user,
+    printable,
+)
 from .dialing import unreachable
 from .ssh_config import Destination
 
@@ -62,33 +69,67 @@ def _follow(
     askpass: Askpass,
     is_ready: Callable[[Child], bool],
 ) -> None:
-    seen, last_sign, has_spoken, is_interactive = 0, time.monotonic(), False, False
+    progress = _Progress(host, conversation)
     while True:
         asks = askpass.has_question(_POLL_S)
         ready, running = is_ready(child), child.is_running
-        lines = child.log().split("\n")[:-1]  # read last, so that it holds all that led up to those
-        for line in lines[seen:]:
-            last_sign = time.monotonic()
-            if _INTERACTIVE.match(line):
-                conversation.involve_user("your password, code or approval")
-                is_interactive = True
-            elif not _CHATTER.match(line):
-                conversation.hold(line)
-                has_spoken = True
-        seen, quiet = len(lines), time.monotonic() - last_sign
+        progress.read(child.log())  # last, so that it holds all that led up to those
         if not (ready or running):
             raise failure(child, host, conversation.is_attended)
-        if is_interactive or quiet > LONG_WAIT_S:
-            conversation.flush()
+        progress.show()
         if ready:
             return
-        # Our own clock, since ssh's ConnectTimeout would count typing at a jump host's prompt.
-        awaits_user = conversation.is_attended and (has_spoken or conversation.needs_user_again)
         if asks:
             askpass.answer()
-            last_sign = time.monotonic()
-        elif quiet > (APPROVAL_TIMEOUT_S if awaits_user else host.timeout):
+            progress.await_user()
+        elif progress.quiet > progress.patience:
             raise unreachable(host, "timed out")
+
+
+class _Progress:
+    """How long silence may last. ssh's ConnectTimeout would count typing at a jump host."""
+
+    def __init__(self, host: Destination, conversation: Conversation) -> None:
+        self._host, self._conversation = host, conversation
+        self._lines_read, self._last_sign = 0, time.monotonic()
+        self._is_interactive = self._has_spoken = False
+        self.patience = host.timeout
+
+    @property
+    def quiet(self) -> float:
+        return time.monotonic() - self._last_sign
+
+    def read(self, log: str) -> None:
+        for line in log.split("\n")[self._lines_read : -1]:
+            self._lines_read += 1
+            self._last_sign = time.monotonic()
+            if _INTERACTIVE.match(line):
+                self._conversation.involve_user("your password, code or approval")
+                self._is_interactive = True
+                self.await_user()
+            elif line.startswith("debug1: Server accepts key"):  # an agent may want approval
+                self.await_user()
+            elif line.startswith("debug1: Authenticating to"):
+                self.patience = max(self._host.timeout, REPLY_TIMEOUT_S)
+            elif line.startswith("debug1: Entering interactive session"):  # on to the next host
+                self.patience = self._host.timeout
+            elif not _CHATTER.match(line):
+                self._conversation.hold(line)
+                self._has_spoken = True
+                self.await_user()  # it may have said to open a link
+
+    def await_user(self) -> None:
+        self._last_sign = time.monotonic()
+        if self._conversation.is_attended:
+            self.patience = APPROVAL_TIMEOUT_S
+
+    def show(self) -> None:
+        waits = self.quiet > LONG_WAIT_S
+        if self._is_interactive or waits:
+            self._conversation.flush()
+        if waits and self._has_spoken and self._host.hops[0].setting("proxycommand"):
+            # The only sign that a ProxyCommand has sent a push, or opened a browser.
+            self._conversation.needs_user_again = True
 
 
 def last_words(child: Child) -> str:

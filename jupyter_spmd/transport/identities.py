@@ -72,7 +72,9 @@ class Identities:
     def __iter__(self) -> Iterator[Identity]:
         """As in `ssh`, what the agent holds comes before files, which may need a passphrase."""
         host, held = self._host, self._agent.keys()
-        files = {file: _public_half(file) for file in host.paths("identityfile")}
+        configured = host.paths("identityfile")
+        keys = [Path(str(file).removesuffix("-cert.pub")) for file in configured]
+        files = {file: _public_half(file) for file in [*keys, *configured]}
         beside = [Path(f"{str(file).removesuffix('.pub')}-cert.pub") for file in files]
         certificates = {
             public: file

@@ -11,15 +11,18 @@ from pathlib import Path
 
 from ..protocol.errors import SpmdError
 from .askpass import is_readable, private_folder
+from .attempt import WAKE_S
 from .base import ByteStream, TransportError
 from .child import Child
 from .conversation import Conversation
+from .dialing import check_reachable
 from .escort import escort, failure, last_words
 from .ssh import ROUND_TRIP_S, SHELL_COMMAND, Login, Session, SessionRefused
 from .ssh_config import Destination
 
 _CAN_SHARE = sys.platform != "win32"  # whether ssh has ControlMaster
 _EXIT_S = 2
+_SSH_FAILED = 255
 _OPENED, _REFUSED = "master session id", "open refused by peer"
 
 # Settings that suit a terminal and would break a stream.
@@ -59,7 +62,7 @@ class OpenSshClient:
     def log_in(self, conversation: Conversation) -> Login:
         host = self._destination
         if not _CAN_SHARE:
-            return _Separate.checked(host)
+            return _Separate(host)
         folder = private_folder()
         path = str(folder / "master")
         options = ["ControlMaster=yes", "ControlPersist=no", *_KEEPALIVE]
@@ -175,11 +178,14 @@ class _Own(_Shared):
 class _Separate(_Streams):
     """With no master, each stream logs in again. So only logins that ask nothing will do."""
 
-    @classmethod
-    def checked(cls, host: Destination) -> _Separate:
-        login = cls(host, [], [f"ConnectTimeout={host.timeout:.0f}", *_KEEPALIVE])
-        if not (error := login._try()):
-            return login
+    def __init__(self, host: Destination) -> None:
+        super().__init__(host, [], [f"ConnectTimeout={host.timeout:.0f}", *_KEEPALIVE])
+        with contextlib.closing(self._start([], "exit")) as trial:
+            while not trial.ends_within(WAKE_S):
+                pass
+            if trial.process.returncode != _SSH_FAILED:
+                return
+            error = failure(trial, host, is_attended=True)
         if isinstance(error, TransportError):
             raise error
         raise SpmdError(
@@ -187,13 +193,11 @@ class _Separate(_Streams):
             "or a new host key, use ssh=paramiko, or WSL."
         )
 
-    def _try(self) -> SpmdError | None:
-        with contextlib.closing(self._start([], "exit")) as stream:
-            failed = stream.process.wait() == 255
-            return failure(stream, self._host, is_attended=True) if failed else None
-
     def is_open(self) -> bool:
         return not self._closed
 
     def ping(self) -> bool:
-        return self.is_open() and not self._try()
+        with contextlib.suppress(TransportError):
+            check_reachable(self._host)
+            return self.is_open()
+        return False

@@ -54,7 +54,8 @@ class _Connection(paramiko.Transport):
         self.clear_to_send_timeout = threading.TIMEOUT_MAX
 
         def allowed(names: Any, setting: str) -> list[str]:
-            return [name for name in names if name in host.setting(setting).split(",")]
+            listed = host.setting(setting).split(",")
+            return [name for name in names if {name, name.removesuffix("@libssh.org")} & {*listed}]
 
         options = self.get_security_options()
         keys = [name + suffix for suffix in ("", CERTIFICATE) for name in options.key_types]

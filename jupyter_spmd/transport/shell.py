@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import concurrent.futures
 import contextlib
+import functools
 import queue
 import secrets
 import shlex
@@ -15,7 +16,7 @@ import threading
 import time
 from dataclasses import dataclass
 
-from .attempt import WAKE_S
+from .attempt import WAKE_S, Attempt
 from .base import ByteStream, Transport, TransportError
 
 _COMMAND_TIMEOUT_S = 120.0
@@ -32,6 +33,10 @@ class Result:
 _Command = tuple[str, "concurrent.futures.Future[Result]"]
 
 
+class _NotSent(TransportError):
+    """The command has certainly not run."""
+
+
 class Shell:
     """Any thread may call."""
 
@@ -39,14 +44,21 @@ class Shell:
         self.transport = transport
         self._lock = threading.Lock()
         self._worker: _Worker | None = None
+        self._leaving: threading.Thread | None = None
 
     def run(self, script: str) -> Result:
         """`script` travels on standard input, so no other user can see it in a process list."""
+        try:
+            return self._run(script)
+        except _NotSent:  # the bash had ended unnoticed
+            return self._run(script)
+
+    def _run(self, script: str) -> Result:
         if not ((worker := self._worker) and worker.has_bash):
             self.transport.log_in()  # here, since the worker may not prompt
         result: concurrent.futures.Future[Result] = concurrent.futures.Future()
         with self._lock:
-            self._worker = self._worker or _Worker(self.transport)
+            self._worker = self._worker or _Worker(self.transport, self._leaving)
             self._worker.commands.put((script, result))
         while not concurrent.futures.wait([result], WAKE_S).done:
             pass
@@ -58,15 +70,16 @@ class Shell:
         Commands that have been given still run first.
         """
         with self._lock:
-            worker, self._worker = self._worker, None
-        if worker:
+            if not (worker := self._worker):
+                return
+            self._worker, self._leaving = None, worker.thread
             worker.commands.put(None)
-            worker.thread.join(_CLOSE_S)
+        worker.thread.join(_CLOSE_S)
 
 
 class _Worker:
-    def __init__(self, transport: Transport) -> None:
-        self._transport = transport
+    def __init__(self, transport: Transport, predecessor: threading.Thread | None) -> None:
+        self._transport, self._predecessor = transport, predecessor
         self._bash: _Bash | None = None
         self.commands: queue.SimpleQueue[_Command | None] = queue.SimpleQueue()
         self.thread = threading.Thread(target=self._serve, name="spmd-shell", daemon=True)
@@ -77,11 +90,11 @@ class _Worker:
         return (bash := self._bash) is not None and not bash.has_ended
 
     def _serve(self) -> None:
+        if self._predecessor:
+            self._predecessor.join()  # keeps commands in order across a `close`
         while command := self.commands.get():
             script, result = command
             try:
-                if not self.has_bash:
-                    self._close()
                 self._bash = self._bash or _Bash(self._transport)
                 result.set_result(self._bash.exchange(script))
             except Exception as error:  # noqa: BLE001 - raised again in the caller's thread
@@ -112,21 +125,27 @@ class _Bash:
         self.has_ended = True
         self._received.put(b"")
 
-    def _write(self, line: str) -> None:
+    def _write(self, line: bytes) -> bool:
         try:
-            self._stream.sendall(line.encode(errors="surrogateescape"))
+            self._stream.sendall(line)
         except (OSError, EOFError):
             self._received.put(b"")
+            return False
+        return True
 
     def exchange(self, script: str) -> Result:
+        if self.has_ended:
+            raise self._lost("it was closed", _NotSent)
         mark = secrets.token_hex(8)  # sets the output apart from whatever else is printed
         command = f"(eval {shlex.quote(script)}) </dev/null 2>&1"
         # The braces keep bash from running a line that a lost connection has cut short.
         line = f"{{ printf {mark}; {command}; printf {mark}%s{mark} $?; }}\n"
-        threading.Thread(target=self._write, args=(line,), daemon=True).start()
+        sending = Attempt(functools.partial(self._write, line.encode(errors="surrogateescape")))
         received = bytearray()
         while received.count(mark.encode()) < 3:
             if not (data := self._next()):
+                if sending.ends_within(_CLOSE_S) and not sending.result():
+                    raise self._lost("it was closed", _NotSent)
                 said = received.decode(errors="replace").replace(mark, "")[-500:].strip()
                 raise self._lost(said or "it was closed")
             received += data
@@ -142,8 +161,8 @@ class _Bash:
                 raise self._lost("the login does not answer")
         raise self._lost(f"a command gave no answer in {_COMMAND_TIMEOUT_S:.0f} s")
 
-    def _lost(self, cause: str) -> TransportError:
-        return TransportError(f"The shell on {self._transport.name} was lost: {cause}")
+    def _lost(self, cause: str, kind: type[TransportError] = TransportError) -> TransportError:
+        return kind(f"The shell on {self._transport.name} was lost: {cause}")
 
     def close(self) -> None:
         with contextlib.suppress(OSError, EOFError):

@@ -19,14 +19,13 @@ from paramiko import Message
 from ..protocol.errors import SpmdError
 from .agent import Agent
 from .attempt import WAKE_S
-from .conversation import APPROVAL_TIMEOUT_S, LONG_WAIT_S, Conversation, printable
+from .conversation import APPROVAL_TIMEOUT_S, LONG_WAIT_S, REPLY_TIMEOUT_S, Conversation, printable
 from .identities import CERTIFICATE, Identities, Identity
 from .ssh_config import Destination
 
 _SERVICE_REQUEST, _SERVICE_ACCEPT = 5, 6
 _REQUEST, _FAILURE, _SUCCESS, _BANNER = 50, 51, 52, 53
 _CONTINUE, _ANSWERS = 60, 61  # 60 is "this key would do", "new password" or questions, by method
-_REPLY_TIMEOUT_S = 30
 _SWITCHES = {
     "publickey": "pubkeyauthentication",
     "keyboard-interactive": "kbdinteractiveauthentication",
@@ -213,7 +212,7 @@ class Authentication:
             awaits_user = conversation.is_attended and (
                 conversation.needs_user_again or self._has_banner
             )
-            usual = max(self._host.timeout, _REPLY_TIMEOUT_S)
+            usual = max(self._host.timeout, REPLY_TIMEOUT_S)
             if waited > (APPROVAL_TIMEOUT_S if awaits_user else usual):
                 raise TimeoutError("timed out")
 

@@ -1,13 +1,14 @@
 """The SSH configuration, and the hosts on the way."""
 
 import contextlib
+import os
 import socket
 import subprocess
 
 import pytest
 
 from jupyter_spmd import SpmdError
-from jupyter_spmd.transport import ssh_config
+from jupyter_spmd.transport import escort, openssh, ssh_config
 from jupyter_spmd.transport.base import NeedsUser, TransportError
 from jupyter_spmd.transport.shell import Shell
 
@@ -71,6 +72,29 @@ def test_a_proxy_command_may_prompt(config, connect, closing, password, tmp_path
     eventually(lambda: not ssh_processes())
 
 
+def test_a_proxy_that_waits_for_approval_is_not_run_unattended(
+    config, connect, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(escort, "LONG_WAIT_S", 0)
+    os.mkfifo(approval := tmp_path / "approval")
+    (proxy := tmp_path / "proxy").write_text(
+        f"echo Open this link >&2; read -r _ <{approval}\n"
+        f"exec ssh -F {tmp_path}/ssh_config -W login:22 testbed-bastion"
+    )
+
+    class Approver(Typist):
+        def tell(self, text):
+            if "Open this link" in text:
+                approval.write_text("yes\n")
+
+    transport = connect(config(HostName="login", ProxyCommand=f"sh {proxy}"), user := Approver())
+    transport.log_in()
+    transport.close()
+    user.present = False
+    with pytest.raises(NeedsUser):
+        transport.log_in()
+
+
 def test_a_refusal_on_the_way_is_not_network_trouble(config, whoami, tmp_path):
     stranger = f"Host testbed-bastion\n User nobody\n IdentityFile {new_key(tmp_path / 'key')}"
     for rest, changes, expected in [
@@ -115,6 +139,14 @@ def test_settings_for_a_terminal_do_no_harm(config, whoami):
 def test_algorithms_that_paramiko_lacks_are_left_to_openssh(config, whoami):
     with pytest.raises(SpmdError, match=r"no algorithm in common.*ssh=openssh"):
         whoami(config(Ciphers="chacha20-poly1305@openssh.com"))
+    assert whoami(config(KexAlgorithms="curve25519-sha256")) == "spmd"
+
+
+@only_openssh
+def test_without_a_master_a_prompt_is_explained(config, whoami, monkeypatch):
+    monkeypatch.setattr(openssh, "_CAN_SHARE", False)
+    with pytest.raises(SpmdError, match=r"On Windows.*ssh=paramiko"):
+        whoami(config(Port=2202))
 
 
 @only_openssh

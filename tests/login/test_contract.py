@@ -137,6 +137,7 @@ def test_a_lost_or_stuck_shell_leaves_other_streams_alone(transport, shell, clos
 
 
 def test_a_closed_transport_can_log_in_again(transport, shell):
+    assert shell.run("true").status == 0
     assert transport.answers()
     transport.close()
     assert shell.run("echo back").output == "back\n"

@@ -76,6 +76,8 @@ def test_certificates(sshd, agent, config, whoami, tmp_path, kind):
     certificate = certify(key, authority, "spmd")
     assert whoami(config(Port=port, IdentityFile=key)) == "spmd"
 
+    assert whoami(config(Port=port, IdentityFile=[certificate, key])) == "spmd"
+
     address = agent(key)
     elsewhere = certificate.rename(tmp_path / "spmd.crt")
     by_token = {"IdentityFile": key, "CertificateFile": elsewhere.with_name("%r.crt")}

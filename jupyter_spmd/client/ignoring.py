@@ -94,7 +94,7 @@ class Rules:
 
 
 def _parse(text: str, base: int) -> Iterator[_Rule]:
-    for line in re.split("\r?\n", text):
+    for line in re.split("\r?\n" if "\n" in text else "\r", text):
         if line.startswith("#") or not (match := _LINE.fullmatch(line)):
             continue
         glob = _CLASS.sub(lambda found: _CLASSES[found[1]], match["glob"])

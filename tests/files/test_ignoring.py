@@ -70,6 +70,11 @@ def test_rules_above_a_repository_do_not_hold(tmp_path):
     assert chosen(tmp_path / "p/src") == {"a.py"}
 
 
+def test_lines_that_end_in_a_carriage_return_alone_still_exclude(tmp_path):
+    write(tmp_path, {".gitignore": "*.pt\r.env\r", ".env": "", "a.pt": ""})
+    assert chosen(tmp_path) == {".gitignore"}
+
+
 def test_rules_that_would_silently_exclude_nothing_are_refused(tmp_path):
     write(tmp_path, {".gitignore": ".env\r\n".encode("utf-16")})
     with pytest.raises(SpmdError, match="Save it as UTF-8"):

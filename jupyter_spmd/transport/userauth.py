@@ -242,9 +242,11 @@ class Authentication:
             )
         if host.setting("pkcs11provider"):
             notes.append("a PKCS11Provider needs ssh=openssh")
+        causes = "; ".join(notes)
+        other_client = " If it does, pass ssh=openssh." * ("ssh=openssh" not in causes)
         return SpmdError(
-            f"{host.alias} refused the login of {self._who}: {'; '.join(notes)}. "
-            f"`{host.ssh_command}` has to work. If it does, pass ssh=openssh to log in with it."
+            f"{host.alias} refused the login of {self._who}: {causes}. "
+            f"`{host.ssh_command}` has to work.{other_client}"
         )
 
 

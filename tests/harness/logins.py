@@ -91,14 +91,14 @@ class Sshd:
             /usr/sbin/nft insert rule inet firewall inbound tcp dport {self.port} accept
             unshare --mount sh -ec {shlex.quote(start)}""",
         )
-        eventually(lambda: "Server listening" in self.log)
+        eventually((self._folder / "pid").exists)  # written once it listens
 
     @property
     def log(self):
         return (self._folder / "log").read_text()
 
     def close(self):
-        self._cluster.as_root("login", f"kill $(cat {self._inside}/pid); rm -r {self._inside}")
+        self._cluster.as_root("login", f"kill $(cat {self._inside}/pid); rm -rf {self._inside}")
 
 
 class ScriptedServer:

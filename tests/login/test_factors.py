@@ -56,7 +56,7 @@ def test_each_factor_is_used_once_and_never_unattended(scripted, connect, stages
 
 
 def test_a_key_alone_logs_in_again_unattended(scripted, connect):
-    server, user = scripted("publickey", banner="Authorised users only.\n"), Typist()
+    server, user = scripted("publickey"), Typist()
     transport = connect(server.config, user)
     transport.log_in()
     user.present = False

@@ -1,12 +1,13 @@
 """Logging in from a real kernel."""
 
+import socket
 from pathlib import Path
 
 import pytest
 
 from ..harness.kernel import Notebook
 from ..harness.logins import new_key
-from ..harness.waiting import eventually
+from ..harness.waiting import PATIENCE_S, eventually
 
 ALIASES = {
     "testbed": 0,
@@ -69,6 +70,20 @@ def test_an_interrupt_at_a_prompt_leaves_nothing(kernel, scripted, client, ssh_p
     assert server.typed == []
 
 
+def test_an_interrupt_in_mid_login_hangs_up(kernel, write_config, client, ssh_processes):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        silent.settimeout(PATIENCE_S)
+        config = write_config({"HostName": "127.0.0.1", "Port": silent.getsockname()[1]})
+        cell = kernel.start(dry_run(config, client))
+        with silent.accept()[0] as connection, connection.makefile("rb") as sent:
+            connection.settimeout(PATIENCE_S)
+            assert sent.readline().startswith(b"SSH-2.0")
+            kernel.interrupt()
+            assert cell.finish().error_name == "Interrupted"
+            assert sent.read() == b""
+    eventually(lambda: not ssh_processes())
+
+
 @pytest.mark.parametrize("at_prompt", [False, True])
 def test_ssh_does_not_outlive_a_killed_kernel(notebook, scripted, ssh_processes, at_prompt):
     server = scripted("password")
@@ -84,7 +99,8 @@ def test_ssh_does_not_outlive_a_killed_kernel(notebook, scripted, ssh_processes,
         notebook.interrupt()  # goes to the kernel's whole process group
         assert notebook.value("transport.answers()")
     folders = private_folders(ssh_processes())
-    assert folders
+    assert {folder.stat().st_mode & 0o777 for folder in folders if folder.exists()} == {0o700}
+    assert not any(server.PASSWORD in f"{p.cmdline()} {p.environ()}" for p in ssh_processes())
     notebook.kill()
     eventually(lambda: not ssh_processes() and not any(folder.exists() for folder in folders))
     assert server.typed == [server.PASSWORD] * (not at_prompt)

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from jupyter_spmd.transport import shell as shells
-from jupyter_spmd.transport import ssh
+from jupyter_spmd.transport import ssh, ssh_config
 from jupyter_spmd.transport.base import TransportError
 from jupyter_spmd.transport.shell import Result, Shell
 
@@ -84,13 +84,14 @@ def test_routes_that_are_forbidden_or_dropped(cluster, connect, closing, cut, mo
 
 
 def test_a_login_outlasts_a_cut(config, connect, closing, cut, password, monkeypatch):
-    transport = connect(config(Port=2202, ConnectTimeout=1), user := Typist(password))
+    transport = connect(config(Port=2202), user := Typist(password))
     shell = closing(Shell(transport))
     assert shell.run("true").status == 0
     stream = closing(transport.open_shell())
     user.present = False
     with cut("login"), monkeypatch.context() as patch, ThreadPoolExecutor() as pool:
         patch.setattr(ssh, "ROUND_TRIP_S", 0.3)
+        patch.setattr(ssh_config, "_CONNECT_TIMEOUT_S", 0.3)
         patch.setattr(shells, "_SUSPICIOUS_S", 0.3)
         calls = [
             pool.submit(transport.log_in),

@@ -112,3 +112,13 @@ def test_a_second_factor_is_asked_once_for_each_login(notebook, cluster, client,
     assert notebook.by_rank("kept") == [1]
     assert notebook.run("%deallocate", typed=[password]).prompts == []
     eventually(cluster.is_clean)
+
+
+def test_ranks_run_through_one_session_with_no_forwarding(notebook, cluster, sshd, config, client):
+    server = sshd("MaxSessions 1", "AllowTcpForwarding no", shell="/usr/bin/tcsh")
+    options = f"ssh_config={config(Port=server.port)} ssh={client} state_dir=/home/spmd/strict"
+    notebook.run(f"%allocate host=login {options} cwd=/tmp")
+    assert notebook.by_rank("rank") == [0]
+    notebook.run("%deallocate")
+    eventually(cluster.is_clean)
+    assert server.log.count("Accepted publickey") == 1

@@ -5,7 +5,7 @@ TORCH := torch==2.13.0
 # pdb and the garbage collector differ between these, so some tests run on each that is installed.
 MINORS := 3.10 3.11 3.12 3.13
 # The test cluster installs its own packages.
-BROWSER_PACKAGES := chromium fonts-dejavu-core
+SYSTEM_PACKAGES := bubblewrap chromium fonts-dejavu-core
 LABEXTENSION := $(wildcard $(addprefix labextension/,package*.json tsconfig.json schema/* src/* style/*))
 # Without Node, the JupyterLab extension is left out, and its lint and tests are skipped. Not in CI.
 ifeq ($(CI),true)
@@ -36,9 +36,9 @@ lint-js: $(VENV)/test.installed
 	npm --prefix labextension run --silent lint
 
 system-packages:
-	@if [ "$$(id -u)" = 0 ] && [ -f /etc/debian_version ] && ! command -v chromium >/dev/null; then \
+	@if [ "$$(id -u)" = 0 ] && [ -f /etc/debian_version ] && ! { command -v chromium && command -v bwrap; } >/dev/null; then \
 	    apt-get update -q && DEBIAN_FRONTEND=noninteractive \
-	    apt-get install -qy --no-install-recommends $(BROWSER_PACKAGES); \
+	    apt-get install -qy --no-install-recommends $(SYSTEM_PACKAGES); \
 	fi
 
 $(VENV)/torch.installed:

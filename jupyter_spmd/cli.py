@@ -11,25 +11,28 @@ from .client.attachment import Attachment
 from .client.user import USER
 from .output.wording import count, duration
 from .protocol.errors import SpmdError
+from .schedulers.differences import NAMED, is_job
 from .schedulers.job import Job, held_jobs
-from .schedulers.request import OPTIONS, make_request
+from .schedulers.profiles import with_profile
+from .schedulers.request import OPTIONS, PLACE_OPTIONS, make_request
 from .schedulers.site import open_site
 from .terminal import prompt_with_history
 
-_PLACE_OPTIONS = ("host", "ssh_config", "ssh", "state_dir")
+_PLACE_OPTIONS = (*PLACE_OPTIONS, "profile")
 
 
 def main(argv: list[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
         request = make_request({name: getattr(arguments, name) for name in _PLACE_OPTIONS})
+        request = with_profile(request, lambda text: print(text, file=sys.stderr), place_only=True)
         with contextlib.closing(open_site(request, USER)) as site:
             jobs = held_jobs(site)
             if arguments.command == "list":
                 print("\n".join(map(_describe, jobs)) or f"No allocations on {site.name}.")
             elif arguments.command == "cancel":
                 (job := _find(jobs, arguments.job)).end()
-                print(f"{job.title} was cancelled.")
+                print(f"{job.title} was cancelled." + " The job itself goes on." * job.record.step)
             else:
                 rank = arguments.flagged_rank if arguments.rank is None else arguments.rank
                 _debug(_find(jobs, arguments.job), rank)
@@ -58,12 +61,16 @@ def _parser() -> argparse.ArgumentParser:
 def _describe(job: Job) -> str:
     state = job.state()
     left = "" if state.left is None else f", {duration(state.left)} left"
-    ranks = count(job.record.world_size, "rank")
+    ranks = count(job.record.world_size, "rank") + " in a job of your own" * job.record.step
     return f"{job.id}  {state.phase.value}{left}  {ranks}  {job.record.owner}"
 
 
 def _find(jobs: list[Job], wanted: str | None) -> Job:
-    found = [j for j in jobs if wanted in (None, j.id) or f"name {wanted}" == j.record.owner]
+    found = [
+        job
+        for job in jobs
+        if wanted is None or is_job(job.record, wanted) or job.record.owner == NAMED + wanted
+    ]
     if wanted is not None and not found:
         raise SpmdError(
             f"No allocation has the job id or name {wanted!r}. See `jupyter spmd list`."

@@ -8,12 +8,14 @@ import os
 import uuid
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, TypedDict
 
 from ..protocol.errors import Interrupted, SpmdError
+from ..schedulers.differences import differences, profile_edits
 from ..schedulers.job import Job, describe_plan, held_jobs, plan_job
-from ..schedulers.request import OPTIONS, Request, make_request
-from ..schedulers.site import open_site
+from ..schedulers.profiles import with_profile
+from ..schedulers.request import Request, make_request
+from ..schedulers.site import Site, open_site
 from ..schedulers.waiting import wait_until_ready
 from . import frontend, reports
 from .allocation import Allocation
@@ -45,6 +47,11 @@ class Options(TypedDict, total=False):
     setup: str
     env: Mapping[str, str]
     state_dir: str | os.PathLike[str]
+    container: str | os.PathLike[str]
+    mounts: str
+    wrap: str
+    profile: str
+    job: int | str
     name: str
     linger: str
 
@@ -94,26 +101,51 @@ def release_current() -> str:
             "%allocate line first, or use `jupyter spmd list` and `jupyter spmd cancel`."
         )
     _held.allocation.release()
-    return f"{_held.attachment.job.title} was released."
+    job = _held.attachment.job
+    return f"{job.title} was released." + " The job itself goes on." * job.record.step
 
 
 def dry_run(request: Request) -> str:
-    with contextlib.closing(open_site(request, USER)) as site:
-        return describe_plan(site, plan_job(site, request, "dry run")[1])
+    request = with_profile(request, USER.tell)
+    with _naming_the_profile(request), contextlib.closing(open_site(request, USER)) as site:
+        if request.job and (found := held_jobs(site, with_id=request.job)):
+            return f"{found[0].title} has ranks already, so this would re-attach to them."
+        return describe_plan(*plan_job(site, request, "dry run"))
 
 
 def allocate_request(request: Request) -> Allocation:
+    request = with_profile(request, USER.tell)
     if _held:
         _held.attachment.check_alive()
     banner = ""
     try:
-        held, reattached = (
-            _reattach(_held, request) if _held and not _held.attachment.ended else _acquire(request)
-        )
-        banner = reports.banner(held.attachment, held.allocation.status() if reattached else None)
+        with _naming_the_profile(request):
+            if _held and not _held.attachment.ended:
+                held, reattached = _reattach(_held, request)
+            else:
+                held, reattached = _acquire(request)
+        status = held.allocation.status() if reattached else None
+        edits = profile_edits(held.attachment.job.record, request)
+        banner = reports.banner(held.attachment, status, edits)
     finally:
         frontend.active.progress(banner, final=True)
     return held.allocation
+
+
+@contextlib.contextmanager
+def _naming_the_profile(request: Request) -> Iterator[None]:
+    """The cause of a failure may be in a file that the user has not looked at for months."""
+    try:
+        yield
+    except SpmdError as error:
+        if request.origin:
+            error.args = (f"{error}\nThis request uses the profile {request.origin}.",)
+        raise
+
+
+def _find(site: Site, request: Request, owner: str | None) -> Job | None:
+    found = held_jobs(site, with_id=request.job) if request.job else []
+    return next(iter(found or (held_jobs(site, owner) if owner else [])), None)
 
 
 def _acquire(request: Request) -> tuple[_Held, bool]:
@@ -122,10 +154,10 @@ def _acquire(request: Request) -> tuple[_Held, bool]:
         frontend.active.progress(f"Connecting to {request.host}…")
     with contextlib.ExitStack() as on_failure:
         site = on_failure.enter_context(contextlib.closing(open_site(request, USER)))
-        if owner and (found := held_jobs(site, owner)):
+        if found := _find(site, request, owner):
             on_failure.pop_all()
             # Held before it is compared, so that %deallocate can end one that is not wanted.
-            return _reattach(_hold(found[0], request), request)
+            return _reattach(_hold(found, request), request)
         job, plan = plan_job(site, request, owner or f"process {uuid.uuid4().hex}")
         with _ended_on_failure(job):
             job.submit(plan)
@@ -153,34 +185,21 @@ def _reattach(held: _Held, request: Request) -> tuple[_Held, bool]:
 
 def _hold(job: Job, request: Request) -> _Held:
     global _held
+    if _held:  # it has ended, and kept its login for the sake of its output
+        _held.attachment.detach()
     attachment = Attachment(job)
     _held = _Held(Allocation(attachment), attachment, request)
     return _held
 
 
 def _check_same(held: _Held, request: Request) -> None:
-    def places(of: Request) -> dict[str, Any]:
-        return {name: getattr(of, name) for name, option in OPTIONS.items() if option.locates}
-
-    had, asked = held.attachment.job.record.options, request.fingerprint()
-    if request.name and not asked:
-        asked = had  # a name alone re-attaches
-    had, asked = had | places(held.request), asked | places(request)
-    if changes := [
-        f"it has {_setting(name, had)} where this has {_setting(name, asked)}"
-        if name != "setup" and not name.startswith("env.")
-        else f"{name} differs"
-        for name in sorted(had.keys() | asked.keys())
-        if had.get(name) != asked.get(name)
-    ]:
+    job = held.attachment.job
+    if changes := differences(job.record, held.request, request):
+        keep = f" To carry on with it, run `%allocate job={job.id}`." * bool(job.id)
         raise SpmdError(
-            f"{held.attachment.job.title} is still held, and this request differs: "
-            f"{'; '.join(changes)}. Nothing was changed. To replace it, run %deallocate first."
+            f"{job.title} is still held, and this request differs: {'; '.join(changes)}. "
+            f"Nothing was changed. To replace it, run %deallocate first.{keep}"
         )
-
-
-def _setting(name: str, options: Mapping[str, Any]) -> str:
-    return f"{name}={options[name]}" if options.get(name) else f"no {name}="
 
 
 @contextlib.contextmanager
@@ -193,9 +212,11 @@ def _ended_on_failure(job: Job, attachment: Attachment | None = None) -> Iterato
             attachment.release() if attachment else job.end()
         except SpmdError as failure:
             if job.record.job:
+                # scancel with a job's id would end all of a job that is the user's own.
+                advice = f"`jupyter spmd cancel {job.id}`" if job.record.step else ""
                 raise SpmdError(
                     f"{error}\n{job.title} could not be cancelled: {failure}\n"
-                    f"Run `scancel {job.id}` on the cluster.".lstrip()
+                    f"Run {advice or f'`scancel {job.id}` on the cluster'}.".lstrip()
                 ) from error
         if isinstance(error, KeyboardInterrupt):
             raise Interrupted(f"{job.title if job.id else 'The job'} was cancelled.") from None

@@ -6,11 +6,13 @@ import os
 import sys
 from pathlib import Path
 
+from ..schedulers.differences import NAMED
+
 
 def lasting_owner(name: str | None) -> str | None:
     """An identity that survives a kernel restart. A script or a terminal has none."""
     if name:
-        return f"name {name}"
+        return NAMED + name
     ipython = sys.modules.get("IPython")
     shell = ipython.get_ipython() if ipython else None
     if shell is None or getattr(shell, "kernel", None) is None:

@@ -61,16 +61,17 @@ def heading(attachment: Attachment) -> str:
     return f"{job.title}: {ranks} on {nodes}{part} ({names})"
 
 
-def banner(attachment: Attachment, found: Status | None) -> str:
-    """`found` is the state of the ranks, if they were there already."""
+def banner(attachment: Attachment, found: Status | None, edits: Sequence[str] = ()) -> str:
+    """`found` is the state of ranks that were there already, and `edits` their profile's since."""
     record, nodes = attachment.job.record, attachment.nodes
     limit, left = attachment.state.limit, attachment.time_left
     granted = "no time limit" if limit is None else f"{duration(limit)} granted"
-    if found and left is not None:
+    if (found or record.step) and left is not None:
         granted += f", {duration(left)} left"
     ending = "at %deallocate"
     if record.linger is not None:
         ending += f", or after {duration(record.linger)} idle with no notebook attached"
+    ending += "; the job itself goes on" * record.step
     lines = [
         f"{heading(attachment)}, {granted}",
         f"  Devices  {_per_node(nodes, lambda node: node.devices)}",
@@ -78,6 +79,13 @@ def banner(attachment: Attachment, found: Status | None) -> str:
         f"  Folder   {_per_node(nodes, lambda node: node.cwd)}",
         f"  Ends     {ending}",
     ]
+    if record.profile:
+        lines.insert(1, f"  Profile  {record.profile} ({', '.join(record.profile_files)})")
+    if edits:
+        lines.append(
+            f"Warning: the profile has been edited since these ranks started: {'; '.join(edits)}. "
+            "To apply that, %deallocate and %allocate again."
+        )
     if nodes[0].activated and "setup" in record.options and "python" not in record.options:
         lines.append(
             f"Warning: the set-up activated {nodes[0].activated}, which is not the ranks' Python. "

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +22,7 @@ _PIECE = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 _KEY = re.compile(r"(-{0,2}[A-Za-z_][\w.-]*)=")
+_SHORT_FLAG = re.compile(r"(-[A-Za-z])([0-9].*)?")
 # A backslash escapes only what would otherwise be special, so Windows paths need no doubling.
 _SPECIAL = re.compile(
     r"""\\(?P<escaped>[\s'"$])|\{\{(?P<braced>\w+)\}\}|(?<!\$)\{(?P<name>[^\W\d]\w*)\}"""
@@ -63,6 +64,7 @@ def split_words(line: str) -> list[Word]:
             flag.startswith("--")
             and following.key is None
             and not following.pieces[0].text.startswith("--")
+            and not _short_flag(following)
         ):
             words[at : at + 2] = Word(flag, following.pieces), Word(None, ())
     return [word for word in words if word.key or word.pieces]
@@ -101,7 +103,7 @@ def read_options(
 ) -> dict[str, str]:
     """A line of nothing but options. `name_of` knows their spellings and refuses unknown ones."""
     options: dict[str, str] = {}
-    for word in split_words(line):
+    for word in _with_short_flags(split_words(line)):
         if word.key:
             name = name_of(word.key)
             value = word.value(namespace, expands(name))
@@ -110,6 +112,23 @@ def read_options(
         if options.setdefault(name, value) != value:
             raise SpmdError(f"{name}= is given twice, with different values. Keep one.")
     return options
+
+
+def _short_flag(word: Word) -> re.Match[str] | None:
+    is_bare = word.key is None and len(word.pieces) == 1 and word.pieces[0].quote == "bare"
+    return _SHORT_FLAG.fullmatch(word.pieces[0].text) if is_bare else None
+
+
+def _with_short_flags(words: list[Word]) -> Iterator[Word]:
+    """`-N 2` and `-N2` as `-N=2`."""
+    words = words[::-1]
+    while words:
+        word = words.pop()
+        if (flag := _short_flag(word)) and flag[2]:
+            word = Word(flag[1], (Piece(flag[2], "bare"),))
+        elif flag and words and words[-1].key is None and words[-1].pieces[0].text[:1] != "-":
+            word = Word(flag[1], words.pop().pieces)
+        yield word
 
 
 def _bare_option(

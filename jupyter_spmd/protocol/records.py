@@ -11,6 +11,8 @@ from .errors import SpmdError
 from .messages import PROTOCOL_VERSION
 
 RECORD_VERSION = 1
+# A release that knows no steps would cancel the user's whole job, so it has to refuse the record.
+STEP_RECORD_VERSION = 2
 
 RECORD = "record.json"
 SECRETS = "secrets.json"  # exists for exactly as long as the allocation is wanted
@@ -44,6 +46,10 @@ class Record:
     job: str = ""
     version: int = RECORD_VERSION
     bundle: str = ""  # the path of the zip that it runs
+    step: bool = False  # whether `job` is the user's own, of which only our steps may be ended
+    profile: str = ""
+    profile_files: tuple[str, ...] = ()
+    profile_options: dict[str, str] = field(default_factory=dict)  # as `options`, of it alone
 
     @property
     def world_size(self) -> int:
@@ -71,7 +77,7 @@ class HubAddress:
 
 def load(cls: type[T], text: str) -> T:
     fields = json.loads(text)
-    if fields["version"] > RECORD_VERSION:
+    if fields["version"] > (STEP_RECORD_VERSION if cls is Record else RECORD_VERSION):
         raise SpmdError(
             f"An allocation's record has format {fields['version']}, which a newer jupyter_spmd "
             "wrote. Upgrade jupyter_spmd, or pass another state_dir=."

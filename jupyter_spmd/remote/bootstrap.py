@@ -4,6 +4,7 @@ Any Python has to be able to parse this file, so that a wrong one gets a clear m
 """
 
 import os
+import signal
 import sys
 
 UNFIT = 78  # the exit status that tells the notebook that this Python ran but will not do
@@ -21,6 +22,9 @@ def problem():  # type: () -> str | None
 
 
 def main():  # type: () -> None
+    # SLURM's --signal reaches every process of a job, and a container may have reset these.
+    for number in (signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, signal.SIG_IGN)
     role, arguments = sys.argv[1], sys.argv[2:]
     unfit = problem()
     if unfit:

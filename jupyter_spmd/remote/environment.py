@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import pwd
+import re
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -21,11 +24,21 @@ READ_ON_IMPORT = (
     "TORCH_DISTRIBUTED_DEBUG",
     "TORCH_LOGS",
 )
+# A container's hooks work these out from SLURM's tasks, of which we have one per node.
+_SET_BY_HOOKS = re.compile(r"(LOCAL_|NODE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)")
 
 
 def other_active_environment() -> str:
     prefix = os.environ.get("VIRTUAL_ENV") or os.environ.get("CONDA_PREFIX") or sys.prefix
     return "" if os.path.realpath(prefix) == os.path.realpath(sys.prefix) else prefix
+
+
+def _account() -> dict[str, str]:
+    """For `$USER` and `~` in `env`, where a container has cleared the environment."""
+    with contextlib.suppress(KeyError):
+        entry = pwd.getpwuid(os.getuid())
+        return {"USER": entry.pw_name, "HOME": entry.pw_dir}
+    return {}
 
 
 @dataclass(frozen=True)
@@ -53,7 +66,8 @@ class NodeEnvironment:
             "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
             "TORCH_NCCL_ENABLE_MONITORING": "0",
             "MPLBACKEND": "module://matplotlib_inline.backend_inline",
-            **self.inherited,
+            **_account(),
+            **{k: v for k, v in self.inherited.items() if not _SET_BY_HOOKS.fullmatch(k)},
             "PAGER": "cat",
             "GIT_PAGER": "cat",
         }
@@ -87,6 +101,8 @@ class NodeEnvironment:
             # Empty makes torch's `@record` log the error, where a path would hide it in a file.
             "TORCHELASTIC_ERROR_FILE": "",
         }
+        if "NODE_RANK" in self.inherited:  # torchrun leaves it out, but somebody here reads it
+            values["NODE_RANK"] = self.node
         return {name: str(value) for name, value in values.items()}
 
     def _slurm(self, rank: int) -> dict[str, str]:

@@ -27,6 +27,7 @@ class JobState:
     limit: int | None = None  # in seconds, as is `left`
     left: int | None = None
     hopeless: str = ""  # for a job that would pend for ever, what to change
+    job: str = ""  # the id, for a record that never got it
 
 
 class Scheduler(Protocol):

@@ -15,12 +15,16 @@ from ..protocol import records
 from ..protocol.codec import to_json
 from ..protocol.errors import SpmdError
 from ..protocol.records import HubAddress, Record, Secrets
-from .base import JobState, Phase
+from . import held_job
+from .base import JobState, Phase, Scheduler
 from .bundle import UNFIT_PYTHON, bundle
+from .differences import is_job
 from .files import read_files, write_files
+from .node_script import is_contained
 from .request import Request
 from .script import Plan, choose_python, job_script
 from .site import Site
+from .steps import Steps
 
 START_TIMEOUT_S = 600.0  # importing torch from a cold network file system can take minutes
 _LINGER_ON_SLURM_S = 3600.0
@@ -51,7 +55,13 @@ class Job:
 
     @property
     def title(self) -> str:
+        if self.record.step:
+            return f"The step in job {self.id} on {self.site.name}"
         return "The local allocation" if self.record.local else f"Job {self.id} on {self.site.name}"
+
+    @property
+    def scheduler(self) -> Scheduler:
+        return Steps(self.site.shell, self.folder) if self.record.step else self.site.scheduler
 
     @property
     def bundle(self) -> str:
@@ -59,7 +69,7 @@ class Job:
         return self.record.bundle
 
     def state(self) -> JobState:
-        return self.site.scheduler.state(self.record)
+        return self.scheduler.state(self.record)
 
     def progress(self) -> Progress:
         names = (
@@ -96,13 +106,13 @@ class Job:
         return f"\nThe end of {log}:\n{tail.output.rstrip()}" if tail.output.strip() else ""
 
     def end(self, hub_is_ending_it: bool = False) -> None:
-        """Afterwards there is no job and no secret."""
+        """Afterwards there is no secret, and no job unless it is the user's own."""
         if hub_is_ending_it:  # give it time, so that SLURM records it as completed
             self.site.shell.run(
                 f"cd {quote(self.folder)} && for _ in {{1..{_END_WAIT_TENTHS}}}; do "
                 f"ls | grep -qx {records.ENDED} && break; sleep 0.1; done"
             )
-        self.site.scheduler.cancel(self.record)
+        self.scheduler.cancel(self.record)
         self.forget()
 
     def forget(self) -> None:
@@ -120,7 +130,10 @@ class Job:
             records.SECRETS: to_json(keys),
         }
         self._write(texts)
-        self.record = replace(self.record, job=self.site.scheduler.submit(plan))
+        self.note_id(self.scheduler.submit(plan))
+
+    def note_id(self, job: str) -> None:
+        self.record = replace(self.record, job=job)
         self._write({records.RECORD: to_json(self.record)})
 
     def _write(self, texts: dict[str, str]) -> None:
@@ -130,7 +143,9 @@ class Job:
 
     def _check_python(self, plan: Plan) -> None:
         """Spare a wait in the queue if the login node can tell that it would be in vain."""
-        if plan.request.setup or not (plan.request.python or "/").startswith(("/", "~", "$")):
+        request = plan.request
+        by_path = (request.python or "/").startswith(("/", "~", "$"))
+        if request.setup or is_contained(request) or not by_path:
             return  # which Python that is, only the job can tell
         answer = self.site.shell.run(f'{choose_python(plan)}\n"$python" {quote(plan.bundle)} check')
         if answer.status == UNFIT_PYTHON:
@@ -138,7 +153,12 @@ class Job:
 
 
 def plan_job(site: Site, request: Request, owner: str) -> tuple[Job, Plan]:
-    """A job that is not yet submitted."""
+    """A job that is not yet submitted, or with `job=` a step that is not yet started."""
+    if request.mounts and not request.container:
+        raise SpmdError("mounts= goes with container=. With wrap=, use that command's own flags.")
+    step = None
+    if request.job:
+        request, step = held_job.fit(request, _held_by_user(site, request.job))
     allocation = f"{_owner_tag(owner)}-{secrets.token_hex(4)}"
     default_linger = _LINGER_LOCALLY_S if site.local else _LINGER_ON_SLURM_S
     linger = default_linger if request.linger is None else request.linger
@@ -155,18 +175,46 @@ def plan_job(site: Site, request: Request, owner: str) -> tuple[Job, Plan]:
         request.fingerprint(),
         bundle=zipped,
     )
-    folder = _folder(site, allocation)
-    plan = Plan(request, allocation, site.local, folder, zipped, sys.executable, os.getcwd())
-    site.scheduler.command(plan)  # refuses what this scheduler cannot run
-    return Job(site, record), plan
+    if origin := request.origin:
+        options = dict(origin.options)
+        record = replace(
+            record, profile=origin.name, profile_files=origin.files, profile_options=options
+        )
+    if step:
+        options = record.options | {"job": str(request.job)}
+        record = replace(
+            record, options=options, job=step.job, step=True, version=records.STEP_RECORD_VERSION
+        )
+    job = Job(site, record)
+    plan = Plan(
+        request, allocation, site.local, job.folder, zipped, sys.executable, os.getcwd(), step
+    )
+    job.scheduler.command(plan)  # refuses what this scheduler cannot run
+    return job, plan
 
 
-def describe_plan(site: Site, plan: Plan) -> str:
-    command = shlex.join(site.scheduler.command(plan))
-    return f"{job_script(plan)}\n# Run on {site.name} as:\n# {command}"
+def _held_by_user(site: Site, job: str) -> held_job.HeldJob:
+    if site.local:
+        raise SpmdError(
+            f"No allocation on this machine has the id {job}, and SLURM is not in use here. "
+            "For a cluster's job, pass host=."
+        )
+    return held_job.look_up(site.shell, job)
 
 
-def held_jobs(site: Site, owner: str | None = None) -> list[Job]:
+def describe_plan(job: Job, plan: Plan) -> str:
+    """`env` is given by name only, as its values may be tokens."""
+    request = plan.request
+    notes = [
+        *[f"Profile: {request.origin}"] * bool(request.origin),
+        *[f"The ranks also get: {', '.join(request.env)}"] * bool(request.env),
+        f"Run on {job.site.name} as:",
+        shlex.join(job.scheduler.command(plan)),
+    ]
+    return job_script(plan) + "".join(f"\n# {line}" for line in "\n".join(notes).split("\n"))
+
+
+def held_jobs(site: Site, owner: str | None = None, with_id: str | None = None) -> list[Job]:
     """Jobs that are queued or running. Clears away the secrets of any that ended unnoticed."""
     root, tag = f"{site.state_dir}/allocations", f"{_owner_tag(owner)}-" if owner else ""
     wanted = (
@@ -175,9 +223,11 @@ def held_jobs(site: Site, owner: str | None = None) -> list[Job]:
     held = []
     for text in read_files(site.shell, root, wanted).values():
         job = Job(site, records.load(Record, text))
-        if job.record.local != site.local:
+        if job.record.local != site.local or (with_id and not is_job(job.record, with_id)):
             continue
-        if job.state().phase is not Phase.ENDED:
+        if (state := job.state()).phase is not Phase.ENDED:
+            if owner and state.job and not job.record.job:  # sbatch's answer was lost
+                job.note_id(state.job)
             held.append(job)
         elif owner:  # another owner's may be just about to be submitted
             job.forget()

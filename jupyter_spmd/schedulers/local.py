@@ -23,6 +23,11 @@ _TERM_GRACE_S = 6  # longer than the agents take to end their ranks in good orde
 class LocalScheduler:
     def command(self, plan: Plan) -> list[str]:
         request = plan.request
+        if request.container:
+            raise SpmdError(
+                "container= needs SLURM with the pyxis plugin. On this machine, give the "
+                'container\'s own command as a prefix, such as wrap="apptainer exec --nv x.sif".'
+            )
         if (
             request.nodes > MAX_LOCAL_NODES
             or request.nodes * request.ranks_per_node > MAX_LOCAL_RANKS

@@ -6,6 +6,7 @@ import difflib
 import hashlib
 import os
 import re
+import shlex
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -17,6 +18,17 @@ from .values import Gpus
 MAX_RANKS = 16_384
 MAX_VALUE_CHARS = 100_000
 ENV_PREFIX = "env."
+PLACE_OPTIONS = ("host", "ssh_config", "ssh", "state_dir")
+FOR_THE_QUEUE = ("time", "partition", "account", "qos", "constraint", "mem", "sbatch")
+SHORT_FLAGS = {
+    "-N": "nodes",
+    "-t": "time",
+    "-p": "partition",
+    "-A": "account",
+    "-q": "qos",
+    "-C": "constraint",
+    "-c": "cpus",
+}
 
 _SLURM_AND_TORCHRUN_NAMES = {
     "gpus_per_node": "gpus",
@@ -25,7 +37,19 @@ _SLURM_AND_TORCHRUN_NAMES = {
     "nproc_per_node": "procs",
     "ntasks_per_node": "procs",
     "cpus_per_task": "cpus",
+    "jobid": "job",
+    "chdir": "cwd",
+    "container_image": "container",
+    "container_mounts": "mounts",
 }
+# SLURM's flags that look like one of our options, and mean something else.
+_FALSE_FRIENDS = {
+    **dict.fromkeys(("-n", "ntasks"), "counts over all nodes. Give the ranks per node, as procs="),
+    "-G": "counts over all nodes. Give the GPUs per node, as gpus=",
+    "gpus_per_task": "has no effect here. Give the GPUs per node, as gpus=",
+    **dict.fromkeys(("-J", "job_name"), "is set by jupyter_spmd. To name an allocation, use name="),
+}
+_COUNTS = ("nodes", "procs")  # %spmd_restart takes these too, and has no profile to take back
 _SET_FOR_EACH_RANK = re.compile(r"((LOCAL|GROUP|ROLE)_)?(RANK|WORLD_SIZE)|MASTER_PORT")
 
 
@@ -41,6 +65,18 @@ def _option(
     help: str, read: Callable[[str], Any] = values.line, default: Any = None, **traits: bool
 ) -> Any:
     return field(default=default, metadata={"option": Option(help, read, **traits)})
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The profile that a request was filled in from."""
+
+    name: str
+    files: tuple[str, ...]
+    options: Mapping[str, str]  # its own fingerprint
+
+    def __str__(self) -> str:
+        return f"{self.name} ({', '.join(self.files)})"
 
 
 @dataclass(frozen=True)
@@ -75,6 +111,17 @@ class Request:
         expands=True,
         locates=True,
     )
+    container: str | None = _option("An image for pyxis to run the ranks in.", expands=True)
+    mounts: tuple[str, ...] = _option(
+        "The container's further mounts: /data,/from:/to:ro.", values.mounts, (), expands=True
+    )
+    wrap: tuple[str, ...] = _option(
+        "A command prefix, such as `apptainer exec --nv x.sif`.", values.command, (), expands=True
+    )
+    profile: str | None = _option("A set of options from spmd.toml, or none.", locates=True)
+    job: str | None = _option(
+        "Re-attach to this job, or start ranks in a job that you hold.", values.job, locates=True
+    )
     name: str | None = _option("A name by which any notebook can re-attach.", locates=True)
     linger: float | None = _option(
         "How long to wait, idle with no notebook attached, before ending: a time, or job.",
@@ -84,6 +131,10 @@ class Request:
         "Print the job script and submit nothing.", values.switch, False, locates=True
     )
     env: Mapping[str, str] = field(default_factory=dict, repr=False)
+    # The options' text: all that it was made from, and the part that came from no profile.
+    given: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)
+    typed: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)
+    origin: Origin | None = None
 
     @property
     def ranks_per_node(self) -> int:
@@ -100,6 +151,10 @@ class Request:
             del shape["procs"]
         if self.sbatch:
             shape["sbatch"] = " ".join(self.sbatch)
+        if self.mounts:
+            shape["mounts"] = ",".join(self.mounts)
+        if self.wrap:
+            shape["wrap"] = shlex.join(self.wrap)
         if self.linger is not None:
             shape["linger"] = "job" if self.linger == float("inf") else f"{self.linger:.0f}s"
         hidden = {ENV_PREFIX + name: value for name, value in self.env.items()}
@@ -123,7 +178,9 @@ def option_name(key: str) -> str:
     flag, key = key, key.lstrip("-")
     if key.lower().startswith(ENV_PREFIX):
         return ENV_PREFIX + key[len(ENV_PREFIX) :]
-    name = standard_name(key)
+    name = SHORT_FLAGS.get(flag) or standard_name(key)
+    if advice := _FALSE_FRIENDS.get(flag) or _FALSE_FRIENDS.get(name):
+        raise SpmdError(f"SLURM's {flag} {advice}.")
     if name == "env":
         raise SpmdError("Set each variable by itself, as env.NAME=value.")
     if name not in OPTIONS:
@@ -142,24 +199,27 @@ def unknown_option(key: str, known: Iterable[str], magic: str) -> SpmdError:
 
 
 def make_request(options: Mapping[str, Any]) -> Request:
-    """From the text of a magic or the arguments of a call alike."""
+    """From the text of a magic or the arguments of a call alike. It reads no profile."""
     flat = {option_name(key): value for key, value in options.items() if key != "env"}
     flat |= {ENV_PREFIX + name: value for name, value in (options.get("env") or {}).items()}
-    settings, env = {}, {}
+    settings, env, given = {}, {}, {}
     for name, value in flat.items():
         if value is None:
             continue
         text = os.fspath(value) if isinstance(value, os.PathLike) else str(value)
         if len(text) > MAX_VALUE_CHARS or "\0" in text:
             raise SpmdError(f"{name}= must be text of at most {MAX_VALUE_CHARS:,} characters.")
+        given[name] = text
         if name.startswith(ENV_PREFIX):
             env[_variable_name(name.removeprefix(ENV_PREFIX))] = text
+            continue
+        if not text and name not in _COUNTS:  # it takes back a profile's value
             continue
         try:
             settings[name] = OPTIONS[name].read(text)
         except ValueError as wanted:
             raise SpmdError(f"{name}={text[:80]!r} will not do: {name}= takes {wanted}.") from None
-    request = Request(**settings, env=env)
+    request = Request(**settings, env=env, given=given, typed=given)
     if (ranks := request.nodes * request.ranks_per_node) > MAX_RANKS:
         raise SpmdError(f"That is {ranks:,} ranks, and the limit is {MAX_RANKS:,}. Ask for fewer.")
     return request

@@ -1,15 +1,27 @@
-"""Writing the job script and the sbatch command. Pure functions."""
+"""Writing the job script and the command that runs it. Pure functions."""
 
 from __future__ import annotations
 
+import shlex
 from dataclasses import dataclass
 from shlex import quote
 
 from ..protocol import records
 from ..protocol.expansion import shell_word
+from . import node_script
 from .request import Request
 
 JOB_NAME_PREFIX = "spmd-"
+_STEP_PATIENCE_S = 60
+
+
+@dataclass(frozen=True)
+class Step:
+    """The part of a job that the user holds in which the ranks will run."""
+
+    job: str  # as in a record
+    nodes: tuple[str, ...]
+    cpus: int  # on each node
 
 
 @dataclass(frozen=True)
@@ -21,6 +33,7 @@ class Plan:
     bundle: str
     notebook_python: str
     notebook_cwd: str
+    step: Step | None = None
 
 
 def sbatch_command(plan: Plan) -> list[str]:
@@ -50,16 +63,51 @@ def sbatch_command(plan: Plan) -> list[str]:
     ]
 
 
+def step_command(plan: Plan) -> list[str]:
+    """What runs the job script on the first node of a job that the user holds."""
+    assert plan.step is not None
+    cluster = plan.step.job.partition(";")[2]
+    return [
+        "srun",
+        *[f"--clusters={cluster}"] * bool(cluster),
+        *_step_flags(plan, plan.step, plan.step.nodes[:1]),
+        "--export=ALL",
+        "--input=none",
+        f"--immediate={_STEP_PATIENCE_S}",
+        *("bash", "-l", f"{plan.folder}/{records.SCRIPT}"),
+    ]
+
+
+def _step_flags(plan: Plan, step: Step, nodes: tuple[str, ...]) -> list[str]:
+    gpus = plan.request.gpus
+    return [
+        f"--jobid={step.job.partition(';')[0]}",
+        f"--job-name={JOB_NAME_PREFIX}{plan.id}",
+        "--overlap",  # the user's own steps, Jupyter's perhaps, hold the same CPUs
+        f"--nodelist={','.join(nodes)}",
+        f"--nodes={len(nodes)}",
+        f"--ntasks={len(nodes)}",
+        "--ntasks-per-node=1",
+        f"--cpus-per-task={step.cpus}",
+        # Left to itself, a task of a job with --gpus-per-task sees only one.
+        f"--gpus-per-node={gpus}" if gpus.count else "--gres=none",
+    ]
+
+
 def choose_python(plan: Plan) -> str:
     """Shell that sets `$python`."""
-    if plan.request.python:
-        return f"python={shell_word(plan.request.python)}"
-    return f'python={quote(plan.notebook_python)}\n[ -x "$python" ] || python=python3'
+    request = plan.request
+    if request.python:
+        return f"python={shell_word(request.python)}"
+    if request.container:  # an image is chosen for its Python, even if it can see the notebook's
+        return "python=python3"
+    fallback = '\n[ -x "$python" ] || python=python3' * (not request.wrap)  # else chosen inside
+    return f"python={quote(plan.notebook_python)}{fallback}"
 
 
 def job_script(plan: Plan) -> str:
-    sections = (_preamble(plan), _working_folder(plan), _setup(plan), _agents(plan))
-    return "\n".join(filter(None, sections))
+    sections = (_preamble, _leave_outer_step, _working_folder, _setup, _agents)
+    return "\n".join(filter(None, (section(plan) for section in sections)))
 
 
 def _preamble(plan: Plan) -> str:
@@ -71,12 +119,34 @@ spmd_bundle={quote(plan.bundle)}
 spmd_stage() {{ echo "$1" >"$spmd_folder/{records.STAGE}"; }}
 spmd_fail() {{ printf '%s\\n' "$1" >"$spmd_folder/{records.ERROR_PREFIX}script"; exit 1; }}
 trap 'rm -f "$spmd_folder/{records.SECRETS}"; : >"$spmd_folder/{records.ENDED}"' EXIT
+{node_script.IGNORE_WARNINGS}
+"""
+
+
+def _leave_outer_step(plan: Plan) -> str:
+    if not plan.step:
+        return ""
+    names = quote(",".join(plan.step.nodes))
+    return f"""\
+[ -e "$spmd_folder/{records.SECRETS}" ] || exit  # it was given up while this step was starting
+# This script is a step itself, whose shape and CPU binding the next must not inherit.
+for name in $(compgen -e); do case $name in
+    SLURM_CONF* | SLURM_JWT | SLURM_WORKING_CLUSTER | SLURM_JOB*) ;;
+    SLURM_* | SRUN_* | PMIX_* | PMI_*) unset "$name" ;;
+esac; done
+export SLURM_JOB_NODELIST={names} SLURM_JOB_NUM_NODES={plan.request.nodes}
 """
 
 
 def _working_folder(plan: Plan) -> str:
+    contained = node_script.is_contained(plan.request)
     if not plan.request.cwd:
         return f"cd {quote(plan.notebook_cwd)} 2>/dev/null || cd\n"
+    if contained:  # it may exist only inside
+        return f"""\
+spmd_cwd={shell_word(plan.request.cwd)}
+cd -- "$spmd_cwd" 2>/dev/null && spmd_cwd=
+"""
     return f"""\
 cwd={shell_word(plan.request.cwd)}
 cd -- "$cwd" ||
@@ -101,33 +171,44 @@ trap - ERR
 
 
 def _agents(plan: Plan) -> str:
-    # Each node checks its own Python, and says at once if it will not do.
-    on_node = f"""\
-on_node='
-    python=$1 bundle=$2 folder=$3 node=${{4:-$SLURM_NODEID}}
-    name=$(sed -n "$((node + 1))p" "$folder/{records.NODES}")
-    fail() {{ printf "%s\\n" "$name: $1" >"$folder/{records.ERROR_PREFIX}$name"; exit 1; }}
-    command -v "$python" >/dev/null || fail "there is no Python at $python. Pass python=..."
-    problem=$("$python" "$bundle" check) ||
-        fail "${{problem:-$python does not run. Pass python=...}}"
-    "$python" "$bundle" agent "$folder" "$node" || fail "the agent ended with status $?."
-'"""
-    arguments = 'sh -c "$on_node" sh "$python" "$spmd_bundle" "$spmd_folder"'
-    nodes, nodes_file = plan.request.nodes, f'"$spmd_folder/{records.NODES}"'
-    if plan.local:
-        launch = f"""\
-printf 'local%s\\n' {{0..{nodes - 1}}} >{nodes_file}
-for node in {{0..{nodes - 1}}}; do
-    {arguments} "$node" &
+    request = plan.request
+    lines = [
+        'spmd_stage "the start of the ranks"',
+        *["cwd=${spmd_cwd:-$PWD}"] * node_script.is_contained(request),
+        choose_python(plan),
+        node_script.definitions(request),
+        _launch_here(request) if plan.local else _launch_with_srun(plan),
+        *[node_script.explain_container_failure()] * bool(request.container),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _launch_here(request: Request) -> str:
+    return f"""\
+printf 'local%s\\n' {{0..{request.nodes - 1}}} >"$spmd_folder/{records.NODES}"
+for node in {{0..{request.nodes - 1}}}; do
+    {node_script.command(request, '"$node"')} &
 done
 wait"""
+
+
+def _launch_with_srun(plan: Plan) -> str:
+    request, nodes, nodes_file = plan.request, plan.request.nodes, f'"$spmd_folder/{records.NODES}"'
+    if step := plan.step:
+        before = f"printf '%s\\n' {shlex.join(step.nodes)} >{nodes_file}"
+        flags = _step_flags(plan, step, step.nodes)
+        shape = [shlex.join(flags[:4]), shlex.join(flags[4:])]
     else:
-        launch = f"""\
+        before = f"""\
 scontrol show hostnames "$SLURM_JOB_NODELIST" >{nodes_file}
 # One task per node holds all of the job's CPUs there, and divides them among its ranks.
 cpus=$(tr , '\\n' <<<"$SLURM_JOB_CPUS_PER_NODE" | cut -d'(' -f1 | sort -n | head -n 1)
-unset SLURM_CPUS_PER_TASK SLURM_TRES_PER_TASK
-srun --nodes={nodes} --ntasks={nodes} --ntasks-per-node=1 --cpus-per-task="$cpus" \\
-    --export=ALL --kill-on-bad-exit=0 --wait=0 \\
-    {arguments}"""
-    return f'spmd_stage "the start of the ranks"\n{choose_python(plan)}\n{on_node}\n{launch}\n'
+unset SLURM_CPUS_PER_TASK SLURM_TRES_PER_TASK"""
+        shape = [f'--nodes={nodes} --ntasks={nodes} --ntasks-per-node=1 --cpus-per-task="$cpus"']
+    rows = [
+        *shape,
+        "--export=ALL --kill-on-bad-exit=0 --wait=0",
+        " ".join(node_script.container_flags(request)),
+        node_script.command(request),
+    ]
+    return f"{before}\nsrun " + " \\\n    ".join(filter(None, rows))

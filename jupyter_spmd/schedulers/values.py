@@ -17,6 +17,7 @@ _UNIT_SECONDS = {
 _AMOUNT = r"([0-9]{1,9}(?:\.[0-9]+)?)\s*([a-z]+)\s*"
 _SLURM_TIME = re.compile(r"(?:([0-9]{1,9})-)?([0-9]{1,9})(?::([0-9]{1,9}))?(?::([0-9]{1,9}))?")
 _TIME_SPELLINGS = "a time such as 90m, 2h, 1h30m, 1d or 2:00:00"
+JOB_ID = re.compile(r"[1-9][0-9]{0,9}(_[0-9]{1,9})?(;[\w.-]+)?")
 
 # sbatch flags that the allocation depends on, and the option to use instead.
 _OWN_FLAGS = {
@@ -120,6 +121,32 @@ def line(text: str) -> str:
     if not text.strip() or re.search(r"[\0-\x1f]", text.strip()):
         raise ValueError("one line of text")
     return text.strip()
+
+
+def job(text: str) -> str:
+    if not (JOB_ID.fullmatch(text.strip()) or re.fullmatch(r"\$(\w+|\{\w+\})", text.strip())):
+        raise ValueError("a job's id, such as 4711, or $SLURM_JOB_ID")
+    return text.strip()
+
+
+def mounts(text: str) -> tuple[str, ...]:
+    entries = tuple(filter(None, map(str.strip, text.split(","))))
+    if not all(re.fullmatch(r"[^:\s]+(:[^:\s]+){0,2}", entry) for entry in entries):
+        raise ValueError("FROM, FROM:TO or FROM:TO:FLAGS, with commas between and no spaces")
+    return entries
+
+
+def command(text: str) -> tuple[str, ...]:
+    try:
+        words = tuple(shlex.split(text.replace("\\\n", " ")))
+    except ValueError:
+        raise ValueError("a command whose quotes are all closed") from None
+    if not words or re.match(r"\w+=", words[0]) or {"&&", "||", "|", ";", "&"} & set(words):
+        raise ValueError(
+            'one command with its arguments, such as wrap="apptainer exec --nv x.sif". '
+            "Other commands go in setup=, and variables in env.NAME="
+        )
+    return words
 
 
 def shell_lines(text: str) -> str:

@@ -1,9 +1,10 @@
 #!/bin/bash -l
-spmd_folder=/state/id
-spmd_bundle=/state/a.zip
+spmd_folder=/state/allocations/id
+spmd_bundle=/state/bundles/a.zip
 spmd_stage() { echo "$1" >"$spmd_folder/stage"; }
 spmd_fail() { printf '%s\n' "$1" >"$spmd_folder/error-script"; exit 1; }
 trap 'rm -f "$spmd_folder/secrets.json"; : >"$spmd_folder/ended"' EXIT
+trap "" USR1 USR2
 
 cwd="${SCRATCH}"/run
 cd -- "$cwd" ||
@@ -23,6 +24,7 @@ trap - ERR
 spmd_stage "the start of the ranks"
 python="${HOME}"'/my env/bin/python'
 on_node='
+    trap "" USR1 USR2
     python=$1 bundle=$2 folder=$3 node=${4:-$SLURM_NODEID}
     name=$(sed -n "$((node + 1))p" "$folder/nodes")
     fail() { printf "%s\n" "$name: $1" >"$folder/error-$name"; exit 1; }
@@ -39,4 +41,4 @@ srun --nodes=2 --ntasks=2 --ntasks-per-node=1 --cpus-per-task="$cpus" \
     --export=ALL --kill-on-bad-exit=0 --wait=0 \
     sh -c "$on_node" sh "$python" "$spmd_bundle" "$spmd_folder"
 
-# sbatch --parsable --job-name=spmd-id --output=/state/id/job.log --no-requeue --nodes=2 --ntasks-per-node=4 --gpus-per-node=h100:4 --cpus-per-task=8 --mem=64G --time=02:00:00 --partition=gpu '--constraint=a|b' '--comment=two words' /state/id/job.sh
+# sbatch --parsable --job-name=spmd-id --output=/state/allocations/id/job.log --no-requeue --nodes=2 --ntasks-per-node=4 --gpus-per-node=h100:4 --cpus-per-task=8 --mem=64G --time=02:00:00 --partition=gpu '--constraint=a|b' '--comment=two words' /state/allocations/id/job.sh

@@ -2,11 +2,15 @@
 
 import os
 import shlex
+import shutil
 import subprocess
 import sys
+from functools import cached_property
 from pathlib import Path
 
 import psutil
+
+import jupyter_spmd
 
 from .waiting import is_alive
 
@@ -22,6 +26,8 @@ def why_unavailable():
 
 
 class Cluster:
+    HOME = "/home/spmd"  # `home` as the hosts see it
+
     def __init__(self):
         self._was_up = subprocess.run([SCRIPT, "status"], capture_output=True).returncode == 0
         self.control("up")
@@ -45,6 +51,31 @@ class Cluster:
 
     def shell(self, script, host="login"):
         return self.control("exec", host, "bash", "-c", script)
+
+    def start(self, host, *command):
+        return subprocess.Popen([SCRIPT, "exec", host, *command], start_new_session=True)
+
+    def write(self, name, text):
+        """Makes a file of the user's, which may be a script. Returns its path on the hosts."""
+        self.shell(f'mkdir -p "$(dirname {shlex.quote(name)})"')
+        (path := self.home / name).write_text(text)
+        path.chmod(0o755)
+        os.chown(path, self.home.stat().st_uid, self.home.stat().st_gid)
+        return f"{self.HOME}/{name}"
+
+    @cached_property
+    def package(self):
+        """A PYTHONPATH with the code under test, of which the hosts see nothing otherwise."""
+        copy = self.home / "package" / "jupyter_spmd"
+        shutil.rmtree(copy, ignore_errors=True)
+        shutil.copytree(Path(jupyter_spmd.__file__).parent, copy)
+        return f"{self.HOME}/package"
+
+    @cached_property
+    def without_torch(self):
+        """An option for ranks that need no torch, which then start in a fraction of the time."""
+        hiding = self.write("no-torch/sitecustomize.py", "import sys; sys.modules['torch'] = None")
+        return f"env.PYTHONPATH={Path(hiding).parent}"
 
     def as_root(self, host, script):
         """Runs in the host's own file system."""

@@ -2,18 +2,25 @@
 
 import ast
 import contextlib
+import json
 import os
+import secrets
+import sys
 import textwrap
 import time
 
 import zmq
-from jupyter_client import KernelManager
+from jupyter_client import BlockingKernelClient, KernelManager
 
 from jupyter_spmd import RankState
 from jupyter_spmd.output.wording import without_colour
 from jupyter_spmd.protocol.ranks import read_ranks
+from jupyter_spmd.schedulers.profiles import FILES_VARIABLE
 
-from .waiting import PATIENCE_S
+from .waiting import PATIENCE_S, eventually
+
+# No test, and nothing that one starts, may find the profiles of whoever runs it.
+os.environ[FILES_VARIABLE] = ""
 
 
 def unstyled(segments):
@@ -173,6 +180,7 @@ class Notebook:
             k: v for k, v in os.environ.items() if k not in ("SSH_AUTH_SOCK", "MPLBACKEND")
         }
         env = inherited | {"HOME": str(home), "JPY_SESSION_NAME": str(home / path)} | (env or {})
+        env = {name: value for name, value in env.items() if value is not None}
         self._manager = KernelManager()
         self._manager.start_kernel(cwd=str(home), env=env)
         self.client = self._manager.client()
@@ -234,3 +242,47 @@ class Notebook:
             finally:
                 self.client.stop_channels()
                 self._manager.shutdown_kernel(now=True)
+
+
+class NotebookOnCluster(Notebook):
+    """A kernel on the cluster's login node or, with an srun as `launcher`, inside a job.
+
+    Only SSH gets through to the cluster, so its sockets are files in the shared home folder.
+    """
+
+    def __init__(self, cluster, launcher=(), env=None):
+        name = f"kernel-{secrets.token_hex(4)}"
+        info = {"transport": "ipc", "ip": f"{cluster.HOME}/{name}", "key": secrets.token_hex(16)}
+        for port, channel in enumerate(("shell", "iopub", "stdin", "control", "hb"), 1):
+            info[f"{channel}_port"] = port
+        file = cluster.write(f"{name}.json", json.dumps(info))
+        env = {"PYTHONPATH": cluster.package, FILES_VARIABLE: "", **(env or {})}
+        settings = [f"{variable}={value}" for variable, value in env.items()]
+        kernel = [sys.executable, "-m", "ipykernel_launcher", "-f", file]
+        self._process = cluster.start("login", *launcher, "env", *settings, *kernel)
+        self.client = BlockingKernelClient()
+        self.client.load_connection_info(info | {"ip": str(cluster.home / name)})
+        eventually((cluster.home / f"{name}-5").exists)
+        self.client.start_channels()
+        self.client.wait_for_ready(PATIENCE_S)
+        self.run("%load_ext jupyter_spmd\nimport jupyter_spmd, os")
+
+    @property
+    def is_alive(self):
+        return self._process.poll() is None
+
+    def interrupt(self):
+        self.client.control_channel.send(self.client.session.msg("interrupt_request"))
+
+    def kill(self):
+        self.start("os.kill(os.getpid(), 9)")
+        self._process.wait(PATIENCE_S)
+        self.client.stop_channels()
+
+    def close(self):
+        if self.is_alive:
+            try:
+                self.give_back()
+                self.start("%deallocate").finish()
+            finally:
+                self.kill()

@@ -1,18 +1,22 @@
 import shlex
+import subprocess
 from pathlib import Path
 
+import pytest
+
 from jupyter_spmd.schedulers.request import make_request
-from jupyter_spmd.schedulers.script import Plan, job_script, sbatch_command
+from jupyter_spmd.schedulers.script import Plan, Step, job_script, sbatch_command, step_command
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 
 
-def plan(**options):
-    return Plan(make_request(options), "id", False, "/state/id", "/state/a.zip", "/bin/py", "/work")
+def plan(step=None, local=False, **options):
+    paths = ("/state/allocations/id", "/state/bundles/a.zip", "/bin/py", "/work")
+    return Plan(make_request(options), "id", local, *paths, step)
 
 
-def test_the_job_script():
-    full = plan(
+PLANS = {
+    "job.sh": plan(
         nodes=2,
         gpus="h100:4",
         time="2h",
@@ -25,9 +29,23 @@ def test_the_job_script():
         cwd="$SCRATCH/run",
         setup="module load cuda\nexport A='it is'",
         env={"HF_TOKEN": "stays out of the script"},
-    )
-    text = f"{job_script(full)}\n# {shlex.join(sbatch_command(full))}\n"
-    assert text == (GOLDEN / "job.sh").read_text()
+    ),
+    "container.sh": plan(
+        container="nvcr.io#nvidia/pytorch:25.01-py3", mounts="/data:ro,~/a:/b", cwd="/workspace"
+    ),
+    "wrap.sh": plan(nodes=2, wrap="apptainer exec --nv '$SCRATCH/my image.sif'"),
+    "step.sh": plan(Step("4711;west", ("node1", "node2"), 16), nodes=2, gpus=4),
+    "local.sh": plan(local=True, nodes=2),
+}
+
+
+@pytest.mark.parametrize("name", PLANS)
+def test_the_job_script(name):
+    full = PLANS[name]
+    command = step_command(full) if full.step else [] if full.local else sbatch_command(full)
+    text = job_script(full) + f"\n# {shlex.join(command)}\n" * bool(command)
+    assert text == (GOLDEN / name).read_text()
+    subprocess.run(["bash", "-n", GOLDEN / name], check=True)
 
 
 def test_slurm_is_asked_for_nothing_that_the_user_did_not_ask_for():

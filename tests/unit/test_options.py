@@ -25,10 +25,27 @@ def read(line):
         "nodes={n} gpus='4' time=\"1 h 30 min\" mem='64 G'  # it's a comment",
         "nnodes=2 gres=gpu:4 time=90 mem=64G nodes=2",
         "nodes=2 gpus=4 time=0-1:30 mem=64G",
+        "-N 2 --gres=gpu:4 -t 90 --mem 64GB",
+        "-N2 gpus-per-node=4 -t1:30:00 mem=64GB",
+        "-N {n} gpus=4 -t '1h 30m' mem=64G",
     ],
 )
 def test_spellings_of_one_request(line):
     assert read(line) == read("nodes=2 gpus=4 time=01:30:00 mem=64G")
+
+
+def test_slurms_short_flags():
+    assert read('--dry-run -p gpu -A lab -q high -C "a100|h100" -c 8') == read(
+        'dry_run partition=gpu account=lab qos=high constraint="a100|h100" cpus=8'
+    )
+
+
+def test_a_container_as_pyxis_users_write_it():
+    request = read("--container-image=nvcr.io#nvidia/pytorch:25.01 --container-mounts=/a:/b:ro,/c")
+    assert (request.container, request.mounts) == (
+        "nvcr.io#nvidia/pytorch:25.01",
+        ("/a:/b:ro", "/c"),
+    )
 
 
 def test_set_up_as_it_is_pasted():
@@ -55,7 +72,17 @@ def test_values_stay_values():
         ("nodes=4096 procs=512", "the limit is 16,384"),
         ("time=soon", "such as 90m"),
         ("time=0", "or unlimited"),
-        ("partition=", "one line of text"),
+        ("partition=' '", "one line of text"),
+        ("nodes=", "a whole number"),
+        ("-n 8", "ranks per node, as procs="),
+        ("-G 8", "GPUs per node, as gpus="),
+        ("--job-name=x", "use name="),
+        ("-N", "nodes needs a value"),
+        ("-N 2 nodes=3", "given twice"),
+        ("-w node1", 'go in sbatch="-w'),
+        ("job=last", "a job's id"),
+        ("mounts=/a::/b", "FROM:TO"),
+        ("wrap='cd /x && apptainer exec x.sif'", "Other commands go in setup="),
         ("partition='gpu", "never closed"),
         ("partition=“gpu”", "typographic quote"),
         ("setup=module load", 'quote the value: setup="... load"'),

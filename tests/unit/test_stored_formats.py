@@ -10,6 +10,7 @@ from jupyter_spmd.output.transcript import Transcript
 from jupyter_spmd.protocol import records
 from jupyter_spmd.protocol.codec import decode
 from jupyter_spmd.protocol.events import JournalHeader
+from jupyter_spmd.schedulers.profile_file import read_profile_file
 
 V1 = Path(__file__).parents[1] / "golden" / "v1"
 
@@ -37,3 +38,28 @@ def test_a_record_from_a_later_release_is_refused_by_name():
     later = json.loads((V1 / "record.json").read_text()) | {"version": 999}
     with pytest.raises(SpmdError, match="Upgrade jupyter_spmd"):
         records.load(records.Record, json.dumps(later))
+
+
+def test_a_steps_record_is_one_that_releases_without_steps_refuse():
+    record = records.load(records.Record, (V1.parent / "v2" / "record.json").read_text())
+    assert (record.step, record.job, record.profile) == (True, "4711", "mycluster")
+    assert record.version == records.STEP_RECORD_VERSION > 1
+
+
+def test_profiles():
+    file = read_profile_file(V1 / "spmd.toml")
+    assert (file.default, file.trust) == ("mycluster", (Path("/projects/lab"),))
+    assert file.profiles == {
+        "mycluster": {
+            "host": "mycluster",
+            "partition": "gpu,backfill",
+            "account": "lab-42",
+            "gpus": "4",
+            "time": "02:00:00",
+            "sbatch": "--exclusive '--comment=für Zoë'",
+            "setup": "module load cuda/12.4\nsource ~/envs/train/bin/activate\n",
+            "env.HF_HOME": "/scratch/$USER/hf",
+            "env.OMP_NUM_THREADS": "8",
+        },
+        "laptop": {"host": "local", "procs": "2"},
+    }

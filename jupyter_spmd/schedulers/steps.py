@@ -1,0 +1,91 @@
+"""Allocations as steps in a job that the user holds. Nothing here ends the job itself.
+
+One step runs the job script on the first node, as sbatch would, and the script starts the agents'.
+Both carry the allocation's name.
+"""
+
+from __future__ import annotations
+
+import re
+import shlex
+from dataclasses import replace
+
+from ..protocol import records
+from ..protocol.errors import SpmdError
+from ..protocol.records import Record
+from ..transport.shell import Result, Shell
+from .base import JobState, Phase
+from .files import read_files
+from .script import JOB_NAME_PREFIX, Plan, step_command
+from .slurm import CLEAN_ENVIRONMENT, Slurm, split_id
+
+# A step that is killed runs no trap, so the end is also recorded from outside.
+_WATCHED = (
+    f'folder=$1; shift; "$@"; rm -f "$folder/{records.SECRETS}"; : >"$folder/{records.ENDED}"'
+)
+
+
+class Steps:
+    def __init__(self, shell: Shell, folder: str) -> None:
+        self._shell, self._folder = shell, folder
+
+    def command(self, plan: Plan) -> list[str]:
+        return step_command(plan)
+
+    def submit(self, plan: Plan) -> str:
+        assert plan.step is not None
+        # In its own session, so that it outlives the login and the kernel.
+        command = ["setsid", "sh", "-c", _WATCHED, "sh", self._folder, *self.command(plan)]
+        log = shlex.quote(f"{self._folder}/{records.LOG}")
+        answer = self._shell.run(
+            f"{CLEAN_ENVIRONMENT}hash setsid srun && {{ {shlex.join(command)} >>{log} 2>&1 & }}"
+        )
+        if answer.status:
+            raise SpmdError(
+                f"No step can be started from {self._shell.transport.name}:\n"
+                f"{answer.output.strip()}\nPass host= a login node of the cluster."
+            )
+        return plan.step.job
+
+    def state(self, record: Record) -> JobState:
+        job = Slurm(self._shell).state(record)
+        if job.phase is Phase.PENDING:  # it was running when the step began
+            return JobState(Phase.ENDED, "REQUEUED", job.reason)
+        if job.phase is not Phase.RUNNING:
+            return job
+        # In this order: a step that is missing after it has reported has ended.
+        reported = read_files(self._shell, self._folder, f"{records.STAGE} {records.ENDED}")
+        if records.ENDED in reported:
+            return JobState(Phase.ENDED)
+        steps, answer = self._steps(record)
+        if not steps and answer.status:
+            return JobState(Phase.UNKNOWN, reason=answer.output.strip())
+        if not steps and reported:
+            return JobState(Phase.ENDED)
+        return replace(job, nodes=steps[max(steps)] if steps else "")
+
+    def cancel(self, record: Record) -> None:
+        steps, answer = self._steps(record)
+        job, cluster = split_id(record.job)
+        if steps:
+            self._note(records.REASON, "it was cancelled")
+            answer = self._run(["scancel", *cluster, *(f"{job}.{step}" for step in steps)])
+        if answer.status and self.state(record).phase is not Phase.ENDED:
+            raise SpmdError(f"SLURM failed, so the step may still run:\n{answer.output.strip()}")
+        self._note(records.ENDED, "")
+
+    def _steps(self, record: Record) -> tuple[dict[int, str], Result]:
+        """The nodes of each of our steps, by its number."""
+        job, cluster = split_id(record.job)
+        flags = ["--noheader", "--all", "--steps", f"--jobs={job}", "--format=spmd-step|%i|%N|%j"]
+        answer = self._run(["squeue", *flags, *cluster])
+        row = rf"^spmd-step\|[^|]*\.([0-9]+)\|([^|]*)\|{JOB_NAME_PREFIX}{record.id}\s*$"
+        rows = re.findall(row, answer.output, re.MULTILINE)
+        return {int(number): nodes for number, nodes in rows}, answer
+
+    def _note(self, name: str, text: str) -> None:
+        path = shlex.quote(f"{self._folder}/{name}")
+        self._shell.run(f"[ -e {path} ] || printf %s {shlex.quote(text)} >{path}")
+
+    def _run(self, command: list[str]) -> Result:
+        return self._shell.run(CLEAN_ENVIRONMENT + shlex.join(command))

@@ -1,0 +1,49 @@
+#!/bin/bash -l
+spmd_folder=/state/allocations/id
+spmd_bundle=/state/bundles/a.zip
+spmd_stage() { echo "$1" >"$spmd_folder/stage"; }
+spmd_fail() { printf '%s\n' "$1" >"$spmd_folder/error-script"; exit 1; }
+trap 'rm -f "$spmd_folder/secrets.json"; : >"$spmd_folder/ended"' EXIT
+trap "" USR1 USR2
+
+spmd_cwd=/workspace
+cd -- "$spmd_cwd" 2>/dev/null && spmd_cwd=
+
+spmd_stage "the start of the ranks"
+cwd=${spmd_cwd:-$PWD}
+python=python3
+on_node='
+    trap "" USR1 USR2
+    python=$1 bundle=$2 folder=$3 cwd=$4 node=${5:-$SLURM_NODEID}
+    [ -r "$bundle" ] && [ -r "$folder/nodes" ] && [ -w "$folder" ] || exit 79
+    name=$(sed -n "$((node + 1))p" "$folder/nodes")
+    fail() { printf "%s\n" "$name: $1" >"$folder/error-$name"; exit 1; }
+    cd -- "$cwd" ||
+        fail "the working folder $cwd is not there inside. Mount it, or pass another cwd=."
+    command -v "$python" >/dev/null || fail "there is no Python at $python. Pass python=..."
+    problem=$("$python" "$bundle" check) ||
+        fail "${problem:-$python does not run. Pass python=...}"
+    "$python" "$bundle" agent "$folder" "$node" || fail "the agent ended with status $?."
+'
+mounts= bundles=${spmd_bundle%/*}
+[[ $cwd$spmd_folder != *[[:space:],:]* ]] || spmd_fail "pyxis cannot mount $cwd or $spmd_folder: one has a space, a comma or a colon. Pass another cwd= or state_dir=."
+[[ $cwd != "$PWD" || $cwd == / ]] || mounts=$cwd:$cwd,
+mounts+=/data:/data:ro,
+mounts+="${HOME}"/a:/b,
+mounts+=$bundles:$bundles:ro,$spmd_folder:$spmd_folder
+scontrol show hostnames "$SLURM_JOB_NODELIST" >"$spmd_folder/nodes"
+# One task per node holds all of the job's CPUs there, and divides them among its ranks.
+cpus=$(tr , '\n' <<<"$SLURM_JOB_CPUS_PER_NODE" | cut -d'(' -f1 | sort -n | head -n 1)
+unset SLURM_CPUS_PER_TASK SLURM_TRES_PER_TASK
+srun --nodes=1 --ntasks=1 --ntasks-per-node=1 --cpus-per-task="$cpus" \
+    --export=ALL --kill-on-bad-exit=0 --wait=0 \
+    --container-image='nvcr.io#nvidia/pytorch:25.01-py3' --container-mounts="$mounts" \
+    sh -c "$on_node" sh "$python" "$spmd_bundle" "$spmd_folder" "$cwd"
+case $? in
+    0) ;;
+    79) spmd_fail "The state folder $spmd_folder cannot be read and written inside the container. Take away the mount that hides it, or pass another state_dir=." ;;
+    *) ls "$spmd_folder" | grep -q ^error- ||
+        spmd_fail "The container did not run. Check container= and mounts=. They need the pyxis plugin; without it, use wrap=." ;;
+esac
+
+# sbatch --parsable --job-name=spmd-id --output=/state/allocations/id/job.log --no-requeue --nodes=1 --ntasks-per-node=1 /state/allocations/id/job.sh

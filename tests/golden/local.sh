@@ -1,0 +1,28 @@
+#!/usr/bin/env bash
+spmd_folder=/state/allocations/id
+spmd_bundle=/state/bundles/a.zip
+spmd_stage() { echo "$1" >"$spmd_folder/stage"; }
+spmd_fail() { printf '%s\n' "$1" >"$spmd_folder/error-script"; exit 1; }
+trap 'rm -f "$spmd_folder/secrets.json"; : >"$spmd_folder/ended"' EXIT
+trap "" USR1 USR2
+
+cd /work 2>/dev/null || cd
+
+spmd_stage "the start of the ranks"
+python=/bin/py
+[ -x "$python" ] || python=python3
+on_node='
+    trap "" USR1 USR2
+    python=$1 bundle=$2 folder=$3 node=${4:-$SLURM_NODEID}
+    name=$(sed -n "$((node + 1))p" "$folder/nodes")
+    fail() { printf "%s\n" "$name: $1" >"$folder/error-$name"; exit 1; }
+    command -v "$python" >/dev/null || fail "there is no Python at $python. Pass python=..."
+    problem=$("$python" "$bundle" check) ||
+        fail "${problem:-$python does not run. Pass python=...}"
+    "$python" "$bundle" agent "$folder" "$node" || fail "the agent ended with status $?."
+'
+printf 'local%s\n' {0..1} >"$spmd_folder/nodes"
+for node in {0..1}; do
+    sh -c "$on_node" sh "$python" "$spmd_bundle" "$spmd_folder" "$node" &
+done
+wait

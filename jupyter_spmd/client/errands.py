@@ -14,14 +14,14 @@ from ..protocol.errors import SpmdError
 from .attachment import Attachment
 from .connection import HubConnection, LinkLost
 
-NOT_CONNECTED = "The connection to the allocation was lost. Run %spmd_status to reconnect."
+NOT_CONNECTED = "The connection to the allocation is down. If that lasts, run %spmd_status."
 _IDLE_S = 3600  # losing the connection wakes the thread
 
 
-class Switchboard:
+class Dispatcher:
     def __init__(self, connection: HubConnection) -> None:
         self.connection = connection
-        self._pipes = Pipes(self._send)
+        self._pipes = Pipes(self._send, connection.minder.attend)
         self._open = contextlib.ExitStack()
         self._exchange = self._open.enter_context(connection.exchange())
         threading.Thread(target=self._serve, name="spmd-errands", daemon=True).start()
@@ -57,28 +57,32 @@ class Switchboard:
 class Errands:
     def __init__(self, attachment: Attachment) -> None:
         self.attachment = attachment
-        self._latest: Switchboard | None = None
+        self._latest: Dispatcher | None = None
         self._lock = threading.Lock()
 
     @contextlib.contextmanager
-    def connected(self, feature: str) -> Iterator[Switchboard]:
+    def connected(self, feature: str) -> Iterator[Dispatcher]:
         with self.attachment.connected() as connection:
             self.attachment.require(1, feature)
             try:
                 yield self._on(connection)
             except PipeBroken as error:
+                if not error.is_answer:
+                    connection.minder.wait_for_last_word()
+                if connection.ending:
+                    connection.close()
                 if connection.lost:
                     raise LinkLost from None  # for the attachment to find out why
                 raise SpmdError(str(error)) from None
 
-    def current(self) -> Switchboard:
+    def current(self) -> Dispatcher:
         """For background threads, which must not log in."""
-        if (connection := self.attachment.last_connection) is None or connection.lost:
+        if (connection := self.attachment.last_connection) is None or not connection.is_up:
             raise PipeBroken(NOT_CONNECTED)
         return self._on(connection)
 
-    def _on(self, connection: HubConnection) -> Switchboard:
+    def _on(self, connection: HubConnection) -> Dispatcher:
         with self._lock:
             if self._latest is None or self._latest.connection is not connection:
-                self._latest = Switchboard(connection)
+                self._latest = Dispatcher(connection)
             return self._latest

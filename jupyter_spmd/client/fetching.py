@@ -48,9 +48,9 @@ def fetch(errands: Errands, path: str, dest: str, rank: int, quiet: bool) -> Pat
         raise SpmdError(f"{path!r} is not a path. Name a file or folder to fetch.")
     with Meter(quiet) as meter:
         try:
-            with errands.connected("%spmd_fetch") as switchboard:
+            with errands.connected("%spmd_fetch") as dispatcher:
                 node = rank // errands.attachment.procs
-                with switchboard.open(FetchPath(node=node, path=path, rank=rank)) as pipe:
+                with dispatcher.open(FetchPath(node=node, path=path, rank=rank)) as pipe:
                     talk = Conversation(pipe, meter.advance)
                     return receive(talk, path, dest, errands.attachment.nodes[node].name, meter)
         except KeyboardInterrupt:

@@ -16,7 +16,7 @@ from ..protocol.errands.files import why
 from ..protocol.errands.pipes import PipeBroken
 from ..protocol.errands.splicing import hang_up, splice
 from ..protocol.errors import SpmdError
-from .errands import Errands, Switchboard
+from .errands import Dispatcher, Errands
 from .meter import Meter
 
 MAX_CONNECTIONS = 128  # for each port; more wait their turn
@@ -36,10 +36,10 @@ class Forwards:
         if not isinstance(port, int) or not 0 < port < 2**16:
             raise SpmdError(f"{port!r} is not a port. Give a number from 1 to 65535, such as 6006.")
         attachment = self._errands.attachment
-        with Meter(quiet) as meter, self._errands.connected("%spmd_forward") as switchboard:
+        with Meter(quiet) as meter, self._errands.connected("%spmd_forward") as dispatcher:
             request = DialPort(node=rank // attachment.procs, port=port)
             name = attachment.nodes[request.node].name
-            host = _wait_for_server(switchboard, request, name, meter)
+            host = _wait_for_server(dispatcher, request, name, meter)
             if not (forward := self._open.get((request.node, port))):
                 # On the node itself, a forward that took the same port could reach only itself.
                 listener = _listen(0 if host == socket.gethostname() else port)
@@ -60,15 +60,15 @@ class Forwards:
         return lines or "No port is forwarded. Name one, as in `%spmd_forward 6006`."
 
 
-def _wait_for_server(switchboard: Switchboard, request: DialPort, node: str, meter: Meter) -> str:
+def _wait_for_server(dispatcher: Dispatcher, request: DialPort, node: str, meter: Meter) -> str:
     """Returns the node's host name."""
     deadline = time.monotonic() + _START_UP_S
     while True:
         try:
-            with switchboard.open(request) as pipe:
+            with dispatcher.open(request) as pipe:
                 return pipe.read().decode(errors="replace")
         except PipeBroken as error:
-            if not str(error).startswith(f"{node}: "):  # it is not the node that says so
+            if not error.is_answer:
                 raise
             if time.monotonic() > deadline:
                 raise SpmdError(

@@ -22,7 +22,7 @@ from ..protocol.errands.files import (
     why,
 )
 from ..protocol.errors import Interrupted, SpmdError
-from .errands import Errands, Switchboard
+from .errands import Dispatcher, Errands
 from .fetching import is_as_fetched, local_path
 from .meter import Meter, size, some
 from .project import Project
@@ -42,10 +42,10 @@ def sync(errands: Errands, folder: str, quiet: bool) -> list[str]:
         raise SpmdError(f"{source} {found}.")
     with Meter(quiet) as meter:
         try:
-            with errands.connected("%spmd_sync") as switchboard, contextlib.ExitStack() as pipes:
+            with errands.connected("%spmd_sync") as dispatcher, contextlib.ExitStack() as pipes:
                 names = [node.name for node in errands.attachment.nodes]
                 place = _place_of(folder, source, here)
-                nodes = _meet(switchboard, pipes, names, source, place, meter)
+                nodes = _meet(dispatcher, pipes, names, source, place, meter)
                 state = Path(errands.attachment.job.site.state_dir)
                 return _Sync(source, here, nodes, meter).run(state.resolve())
         except KeyboardInterrupt:
@@ -66,7 +66,7 @@ def _place_of(folder: str, source: Path, here: Path) -> str:
 
 
 def _meet(
-    switchboard: Switchboard,
+    dispatcher: Dispatcher,
     pipes: contextlib.ExitStack,
     names: Sequence[str],
     source: Path,
@@ -78,7 +78,7 @@ def _meet(
     requests = (SyncFolder(node=node, folder=place, token=token) for node in range(len(names)))
     with disk.marker(source / disk.marker_name(token)):
         talks = [
-            Conversation(pipes.enter_context(switchboard.open(request)), meter.advance)
+            Conversation(pipes.enter_context(dispatcher.open(request)), meter.advance)
             for request in requests
         ]
         for talk in talks:

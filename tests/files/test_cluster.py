@@ -1,10 +1,12 @@
 """Files and ports on the test cluster, whose nodes have a shared home and a /tmp each."""
 
+import hashlib
 import os
 import socket
 
 import pytest
 
+from ..connection.faults import drop_logins
 from ..harness.waiting import eventually
 from .servers import SERVE, echo, forward, get, is_closed
 from .trees import read, sparse, write
@@ -39,7 +41,12 @@ def test_a_shared_folder_is_written_once_and_ports_are_the_nodes_own(notebook, c
     other = forward(notebook, f"{port} rank=1")
     assert (get(port), get(other)) == ("rank 0", "rank 1")
 
-    cluster.shell(f"scancel {notebook.value('jupyter_spmd.current().job')}")
+    job = notebook.value("jupyter_spmd.current().job")
+    notebook.run("%spmd !truncate --size=1G /tmp/big")
+    cell = notebook.start("%spmd_fetch /tmp/big").until(lambda cell: "Fetching" in cell.text)
+    cluster.shell(f"scancel {job}")
+    assert cell.finish().error.startswith(f"SpmdError: Job {job} on testbed has ended")
+    assert os.listdir(tmp_path / "project") == ["synced"]
     eventually(lambda: is_closed(port) and is_closed(other))
 
 
@@ -66,5 +73,13 @@ def test_nodes_own_disks_where_ssh_forwarding_is_forbidden(notebook, cluster, tm
         notebook.run(f"{SERVE}\nserver = serve()")
         port = forward(notebook, f"{notebook.by_rank('server.server_address[1]')[1]} rank=1")
         assert echo(port, data := os.urandom(5 * 2**20)) == data
+
+        notebook.run("%spmd ranks=0 !head -c 40M /dev/urandom >/tmp/noise; md5sum /tmp/noise >sum")
+        cell = notebook.start("%spmd_fetch /tmp/noise\n%spmd_fetch sum")
+        cell.until(lambda cell: "Fetching" in cell.text)
+        drop_logins(cluster)
+        assert (cell.finish().error, "Reconnected" in cell.text) == ("", True)
+        assert hashlib.md5((here / "noise").read_bytes()).hexdigest() in (here / "sum").read_text()
+        assert get(port) == "rank 1"
     finally:
-        on_nodes("umount --lazy /tmp/small && rmdir /tmp/small")
+        on_nodes("umount --lazy /tmp/small && rm -rf /tmp/small /tmp/noise")

@@ -1,6 +1,7 @@
 """`%spmd_forward`, to servers that local ranks run."""
 
 import os
+import re
 import socket
 import urllib.error
 from concurrent.futures import ThreadPoolExecutor
@@ -135,8 +136,9 @@ def test_errands_end_with_control_a_node_or_the_allocation(open_notebook, tmp_pa
 
     agent = psutil.Process(second.by_rank("__import__('os').getppid()")[1]).parent()
     cell = fetch(second, 1)
-    agent.terminate()
-    assert cell.finish().error.startswith("SpmdError: ")
+    agent.kill()
+    assert re.match(r"SpmdError: The agent on \S+ was lost", cell.finish().error)
+    assert "was lost" in second.refuse("%spmd_fetch big rank=1")
     assert not drafts(tmp_path)
     assert not (tmp_path / "copy").exists()
 

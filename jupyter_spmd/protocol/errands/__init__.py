@@ -57,3 +57,4 @@ class PipeCredit(Errand):
 @dataclass(frozen=True, kw_only=True)
 class PipeClosed(Errand):
     problem: str = ""
+    is_answer: bool = False  # it lies with the request, not with the link or the node

@@ -83,7 +83,7 @@ class Errands:
         except PipeBroken:
             pass
         except (SpmdError, OSError) as error:
-            pipe.close(f"{self._node_name}: {error}")
+            pipe.close(f"{self._node_name}: {error}", is_answer=True)
         except Exception as error:  # noqa: BLE001 - the notebook would wait for ever
             traceback.print_exception(error)
             pipe.close(f"{self._node_name} failed with {error!r}. The job's log has the traceback.")

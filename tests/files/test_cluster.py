@@ -18,7 +18,7 @@ def notebook(cluster, open_notebook, tmp_path):
     notebook = open_notebook()
     notebook.run("%cd project")
     yield notebook
-    notebook.start("%deallocate").finish()
+    notebook.close()
     eventually(cluster.is_clean)
 
 

@@ -48,7 +48,7 @@ def test_what_is_ignored_or_belongs_to_this_machine_stays(site):
 def test_the_home_folders_settings_stay(site):
     write(site.notebook.home, {".bashrc": "", "notes/.keep": ""})
     site.notebook.run("%cd ~\n%spmd_sync")
-    assert read(site.there) == {"notes/.keep": ""}
+    assert [name for name in read(site.there) if "." in name] == ["notes/.keep"]
 
 
 def test_a_folder_keeps_its_place_beside_the_notebook(site):

@@ -15,7 +15,7 @@ from ..protocol import records
 from ..protocol.codec import to_json
 from ..protocol.errors import SpmdError
 from ..protocol.records import HubAddress, Record, Secrets
-from . import held_job
+from . import held_job, values
 from .base import JobState, Phase, Scheduler
 from .bundle import UNFIT_PYTHON, bundle
 from .differences import is_job
@@ -147,7 +147,9 @@ class Job:
         by_path = (request.python or "/").startswith(("/", "~", "$"))
         if request.setup or is_contained(request) or not by_path:
             return  # which Python that is, only the job can tell
-        answer = self.site.shell.run(f'{choose_python(plan)}\n"$python" {quote(plan.bundle)} check')
+        known = "".join(f': "${{{name}?}}"\n' for name in values.variables(request.python))
+        check = f'{known}{choose_python(plan)}\n"$python" {quote(plan.bundle)} check'
+        answer = self.site.shell.run(check)
         if answer.status == UNFIT_PYTHON:
             raise SpmdError(f"On {self.site.name}, {answer.output.strip().splitlines()[-1]}")
 

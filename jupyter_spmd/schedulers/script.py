@@ -8,7 +8,7 @@ from shlex import quote
 
 from ..protocol import records
 from ..protocol.expansion import shell_word
-from . import node_script
+from . import node_script, values
 from .request import Request
 
 JOB_NAME_PREFIX = "spmd-"
@@ -138,20 +138,30 @@ export SLURM_JOB_NODELIST={names} SLURM_JOB_NUM_NODES={plan.request.nodes}
 """
 
 
+def _require_variables(*paths: str | None) -> list[str]:
+    """Or `$SCRATCH/run` would quietly mean /run."""
+    problem = "is not set in the job. Write the path out."
+    return [
+        f"[[ ${{{name}+set}} ]] || spmd_fail '${name} {problem}'"
+        for name in values.variables(*paths)
+    ]
+
+
 def _working_folder(plan: Plan) -> str:
-    contained = node_script.is_contained(plan.request)
-    if not plan.request.cwd:
+    if not (cwd := plan.request.cwd):
         return f"cd {quote(plan.notebook_cwd)} 2>/dev/null || cd\n"
-    if contained:  # it may exist only inside
-        return f"""\
-spmd_cwd={shell_word(plan.request.cwd)}
+    if node_script.is_contained(plan.request):  # it may exist only inside
+        enter = f"""\
+spmd_cwd={shell_word(cwd)}
 cd -- "$spmd_cwd" 2>/dev/null && spmd_cwd=
 """
-    return f"""\
-cwd={shell_word(plan.request.cwd)}
+    else:
+        enter = f"""\
+cwd={shell_word(cwd)}
 cd -- "$cwd" ||
     spmd_fail "The working folder $cwd cannot be entered. Create it, or pass another cwd=."
 """
+    return "\n".join([*_require_variables(cwd), enter])
 
 
 def _setup(plan: Plan) -> str:
@@ -174,6 +184,7 @@ def _agents(plan: Plan) -> str:
     request = plan.request
     lines = [
         'spmd_stage "the start of the ranks"',
+        *_require_variables(request.python, request.container, *request.mounts, *request.wrap),
         *["cwd=${spmd_cwd:-$PWD}"] * node_script.is_contained(request),
         choose_python(plan),
         node_script.definitions(request),

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from ..protocol.errors import SpmdError
 from ..protocol.expansion import shell_word
 from ..transport.base import User
 from ..transport.choice import make_transport
 from ..transport.shell import Shell
-from . import slurm
+from . import slurm, values
 from .base import Scheduler
 from .local import LocalScheduler
 from .request import Request
@@ -38,6 +39,11 @@ def open_site(request: Request, user: User) -> Site:
     shell = Shell(make_transport(host, request.ssh_config, request.ssh, user))
     try:
         local = host is None and (request.host is not None or not slurm.is_configured(shell))
+        for name in values.variables(request.state_dir):
+            if shell.run(f"[[ ${{{name}+set}} ]]").status:
+                raise SpmdError(
+                    f"${name} is not set on {shell.transport.name}. Write state_dir= out."
+                )
         folder = shell.run(f"printf '%s\\0%s' \"$PWD\" {shell_word(request.state_dir)}").output
     except BaseException:
         _close(shell)

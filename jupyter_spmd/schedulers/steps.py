@@ -19,11 +19,6 @@ from .files import read_files
 from .script import JOB_NAME_PREFIX, Plan, step_command
 from .slurm import CLEAN_ENVIRONMENT, Slurm, split_id
 
-# A step that is killed runs no trap, so the end is also recorded from outside.
-_WATCHED = (
-    f'folder=$1; shift; "$@"; rm -f "$folder/{records.SECRETS}"; : >"$folder/{records.ENDED}"'
-)
-
 
 class Steps:
     def __init__(self, shell: Shell, folder: str) -> None:
@@ -34,8 +29,13 @@ class Steps:
 
     def submit(self, plan: Plan) -> str:
         assert plan.step is not None
-        # In its own session, so that it outlives the login and the kernel.
-        command = ["setsid", "sh", "-c", _WATCHED, "sh", self._folder, *self.command(plan)]
+        # A step that is killed runs no trap and leaves the agents' step, so both are seen to here.
+        job, cluster = split_id(plan.step.job)
+        watch = f"""{shlex.join(self.command(plan))}
+{shlex.join(_listing(job, cluster))} | grep '|{JOB_NAME_PREFIX}{plan.id}$' | cut -d'|' -f2 |
+    xargs -r {shlex.join(["scancel", *cluster])}
+cd {shlex.quote(self._folder)} && rm -f {records.SECRETS} && : >{records.ENDED}"""
+        command = ["setsid", "sh", "-c", watch]  # which outlives the login and the kernel
         log = shlex.quote(f"{self._folder}/{records.LOG}")
         answer = self._shell.run(
             f"{CLEAN_ENVIRONMENT}hash setsid srun && {{ {shlex.join(command)} >>{log} 2>&1 & }}"
@@ -76,9 +76,7 @@ class Steps:
 
     def _steps(self, record: Record) -> tuple[dict[int, str], Result]:
         """The nodes of each of our steps, by its number."""
-        job, cluster = split_id(record.job)
-        flags = ["--noheader", "--all", "--steps", f"--jobs={job}", "--format=spmd-step|%i|%N|%j"]
-        answer = self._run(["squeue", *flags, *cluster])
+        answer = self._run(_listing(*split_id(record.job)))
         row = rf"^spmd-step\|[^|]*\.([0-9]+)\|([^|]*)\|{JOB_NAME_PREFIX}{record.id}\s*$"
         rows = re.findall(row, answer.output, re.MULTILINE)
         return {int(number): nodes for number, nodes in rows}, answer
@@ -89,3 +87,8 @@ class Steps:
 
     def _run(self, command: list[str]) -> Result:
         return self._shell.run(CLEAN_ENVIRONMENT + shlex.join(command))
+
+
+def _listing(job: str, cluster: list[str]) -> list[str]:
+    flags = ["--noheader", "--all", "--steps", "--format=spmd-step|%i|%N|%j"]
+    return ["squeue", *flags, f"--jobs={job}", *cluster]

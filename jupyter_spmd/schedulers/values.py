@@ -149,6 +149,12 @@ def command(text: str) -> tuple[str, ...]:
     return words
 
 
+def variables(*templates: str | None) -> list[str]:
+    """The names that `$NAME` and `${NAME}` refer to, but for HOME, which is always set."""
+    found = re.findall(r"\$[$~]|\$\{?([A-Za-z_]\w*)", " ".join(filter(None, templates)), re.ASCII)
+    return [name for name in dict.fromkeys(found) if name not in ("", "HOME")]
+
+
 def shell_lines(text: str) -> str:
     if re.search(r"^\s*#SBATCH\b", text, re.MULTILINE):
         raise ValueError(

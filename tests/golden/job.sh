@@ -6,6 +6,7 @@ spmd_fail() { printf '%s\n' "$1" >"$spmd_folder/error-script"; exit 1; }
 trap 'rm -f "$spmd_folder/secrets.json"; : >"$spmd_folder/ended"' EXIT
 trap "" USR1 USR2
 
+[[ ${SCRATCH+set} ]] || spmd_fail '$SCRATCH is not set in the job. Write the path out.'
 cwd="${SCRATCH}"/run
 cd -- "$cwd" ||
     spmd_fail "The working folder $cwd cannot be entered. Create it, or pass another cwd=."

@@ -9,6 +9,7 @@ trap "" USR1 USR2
 cd /work 2>/dev/null || cd
 
 spmd_stage "the start of the ranks"
+[[ ${SCRATCH+set} ]] || spmd_fail '$SCRATCH is not set in the job. Write the path out.'
 cwd=${spmd_cwd:-$PWD}
 python=/bin/py
 on_node='

@@ -66,6 +66,7 @@ def test_ranks_in_a_wrap_that_hides_the_host(notebook, cluster):
         f"%allocate {cluster.options} nodes=2 procs=2 cwd='/my work' env.WHO=$USER "
         f'wrap="{{box}} --unshare-pid --clearenv {HOOKS} {binds}"'
     )
+    cluster.shell(f"scancel --signal=USR1 {cluster.jobs()[0]}")  # bwrap has to survive it too
     notebook.run("""
         %%spmd
         import os, shutil, torch, torch.distributed as dist

@@ -30,6 +30,7 @@ def test_ranks_come_and_go_in_a_job_that_stays(hold, open_notebook, cluster):
     assert first.by_rank(PLACE) == [[f"node{n}", job, "0,1"] for n in (1, 1, 2, 2)]
     seen = first.by_rank("os.environ['SET_UP_ON'], os.environ['SLURM_CPUS_PER_TASK']")
     assert seen == [("node1", "3")] * 4
+    cluster.shell(f"scancel --signal=USR1 {job}")  # as the job's own --signal would
     first.kill()
 
     assert "it has nodes=2 where this has no nodes=" in second.refuse(f"{line} nodes=1")
@@ -50,16 +51,18 @@ def test_ranks_come_and_go_in_a_job_that_stays(hold, open_notebook, cluster):
 
 
 @pytest.mark.parametrize(
-    ("host", "flags", "gpus"),
-    [("testbed", "--gres=gpu:2", "0,1"), ("testbed-hardened", "--gpus=8", "0,1,2,3")],
+    ("host", "flags", "gpus", "step"),
+    [("testbed", "--gres=gpu:2", "0,1", 0), ("testbed-hardened", "--gpus=8", "0,1,2,3", 1)],
 )
-def test_a_step_gets_the_gpus_however_the_job_asked(hold, notebook, cluster, host, flags, gpus):
+def test_any_jobs_gpus_and_the_loss_of_either_step(
+    hold, notebook, cluster, host, flags, gpus, step
+):
     job = hold(f"--nodes=2 {flags}")
     place = f"host={host} ssh_config={cluster.ssh_config}"
     notebook.run(f"%allocate {place} job={job} procs=1 {cluster.without_torch}")
     notebook.run("%spmd import os")
     assert notebook.by_rank(PLACE) == [["node1", job, gpus], ["node2", job, gpus]]
-    cluster.shell(f"scancel {job}.1")  # the agents' step, killed with no warning
+    cluster.shell(f"scancel {job}.{step}")  # the script's or the agents', with no warning
     eventually(lambda: only_the_job_is_left(cluster, job))
     assert "has ended" in notebook.refuse("%spmd 1")
 

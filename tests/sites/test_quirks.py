@@ -1,8 +1,14 @@
 """What sites do to SLURM's commands, met by a kernel on the login node."""
 
+import itertools
 import shutil
+from types import SimpleNamespace
 
 import pytest
+
+from jupyter_spmd.schedulers import waiting
+from jupyter_spmd.schedulers.base import JobState, Phase
+from jupyter_spmd.schedulers.job import Progress
 
 from ..harness.kernel import NotebookOnCluster
 from ..harness.waiting import eventually
@@ -58,7 +64,9 @@ def test_the_login_node_needs_no_ssh_and_values_stay_values(site, cluster):
         (f"{odd}\n#SBATCH -N 9\n", 'x $y\n"z"', f"{cluster.HOME}/{folder}")
     ]
     assert cluster.shell("squeue --noheader --format=%k") == f"{odd}\n#SBATCH -N 9"
-    assert len(list((cluster.home / folder).rglob("job.log"))) == 1
+    (secret,) = cluster.secrets()
+    assert secret.is_relative_to(cluster.home / folder)
+    assert secret.with_name("job.log").exists()
 
 
 def test_slurms_variables_give_defaults_and_break_nothing(site, cluster):
@@ -143,13 +151,37 @@ def test_a_limit_that_only_accounting_knows_withdraws_the_job(site, cluster, rea
     assert cluster.jobs() == []
 
 
+def test_an_hour_in_the_queue_asks_slurm_twice_a_minute(monkeypatch):
+    clock, asked = [0.0], []
+    made_up = SimpleNamespace(
+        monotonic=lambda: clock[-1], sleep=lambda s: clock.append(clock[-1] + s)
+    )
+    monkeypatch.setattr(waiting, "time", made_up)
+    job = SimpleNamespace(
+        title="Job 1",
+        state=lambda: asked.append(clock[-1]) or JobState(Phase.PENDING, "PENDING"),
+        progress=lambda: Progress("", clock[-1] > 3600, False, (), ""),
+    )
+    waiting.wait_until_ready(job, lambda text: None)
+    assert min(round(b - a) for a, b in itertools.pairwise(asked) if a > 60) >= 30
+
+
+def test_the_countdown_asks_nothing_of_slurm(site):
+    site.replace("squeue", '$real "$@"')
+    site.notebook.run(site.allocate)
+    calls = site.calls("squeue")
+    assert " left\n" in site.notebook.run("%spmd_status").text
+    assert "variables were kept" in site.notebook.run(site.allocate).text
+    assert site.calls("squeue") == calls
+
+
 def test_a_sites_refusal_is_shown_whole(site):
     site.replace("sbatch", "echo 'error: --mem is not allowed'; echo 'error: See the wiki'; exit 1")
     assert "error: --mem is not allowed\nerror: See the wiki" in site.notebook.refuse(site.allocate)
 
 
 def test_slurms_warning_signal_ends_nothing_and_reaches_a_handler(site, cluster):
-    site.notebook.run("%allocate nodes=2 wrap=nice sbatch=--signal=USR1@60")
+    site.notebook.run("%allocate nodes=2 sbatch=--signal=USR1@60")
     site.notebook.run("""
         %%spmd
         import signal, subprocess, threading, torch.distributed as dist

@@ -96,6 +96,8 @@ def latest_attachment() -> Attachment | None:
 def release_current() -> str:
     """Returns what happened, as a sentence."""
     if _held is None or _held.attachment.ended:
+        if _held:
+            _held.attachment.detach()
         return (
             "Nothing is held by this kernel. To end an allocation from before a restart, run its "
             "%allocate line first, or use `jupyter spmd list` and `jupyter spmd cancel`."

@@ -53,7 +53,7 @@ case ${SBATCH_GRES-} in *gpu*) unset SBATCH_GRES ;; esac
 _SUBMITTED = re.compile(
     r"^(?:Submitted batch job )?([0-9]+)(?:(?:;| on cluster )(\S+))?\s*$", re.MULTILINE
 )
-_ROW = "spmd-job|%i|%T|%S|%N|%l|%L|%P|%r"
+_ROW = "spmd-job|%A|%T|%S|%N|%l|%L|%P|%r"
 
 
 def is_configured(shell: Shell) -> bool:
@@ -113,7 +113,9 @@ class Slurm:
             return JobState(
                 Phase.ENDED if forgotten else Phase.UNKNOWN, reason=answer.output.strip()
             )
-        found, name, start, nodes, limit, left, partitions, reason = rows[0]
+        # One task of an array has the id of the whole, which lists them all.
+        row = next((row for row in rows if row[0] == job), rows[0])
+        found, name, start, nodes, limit, left, partitions, reason = row
         phase = PHASES.get(name, Phase.UNKNOWN)
         return JobState(
             phase,

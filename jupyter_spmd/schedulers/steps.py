@@ -62,24 +62,22 @@ cd {shlex.quote(self._folder)} && rm -f {records.SECRETS} && : >{records.ENDED}"
             return JobState(Phase.UNKNOWN, reason=answer.output.strip())
         if not steps and reported:
             return JobState(Phase.ENDED)
-        return replace(job, nodes=steps[max(steps)] if steps else "")
+        return replace(job, nodes=max(steps.values(), key=len, default=""))
 
     def cancel(self, record: Record) -> None:
         steps, answer = self._steps(record)
-        job, cluster = split_id(record.job)
         if steps:
             self._note(records.REASON, "it was cancelled")
-            answer = self._run(["scancel", *cluster, *(f"{job}.{step}" for step in steps)])
+            answer = self._run(["scancel", *split_id(record.job)[1], *steps])
         if answer.status and self.state(record).phase is not Phase.ENDED:
             raise SpmdError(f"SLURM failed, so the step may still run:\n{answer.output.strip()}")
         self._note(records.ENDED, "")
 
-    def _steps(self, record: Record) -> tuple[dict[int, str], Result]:
-        """The nodes of each of our steps, by its number."""
+    def _steps(self, record: Record) -> tuple[dict[str, str], Result]:
+        """The nodes of each of our steps, by its id."""
         answer = self._run(_listing(*split_id(record.job)))
-        row = rf"^spmd-step\|[^|]*\.([0-9]+)\|([^|]*)\|{JOB_NAME_PREFIX}{record.id}\s*$"
-        rows = re.findall(row, answer.output, re.MULTILINE)
-        return {int(number): nodes for number, nodes in rows}, answer
+        row = rf"^spmd-step\|([^|]+\.[0-9]+)\|([^|]*)\|{JOB_NAME_PREFIX}{record.id}\s*$"
+        return dict(re.findall(row, answer.output, re.MULTILINE)), answer
 
     def _note(self, name: str, text: str) -> None:
         path = shlex.quote(f"{self._folder}/{name}")

@@ -79,6 +79,19 @@ def test_a_step_in_sallocs_job_ends_with_it(tidy, notebook, cluster):
     assert "has ended: it was cancelled" in notebook.refuse("%spmd 1")
 
 
+def test_a_task_of_an_array_leaves_the_others_alone(hold, notebook, cluster):
+    array = hold("--array=1-2", running=False)
+    eventually(lambda: cluster.shell("squeue --noheader --format=%T") == "RUNNING\nRUNNING")
+    cluster.shell(f"scontrol requeuehold {array}_1")
+    line = f"%allocate {cluster.options} job={array}_2 {cluster.without_torch}"
+    assert f"The step in job {array} " in notebook.run(line).text  # the last has the array's id
+    assert "variables were kept" in notebook.run(line).text
+    place = ["--host=testbed", f"--ssh-config={cluster.ssh_config}"]
+    assert cli.main(["cancel", f"{array}_2", *place]) == 0
+    eventually(lambda: "spmd" not in cluster.shell("squeue --steps --format=%j"))
+    assert sorted(cluster.jobs()) == [f"{array}_1", f"{array}_2"]
+
+
 def test_jobs_that_will_not_do_are_explained(hold, notebook, cluster):
     running, ended = hold("--gpus=1"), hold("--hold", running=False)
     cluster.shell(f"scancel {ended}")
@@ -151,7 +164,7 @@ class Transcribed:
         return Result(0, subprocess.check_output(command, text=True))
 
 
-def test_nodes_that_differ_and_a_task_of_an_array():
+def test_nodes_that_differ():
     description = """JobId=52 ArrayJobId=50 ArrayTaskId=2 JobName=my job
    UserId=me(7) GroupId=me(7)
    JobState=RUNNING Reason=None Dependency=(null)

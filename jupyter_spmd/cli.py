@@ -1,4 +1,4 @@
-"""The `jupyter spmd` command: finding, ending and debugging allocations from a terminal."""
+"""The `jupyter spmd` command: working with allocations from a terminal."""
 
 from __future__ import annotations
 
@@ -8,38 +8,78 @@ import sys
 
 from .client.allocation import Allocation
 from .client.attachment import Attachment
+from .client.doctor import Finding, Verdict, examine
 from .client.user import USER
+from .output.exact import ExactOutput
 from .output.wording import count, duration
 from .protocol.errors import SpmdError
-from .schedulers.differences import NAMED, is_job
-from .schedulers.job import Job, held_jobs
+from .protocol.ranks import select_ranks
+from .schedulers import archive
+from .schedulers.finding import held_jobs, is_called, recent_job
+from .schedulers.job import Job
 from .schedulers.profiles import with_profile
-from .schedulers.request import OPTIONS, PLACE_OPTIONS, make_request
-from .schedulers.site import open_site
+from .schedulers.request import OPTIONS, PLACE_OPTIONS, Request, make_request
+from .schedulers.site import Site, open_site
 from .terminal import prompt_with_history
 
 _PLACE_OPTIONS = (*PLACE_OPTIONS, "profile")
+_DOCTOR_OPTIONS = ("python", "setup", "partition", "account", "gpus")
 
 
 def main(argv: list[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
-        request = make_request({name: getattr(arguments, name) for name in _PLACE_OPTIONS})
-        request = with_profile(request, lambda text: print(text, file=sys.stderr), place_only=True)
-        with contextlib.closing(open_site(request, USER)) as site:
-            jobs = held_jobs(site)
-            if arguments.command == "list":
-                print("\n".join(map(_describe, jobs)) or f"No allocations on {site.name}.")
-            elif arguments.command == "cancel":
-                (job := _find(jobs, arguments.job)).end()
-                print(f"{job.title} was cancelled." + " The job itself goes on." * job.record.step)
-            else:
-                rank = arguments.flagged_rank if arguments.rank is None else arguments.rank
-                _debug(_find(jobs, arguments.job), rank)
+        if arguments.command == "doctor":
+            return _doctor(arguments)
+        with contextlib.closing(open_site(_request(arguments, place_only=True), USER)) as site:
+            _carry_out(arguments, site)
     except (SpmdError, KeyboardInterrupt) as error:
         print(error, file=sys.stderr)
         return 1
     return 0
+
+
+def _request(arguments: argparse.Namespace, place_only: bool) -> Request:
+    names = (*_PLACE_OPTIONS, *_DOCTOR_OPTIONS)
+    request = make_request({name: vars(arguments).get(name) for name in names})
+    return with_profile(request, lambda text: print(text, file=sys.stderr), place_only)
+
+
+def _carry_out(arguments: argparse.Namespace, site: Site) -> None:
+    if arguments.command == "list":
+        print("\n".join(map(_describe, held_jobs(site))) or f"No allocations on {site.name}.")
+    elif arguments.command == "cancel":
+        (job := _find(held_jobs(site), arguments.job)).end()
+        print(f"{job.title} was cancelled." + " The job itself goes on." * job.record.step)
+    elif arguments.command == "output":
+        _print_output(site, arguments)
+    else:
+        rank = arguments.flagged_rank if arguments.rank is None else arguments.rank
+        _debug(_find(held_jobs(site), arguments.job), rank)
+
+
+def _doctor(arguments: argparse.Namespace) -> int:
+    arguments.host = arguments.named_host or arguments.host
+    request, failed = _request(arguments, place_only=False), False
+    if request.origin:
+        print(Finding("Profile", Verdict.OK, str(request.origin)))
+    for finding in examine(request):
+        print(finding, flush=True)
+        failed |= finding.verdict is Verdict.FAILED
+    return int(failed)
+
+
+def _print_output(site: Site, arguments: argparse.Namespace) -> None:
+    if not (job := recent_job(site, arguments.job)):
+        raise SpmdError(
+            f"No recent allocation on {site.name} has the job id or name {arguments.job!r}. "
+            "For a cluster's, pass --host."
+        )
+    record = job.record
+    exact = ExactOutput(select_ranks(arguments.ranks, record.world_size, record.procs))
+    for event in archive.events_of_cell(job, arguments.cell):
+        exact.apply(event)
+    print(exact.under_headings(), end="")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -55,6 +95,16 @@ def _parser() -> argparse.ArgumentParser:
     debug.add_argument("rank", nargs="?", type=int, help="by default, one that stopped or failed")
     debug.add_argument("--rank", type=int, dest="flagged_rank", help=argparse.SUPPRESS)
     debug.add_argument("--job", help="the allocation's job id or name, if there are several")
+    output = commands.add_parser(
+        "output", parents=[place], help="print a cell's output, also of a job that has ended"
+    )
+    output.add_argument("job", help="its job id or its name")
+    output.add_argument("--cell", type=int, help="the cell's number (default: the latest)")
+    output.add_argument("--ranks", default="all", help="such as 0-3,6")
+    doctor = commands.add_parser("doctor", parents=[place], help="check what %%allocate needs")
+    doctor.add_argument("named_host", nargs="?", metavar="HOST", help="by default, the profile's")
+    for name in _DOCTOR_OPTIONS:
+        doctor.add_argument("--" + name, help=OPTIONS[name].help)
     return parser
 
 
@@ -66,11 +116,7 @@ def _describe(job: Job) -> str:
 
 
 def _find(jobs: list[Job], wanted: str | None) -> Job:
-    found = [
-        job
-        for job in jobs
-        if wanted is None or is_job(job.record, wanted) or job.record.owner == NAMED + wanted
-    ]
+    found = [job for job in jobs if is_called(job, wanted)]
     if wanted is not None and not found:
         raise SpmdError(
             f"No allocation has the job id or name {wanted!r}. See `jupyter spmd list`."

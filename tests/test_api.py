@@ -10,6 +10,7 @@ import pytest
 
 import jupyter_spmd
 from jupyter_spmd.client.api import Options
+from jupyter_spmd.notebook.file_magics import FileMagics
 from jupyter_spmd.notebook.magics import SpmdMagics
 from jupyter_spmd.schedulers.request import OPTIONS
 
@@ -24,7 +25,7 @@ def test_the_public_names():
         "debug", "fetch", "follow", "forward", "interrupt", "is_running", "job", "output", "pull",
         "pull_many", "release", "restart", "run", "status", "stop_forwarding", "sync", "world_size",
     }  # fmt: skip
-    assert set(SpmdMagics.magics["line"]) == {
+    assert {*SpmdMagics.magics["line"], *FileMagics.magics["line"]} == {
         "allocate", "deallocate", "debug_rank", "spmd", "spmd_fetch", "spmd_forward",
         "spmd_interrupt", "spmd_output", "spmd_pull", "spmd_restart", "spmd_status", "spmd_sync",
     }  # fmt: skip

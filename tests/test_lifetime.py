@@ -2,11 +2,11 @@
 
 import socket
 import subprocess
-import sys
 from contextlib import suppress
 
 import psutil
 
+from .harness.command import jupyter_spmd
 from .harness.waiting import eventually, is_alive
 
 
@@ -30,6 +30,18 @@ def test_the_same_line_re_attaches_also_after_a_kernel_restart(open_notebook):
     assert "it has procs=2 where this has procs=3" in second.refuse("%allocate procs=3")
     assert "The variables were kept" in second.run("%allocate --procs 2").text
     assert second.by_rank("kept") == [10, 11]
+
+
+def test_restart_leaves_a_cell_running_and_its_output_is_all_there(notebook, gate):
+    notebook.run("%allocate procs=2")
+    cell = notebook.start(f"%%spmd\nprint('before')\n{gate.wait}\nprint('after'); kept = rank")
+    cell.until(lambda cell: cell.live == "[0-1] before")
+    notebook.restart()
+    assert "Last cell: [0-1] running" in notebook.run("%allocate procs=2").text
+    cell = notebook.start("%spmd_output").until(lambda cell: cell.live == "[0-1] before")
+    gate.open()
+    assert cell.finish().text == "[0-1] before\n[0-1] after"
+    assert notebook.by_rank("kept") == [0, 1]
 
 
 def test_a_name_hands_an_allocation_to_another_notebook(open_notebook):
@@ -102,9 +114,7 @@ def test_a_rank_that_dies_is_named_and_the_others_keep_their_variables(notebook)
 def test_the_command_lists_and_cancels(notebook):
     def command(*arguments):
         state = ["--host=local", f"--state-dir={notebook.home}/.jupyter_spmd"]
-        line = [sys.executable, "-m", "jupyter", "spmd", *arguments, *state]
-        done = subprocess.run(line, capture_output=True, text=True)
-        return done.stdout + done.stderr
+        return jupyter_spmd(*arguments, *state)[1]
 
     notebook.run("%allocate procs=2 name=forgotten")
     ours = family_of(notebook)

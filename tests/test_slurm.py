@@ -1,11 +1,13 @@
 """Getting nodes from the test cluster's SLURM, and giving them back."""
 
+import json
 import re
 import sys
 from contextlib import contextmanager
 
 import pytest
 
+from .connection.faults import drop_logins
 from .harness.waiting import eventually
 
 
@@ -64,6 +66,8 @@ def test_a_restarted_kernel_keeps_its_place_in_the_queue(open_notebook, allocate
         first.kill()
         (job,) = set(cluster.jobs()) - {blocker}
         second = open_notebook()
+        second.start(f"{allocate} gpus=1").until(lambda cell: "PENDING" in cell.text)
+        second.restart()
         cell = second.start(f"{allocate} gpus=1").until(lambda cell: "PENDING" in cell.text)
     assert cell.finish().text.startswith(f"Job {job} on testbed: 1 rank on 1 node")
     second.run("%deallocate")
@@ -155,6 +159,32 @@ def test_a_job_that_is_cancelled_from_outside_is_reported(notebook, allocate, cl
     cluster.shell(f"scancel {cluster.jobs()[0]}")
     assert "has ended" in cell.finish().error
     assert "run %allocate for new ranks" in notebook.refuse("%spmd 1")
+
+
+def test_a_job_of_another_cluster_with_the_same_home_is_left_alone(
+    open_notebook, allocate, cluster
+):
+    first, line = open_notebook(), f"{allocate} {cluster.without_torch}"
+    first.run(line)
+    (secret,) = cluster.secrets()
+    record = secret.with_name("record.json")
+    fields = json.loads(record.read_text())
+    assert fields["cluster"] == "testbed"
+    record.write_text(json.dumps(fields | {"cluster": "another", "job": "999999"}))
+    assert "has ended" not in open_notebook().run(f"{line}\n%deallocate").text
+    assert cluster.secrets() == [secret]
+
+
+def test_a_waiting_job_outlasts_a_dropped_login_and_a_wrong_code(notebook, allocate, cluster):
+    line = f"{allocate.replace('host=testbed', 'host=testbed-mfa')} gpus=1 {cluster.without_torch}"
+    password = (cluster.state / "password").read_text().strip()
+    with all_gpus_taken(cluster) as blocker:
+        cell = notebook.start(line, typed=[password, *["mistyped"] * 3])
+        cell.until(lambda cell: "PENDING" in cell.text)
+        (job,) = set(cluster.jobs()) - {blocker}
+        drop_logins(cluster)
+        assert "is still held. Run the same %allocate again" in cell.finish().error
+    assert f"Job {job} on" in notebook.run(line, typed=[password]).text
 
 
 def test_two_allocations_share_a_node(open_notebook, allocate):

@@ -14,6 +14,7 @@ from ..protocol import messages
 from ..protocol.errors import SpmdError
 from ..protocol.events import Event, TaskKind
 from ..protocol.ranks import Ranks, RankSelection, name_ranks, select_ranks
+from ..schedulers import archive
 from ..schedulers.request import make_request
 from . import attaching, background, fetching, frontend, reports, syncing, transfer
 from .attachment import Attachment
@@ -134,8 +135,9 @@ class Allocation:
 
     def is_running(self, cell: int | None = None) -> bool:
         """Whether the latest cell, or the one with that number, has yet to end."""
-        with self._attachment.connected() as connection:
+        with self._attachment.unless_ended(), self._attachment.connected() as connection:
             return connection.call(messages.FindCell(cell), messages.CellFound).running
+        return False
 
     def pull(self, name: str, *, rank: int | None = None) -> Any:
         """A variable's values as a list by rank, or with `rank` that rank's value itself."""
@@ -249,6 +251,10 @@ class Allocation:
         return f"<Allocation: job {self.job}, {name_ranks(range(self.world_size))}{ended}>"
 
     def _events_of(self, cell: int | None) -> Iterator[Event]:
+        self.is_running(cell)  # which finds out whether there is still a hub to ask
+        if self._attachment.ended:
+            yield from archive.events_of_cell(self._attachment.job, cell)
+            return
         with self._attachment.connected() as connection:
             for task in connection.call(messages.FindCell(cell), messages.CellFound).tasks:
                 yield from replay(connection, task)

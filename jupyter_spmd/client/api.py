@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
+import shlex
 import uuid
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -12,11 +13,14 @@ from typing import TYPE_CHECKING, TypedDict
 
 from ..protocol.errors import Interrupted, SpmdError
 from ..schedulers.differences import differences, profile_edits
-from ..schedulers.job import Job, describe_plan, held_jobs, plan_job
+from ..schedulers.endings import how_it_ended
+from ..schedulers.finding import ended_unnoticed, held_jobs
+from ..schedulers.job import Job, describe_plan, plan_job
 from ..schedulers.profiles import with_profile
-from ..schedulers.request import Request, make_request
+from ..schedulers.request import PLACE_OPTIONS, Request, make_request
 from ..schedulers.site import Site, open_site
 from ..schedulers.waiting import wait_until_ready
+from ..transport.base import TransportError
 from . import frontend, reports
 from .allocation import Allocation
 from .attachment import Attachment
@@ -86,6 +90,11 @@ def current() -> Allocation:
             "After a kernel restart, the same %allocate line re-attaches."
         )
     return _held.allocation
+
+
+def latest() -> Allocation:
+    """Also one that has ended by itself, whose output can still be read."""
+    return _held.allocation if _held and not _held.attachment.released else current()
 
 
 def latest_attachment() -> Attachment | None:
@@ -161,7 +170,9 @@ def _acquire(request: Request) -> tuple[_Held, bool]:
             # Held before it is compared, so that %deallocate can end one that is not wanted.
             return _reattach(_hold(found, request), request)
         job, plan = plan_job(site, request, owner or f"process {uuid.uuid4().hex}")
-        with _ended_on_failure(job):
+        if owner and (earlier := ended_unnoticed(site, owner)):
+            _tell_of_ending(earlier, request)
+        with _ended_on_failure(job, can_be_found=owner is not None):
             job.submit(plan)
             wait_until_ready(job, frontend.active.progress)
         on_failure.pop_all()
@@ -171,6 +182,17 @@ def _acquire(request: Request) -> tuple[_Held, bool]:
     with _ended_on_failure(job, held.attachment):
         held.attachment.take_control()
     return held, False
+
+
+def _tell_of_ending(job: Job, request: Request) -> None:
+    cause, _ = how_it_ended(job, job.state(), job.progress().reason)
+    given = (name for name in (*PLACE_OPTIONS, "profile") if request.typed.get(name))
+    flags = [f"--{name.replace('_', '-')}={request.typed[name]}" for name in given]
+    USER.tell(
+        f"{job.title} has ended since it was last used{cause and ': '}{cause}. These will be new "
+        f"ranks. `{shlex.join(['jupyter', 'spmd', 'output', job.id, *flags])}` shows its last cell."
+    )
+    job.forget()
 
 
 def _reattach(held: _Held, request: Request) -> tuple[_Held, bool]:
@@ -205,11 +227,19 @@ def _check_same(held: _Held, request: Request) -> None:
 
 
 @contextlib.contextmanager
-def _ended_on_failure(job: Job, attachment: Attachment | None = None) -> Iterator[None]:
+def _ended_on_failure(
+    job: Job, attachment: Attachment | None = None, can_be_found: bool = True
+) -> Iterator[None]:
     """A job that nobody is waiting for any more must not stay in the queue."""
     try:
         yield
     except BaseException as error:
+        if can_be_found and job.id:
+            keeps = f"{job.title} is still held. Run the same %allocate again to carry on."
+            if isinstance(error, TransportError):
+                raise SpmdError(f"{error}\n{keeps}") from error
+            if isinstance(error, KeyboardInterrupt) and frontend.active.is_restarting():
+                raise Interrupted(keeps) from None
         try:
             attachment.release() if attachment else job.end()
         except SpmdError as failure:

@@ -64,6 +64,15 @@ class Attachment:
                 "that was running carries on. Run %spmd_status to reconnect."
             ) from None
 
+    @contextlib.contextmanager
+    def unless_ended(self) -> Iterator[None]:
+        """Leaves the block quietly if the job turns out to have ended by itself."""
+        try:
+            yield
+        except SpmdError:
+            if self.released or not self.ended:
+                raise
+
     def _connect(self) -> HubConnection:
         if self._connection and not self._connection.lost and not self.ended:
             return self._connection

@@ -90,12 +90,7 @@ class Follower:
             exchange.send(request)
             try:
                 while not (self.is_done() or self._gave_up()):
-                    try:
-                        self._advance()
-                    except KeyboardInterrupt as interrupt:
-                        if isinstance(interrupt, Interrupted):
-                            raise
-                        self.note_interrupt()  # at a prompt, the cell's or a login's
+                    self._advance()
                 self._warn()
                 self._wait_if_job_is_ending()
             except LinkLost:
@@ -134,9 +129,13 @@ class Follower:
             self._warn()
             hint = self._hints.current(bool(self.interrupts), self.prompter.elsewhere)
             self._view.refresh(transcript, hint)
-        if self._may_prompt() and self.prompter.step():
+        try:
+            prompted = self._may_prompt() and self.prompter.step()
+            frame = None if prompted else self._exchange.poll(_TICK_S)
+        except KeyboardInterrupt:  # at a prompt, the cell's or a login's
+            self.note_interrupt()
             return
-        if frame := self._exchange.poll(_TICK_S):
+        if frame:
             self._take_page(frame)
 
     def _say_cut_off(self) -> str:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from ..output.wording import duration
-from ..protocol.errors import SpmdError
+from ..protocol.errors import Interrupted, SpmdError
 from ..protocol.events import Event
 from ..schedulers import archive
 from ..transport.base import NeedsUser, TransportError
@@ -57,7 +57,7 @@ class Keeper(Minder):
                 self._try()
             time.sleep(_SHORTEST_GAP_S)
             if not connection.line.is_dialled:
-                self._wake.wait(min((time.monotonic() - up_at) / 10, _LONGEST_GAP_S))
+                self._wake.wait(min((time.monotonic() - up_at) / 20, _LONGEST_GAP_S))
         if connection.ending:
             with contextlib.suppress(SpmdError):  # the next magic will find out
                 self._attachment.check_alive()
@@ -82,6 +82,10 @@ class Keeper(Minder):
         try:
             self._wait_for_link()
             yield
+        except KeyboardInterrupt as interrupt:
+            if self._shown_since and type(interrupt) is KeyboardInterrupt:
+                raise Interrupted("No longer waiting for the link. The ranks run on.") from None
+            raise
         finally:
             if thread in self._waiters:
                 self._waiters.remove(thread)

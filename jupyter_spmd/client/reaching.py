@@ -36,7 +36,8 @@ class Reach:
                 return address
         self._failures += 1
         raise TransportError(
-            f"The first node of {job.title} cannot be reached ({'; '.join(problems)})."
+            f"The first node of {job.title} cannot be reached ({'; '.join(problems)}). "
+            "It may have failed, which SLURM takes some minutes to confirm."
         )
 
     def _open(self, way: str, port: int) -> tuple[str, int]:

@@ -79,6 +79,8 @@ def banner(attachment: Attachment, found: Status | None, edits: Sequence[str] = 
         f"  Folder   {_per_node(nodes, lambda node: node.cwd)}",
         f"  Ends     {ending}",
     ]
+    if attachment.reach.is_relayed:
+        lines.insert(-1, "  Link     through srun, as the site allows no TCP connection to the job")
     if record.profile:
         lines.insert(1, f"  Profile  {record.profile} ({', '.join(record.profile_files)})")
     if edits:

@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 from IPython.core.inputtransformer2 import TransformerManager
 
+from .file_magics import FileMagics
 from .magics import SpmdMagics
 
-OUR_LINE_MAGICS = frozenset({*SpmdMagics.magics["line"], "spmd_auto"})
+OUR_LINE_MAGICS = frozenset({*SpmdMagics.magics["line"], *FileMagics.magics["line"], "spmd_auto"})
 OUR_CELL_MAGICS = frozenset({*SpmdMagics.magics["cell"], "local"})
 _OURS = OUR_LINE_MAGICS | OUR_CELL_MAGICS
 _WRAPPERS = ("time", "timeit", "capture", "prun")  # they run the code that they are given

@@ -20,7 +20,7 @@ from ..client.held import look_up
 from ..protocol.errors import SpmdError
 from ..protocol.lookups import Match, Move, Question, Topic
 from . import auto, cells, cursor, paths
-from .magics import OPTION_NAMES
+from .arguments import OPTION_NAMES
 from .options import split_leading_options, split_words
 
 _MAGIC_LINE = re.compile(r"\s*(?:%time\s+)?(?P<escape>%%?)(?P<name>\w+)(?P<rest>[^\w].*|)")

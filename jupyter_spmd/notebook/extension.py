@@ -13,7 +13,9 @@ from ..client.results import CellError, CellInterrupted
 from ..protocol.errors import SpmdError
 from ..protocol.events import Display, Text
 from . import auto, completion, panel
+from .file_magics import FileMagics
 from .magics import SpmdMagics
+from .restarts import RestartWatch
 from .view import NotebookView
 
 
@@ -29,6 +31,13 @@ class TerminalFrontend(frontend.Frontend):
 class NotebookFrontend(TerminalFrontend):
     logs_above_prompts = True
     _handle: DisplayHandle | None = None
+
+    def __init__(self, shell: InteractiveShell) -> None:
+        super().__init__(shell)
+        self._restarts = RestartWatch(shell.kernel)  # type: ignore[attr-defined]
+
+    def is_restarting(self) -> bool:
+        return self._restarts.is_restarting()
 
     def view(self, setting: frontend.Setting) -> frontend.View:
         # With nobody to type, as under nbconvert, a widget would only leave its state in the file.
@@ -63,7 +72,7 @@ def _debug_ranks_too(shell: InteractiveShell, force: bool = False) -> None:
 
 
 def load(shell: InteractiveShell) -> None:
-    shell.register_magics(SpmdMagics)
+    shell.register_magics(SpmdMagics, FileMagics)
     shell.debugger = types.MethodType(_debug_ranks_too, shell)  # type: ignore[method-assign]
     completion.install(shell)
     auto.install(shell)

@@ -10,7 +10,7 @@ from ..output.exact import ExactOutput
 from ..output.transcript import Transcript
 from ..output.wording import count
 from ..protocol.events import Cleared, Display, Event, Started
-from ..protocol.ranks import Ranks, name_ranks, ranks_by_value
+from ..protocol.ranks import Ranks, name_ranks
 
 MAX_PRINTED_CHARS = 2_000_000  # Jupyter's server drops faster output
 MAX_DISPLAYS = 500
@@ -24,7 +24,7 @@ def show_exactly(events: Iterable[Event], ranks: Ranks, rich: bool) -> None:
             transcripts.append(Transcript(ranks))
         if rich and transcripts and isinstance(event, Started | Display | Cleared):
             transcripts[-1].apply(event)
-    _print_texts(exact.by_rank())
+    _print_text(exact.under_headings())
     rows = [row for transcript in transcripts for row in transcript.rows() if row.shown]
     kept = [(row, row.shown) for row in rows if row.shown and row.shown.data][:MAX_DISPLAYS]
     for row, shown in kept:
@@ -34,12 +34,8 @@ def show_exactly(events: Iterable[Event], ranks: Ranks, rich: bool) -> None:
         print(f"… {count(rest, 'more display')}. Choose fewer ranks=, or save them to files.")
 
 
-def _print_texts(texts: dict[int, str]) -> None:
-    shown = "".join(
-        f"── {name_ranks(ranks)} ──\n{text.removesuffix(chr(10)) or '(no output)'}\n"
-        for text, ranks in ranks_by_value(texts).items()
-    )
-    print(shown[:MAX_PRINTED_CHARS] or "That cell did not run on those ranks.\n", end="")
+def _print_text(shown: str) -> None:
+    print(shown[:MAX_PRINTED_CHARS], end="")
     if (rest := len(shown) - MAX_PRINTED_CHARS) > 0:
         print(
             f"\n… {count(rest, 'more character')}. Choose fewer ranks=, or get all of the text "

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..protocol.events import Display, Event, Finished, Notice, Started, Text
-from ..protocol.ranks import Ranks
+from ..protocol.ranks import Ranks, name_ranks, ranks_by_value
 
 
 class ExactOutput:
@@ -32,3 +32,11 @@ class ExactOutput:
 
     def by_rank(self) -> dict[int, str]:
         return {rank: "".join(self._pieces[rank]) for rank in sorted(self._pieces)}
+
+    def under_headings(self) -> str:
+        """Ranks with the same text share one."""
+        shown = "".join(
+            f"── {name_ranks(ranks)} ──\n{text.removesuffix(chr(10)) or '(no output)'}\n"
+            for text, ranks in ranks_by_value(self.by_rank()).items()
+        )
+        return shown or "That cell did not run on those ranks.\n"

@@ -28,6 +28,7 @@ READY = "ready"
 ERROR_PREFIX = "error-"
 REASON = "reason"
 ENDED = "ended"
+TOLD = "told"  # the user knows that it has ended
 
 T = TypeVar("T")
 
@@ -46,6 +47,7 @@ class Record:
     job: str = ""
     version: int = RECORD_VERSION
     bundle: str = ""  # the path of the zip that it runs
+    cluster: str = ""  # SLURM's name for it, since several may share a home folder
     step: bool = False  # whether `job` is the user's own, of which only our steps may be ended
     profile: str = ""
     profile_files: tuple[str, ...] = ()

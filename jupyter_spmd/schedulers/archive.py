@@ -1,4 +1,4 @@
-"""Reading a journal from its file, when there is no hub left to ask."""
+"""Reading a journal from its file, which needs no hub."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def events_of_cell(job: Job, cell: int | None) -> Iterator[Event]:
         if cell in (None, number):
             return events_of_tasks(job, tasks)
     which = "no cell" if cell is None else f"no cell {cell}"
-    raise SpmdError(f"{job.title} has ended, and there is {which} in {_path(job)}.")
+    raise SpmdError(f"{job.title} has {which} in its journal, {_path(job)}.")
 
 
 def events_of_tasks(job: Job, tasks: Collection[int], position: int = 0) -> Iterator[Event]:

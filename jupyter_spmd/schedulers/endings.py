@@ -22,6 +22,7 @@ _BY_STATE = {
     "OUT_OF_MEMORY": "it ran out of memory, so ask for more mem=",
     "DEADLINE": "it reached its deadline",
 }
+_BY_REASON = {"TimeLimit": _TIME_LIMIT, "NodeDown": _NODE_FAILURE}  # shown while it is COMPLETING
 # What slurmstepd writes in the log, which lasts after squeue has forgotten the job.
 _BY_LOG = {
     r"CANCELLED AT \S+ DUE TO TIME LIMIT": _TIME_LIMIT,
@@ -39,7 +40,7 @@ def how_it_ended(job: Job, state: JobState, hubs_reason: str) -> tuple[str, str]
     for gap in _GAPS_S:
         log = job.log_tail()
         logged = (cause for pattern, cause in _BY_LOG.items() if re.search(pattern, log))
-        if cause := _BY_STATE.get(state.name) or next(logged, ""):
+        if cause := _BY_STATE.get(state.name) or _BY_REASON.get(state.reason) or next(logged, ""):
             failed = re.search(r"Node failure on (\S+)", log)
             return cause + (f" ({failed[1]})" if failed else ""), ""
         if state.phase is Phase.ENDED and state.name != "COMPLETING":

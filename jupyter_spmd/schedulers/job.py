@@ -1,4 +1,4 @@
-"""One allocation's job and folder: submitting it, finding it again, and ending it."""
+"""One allocation's job and folder: submitting it, reading its reports, and ending it."""
 
 from __future__ import annotations
 
@@ -16,9 +16,8 @@ from ..protocol.codec import to_json
 from ..protocol.errors import SpmdError
 from ..protocol.records import HubAddress, Record, Secrets
 from . import held_job, values
-from .base import JobState, Phase, Scheduler
+from .base import JobState, Scheduler
 from .bundle import UNFIT_PYTHON, bundle
-from .differences import is_job
 from .files import read_files, write_files
 from .node_script import is_contained
 from .request import Request
@@ -115,8 +114,10 @@ class Job:
         self.scheduler.cancel(self.record)
         self.forget()
 
-    def forget(self) -> None:
-        self.site.shell.run(f"rm -f {quote(self.folder)}/{records.SECRETS}*")
+    def forget(self, user_knows: bool = True) -> None:
+        """Remove the secret of a job that has ended."""
+        mark = f"; : >{records.TOLD}" * user_knows
+        self.site.shell.run(f"cd {quote(self.folder)} || exit; rm -f {records.SECRETS}*{mark}")
 
     def submit(self, plan: Plan) -> None:
         shipped = self.site.shell.run(f"test -f {quote(plan.bundle)}").status == 0
@@ -161,7 +162,7 @@ def plan_job(site: Site, request: Request, owner: str) -> tuple[Job, Plan]:
     step = None
     if request.job:
         request, step = held_job.fit(request, _held_by_user(site, request.job))
-    allocation = f"{_owner_tag(owner)}-{secrets.token_hex(4)}"
+    allocation = f"{owner_tag(owner)}-{secrets.token_hex(4)}"
     default_linger = _LINGER_LOCALLY_S if site.local else _LINGER_ON_SLURM_S
     linger = default_linger if request.linger is None else request.linger
     zipped = f"{site.state_dir}/bundles/{bundle().name}"
@@ -176,6 +177,7 @@ def plan_job(site: Site, request: Request, owner: str) -> tuple[Job, Plan]:
         START_TIMEOUT_S,
         request.fingerprint(),
         bundle=zipped,
+        cluster=site.cluster,
     )
     if origin := request.origin:
         options = dict(origin.options)
@@ -216,27 +218,7 @@ def describe_plan(job: Job, plan: Plan) -> str:
     return job_script(plan) + "".join(f"\n# {line}" for line in "\n".join(notes).split("\n"))
 
 
-def held_jobs(site: Site, owner: str | None = None, with_id: str | None = None) -> list[Job]:
-    """Jobs that are queued or running. Clears away the secrets of any that ended unnoticed."""
-    root, tag = f"{site.state_dir}/allocations", f"{_owner_tag(owner)}-" if owner else ""
-    wanted = (
-        f"$(ls {tag}*/{records.SECRETS} 2>/dev/null | sed s/{records.SECRETS}/{records.RECORD}/)"
-    )
-    held = []
-    for text in read_files(site.shell, root, wanted).values():
-        job = Job(site, records.load(Record, text))
-        if job.record.local != site.local or (with_id and not is_job(job.record, with_id)):
-            continue
-        if (state := job.state()).phase is not Phase.ENDED:
-            if owner and state.job and not job.record.job:  # sbatch's answer was lost
-                job.note_id(state.job)
-            held.append(job)
-        elif owner:  # another owner's may be just about to be submitted
-            job.forget()
-    return held
-
-
-def _owner_tag(owner: str) -> str:
+def owner_tag(owner: str) -> str:
     return hashlib.sha256(owner.encode()).hexdigest()[:12]
 
 

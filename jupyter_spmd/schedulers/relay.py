@@ -21,7 +21,8 @@ _FLAGS = (
 )
 # bash alone, since the ranks' Python may exist only in their container. A closed SSH connection
 # sends the task no signal, so the end of its input has to end it.
-_ON_NODE = """exec 3<>"/dev/tcp/127.0.0.1/$1" || exit; printf %s "$2"
+_ON_NODE = """trap '' USR1 USR2  # which sbatch --signal sends to every step
+exec 3<>"/dev/tcp/127.0.0.1/$1" || exit; printf %s "$2"
 { cat >&3; kill $$; } <&0 >/dev/null 2>&1 &
 exec cat <&3"""
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from ..protocol.errors import SpmdError
 from ..protocol.expansion import shell_word
@@ -24,6 +25,11 @@ class Site:
     @property
     def name(self) -> str:
         return self.shell.transport.name
+
+    @cached_property
+    def cluster(self) -> str:
+        """Empty if it is not known."""
+        return "" if self.local else slurm.cluster_name(self.shell)
 
     @property
     def scheduler(self) -> Scheduler:

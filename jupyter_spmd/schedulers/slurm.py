@@ -71,6 +71,11 @@ def is_configured(shell: Shell) -> bool:
     return True
 
 
+def cluster_name(shell: Shell) -> str:
+    found = re.search(r"^ClusterName\s*=\s*(\S+)", shell.run("scontrol show config").output, re.M)
+    return found[1] if found else ""
+
+
 class Slurm:
     def __init__(self, shell: Shell) -> None:
         self._shell = shell

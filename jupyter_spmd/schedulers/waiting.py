@@ -34,6 +34,8 @@ def wait_until_ready(job: Job, report: Callable[[str], None]) -> None:
             report(f"{job.title}: reconnecting. {error}")
             time.sleep(_RECONNECT_GAP_S)
             continue
+        except SpmdError as refusal:  # of a new login, which may be no more than a mistyped code
+            raise TransportError(str(refusal)) from refusal
         if progress.ready:
             return
         _check(job, state, progress)

@@ -21,7 +21,7 @@ const BUTTONS: [Action, string, string][] = [
 const EXAMPLE = "%load_ext jupyter_spmd\n%allocate gpus=4";
 const ASKING = "Asking the ranks…";
 const NOT_CONNECTED =
-  "Not connected. The job may have ended, or the network dropped. Run %spmd_status to find out.";
+  "Not connected, and trying again. If the login needs a password or code, run %spmd_status.";
 
 export class RanksPanel extends Widget {
   readonly visibilityChanged = new Signal<this, void>(this);

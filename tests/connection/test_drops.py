@@ -22,6 +22,10 @@ runs, step = globals().get("runs", 0) + 1, 0
     return cell.until(lambda cell: "step" in cell.live)
 
 
+def latest_step(cell):
+    return int(cell.live.split()[-1])
+
+
 def assert_ran_once_and_all_was_shown(notebook):
     ((steps, runs),) = notebook.by_rank("step, runs")
     assert runs == 1
@@ -33,9 +37,10 @@ def assert_ran_once_and_all_was_shown(notebook):
 def test_a_cell_carries_on_through_dropped_logins(notebook, allocate, cluster, gate, alias):
     notebook.run(allocate(alias))
     cell = start_counting(notebook, gate)
-    for times in (1, 2):
+    for _ in range(2):
         drop_logins(cluster)
-        cell.until(lambda cell, times=times: cell.text.count("Reconnected") == times)
+        shown = latest_step(cell)
+        cell.until(lambda cell, shown=shown: latest_step(cell) > shown + 100)
     gate.open()
     assert cell.finish().error == ""
     assert_ran_once_and_all_was_shown(notebook)
@@ -127,3 +132,34 @@ def test_a_pull_outlasts_a_dropped_login(notebook, allocate, cluster):
     notebook.run("%spmd_pull data rank=0")
     assert notebook.value("line._conversation.connection") == 2
     assert notebook.by_rank("zlib.crc32(data)") == [notebook.value("zlib.crc32(data)")]
+
+
+@pytest.mark.parametrize("client", ["paramiko", "openssh"])
+def test_a_second_factor_is_asked_for_again_in_the_waiting_cell(
+    notebook, allocate, cluster, gate, client
+):
+    password = (cluster.state / "password").read_text().strip()
+    cell = notebook.run(f"{allocate('testbed-mfa')} ssh={client}", typed=[password])
+    assert len(cell.prompts) == 1
+    cell = start_counting(notebook, gate)
+    drop_logins(cluster)
+    assert "Password" in cell.at_prompt()
+    assert cell.prompts[-1]["password"]
+    notebook.interrupt()
+    assert "No longer waiting" in cell.finish().error
+
+    assert "not affected" in notebook.refuse("%spmd_status", stdin=False)
+    gate.open()
+    notebook.run("result = jupyter_spmd.current().follow(quiet=True)", typed=[password])
+    assert_ran_once_and_all_was_shown(notebook)
+    assert notebook.run("%deallocate").prompts == []
+
+
+@pytest.mark.parametrize("alias", ["testbed-jump", "testbed-hardened"])
+def test_the_systems_client_reconnects_too(notebook, allocate, cluster, gate, alias):
+    notebook.run(f"{allocate(alias)} ssh=openssh")
+    cell = start_counting(notebook, gate)
+    drop_logins(cluster)
+    gate.open()
+    assert cell.finish().error == ""
+    assert_ran_once_and_all_was_shown(notebook)

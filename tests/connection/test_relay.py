@@ -33,7 +33,8 @@ def no_tcp_from_login_to_the_nodes(cluster):
 
 def test_with_forwarding_forbidden_everything_goes_through_srun(open_notebook, allocate, cluster):
     notebook, line = open_notebook(), f"{allocate('testbed-hardened')} nodes=2 gpus=2"
-    notebook.run(line)
+    assert "Link     through srun" in notebook.run(line).text
+    cluster.shell(f"scancel --signal=USR1 {cluster.jobs()[0]}")
     assert relays(cluster) == 1
     assert notebook.run(ALL_REDUCE).text == "[0-3] 4.0"
     notebook.run("%spmd_pull data rank=3")

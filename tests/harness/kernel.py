@@ -6,6 +6,7 @@ import json
 import os
 import secrets
 import sys
+import tempfile
 import textwrap
 import time
 
@@ -181,7 +182,9 @@ class Notebook:
         }
         env = inherited | {"HOME": str(home), "JPY_SESSION_NAME": str(home / path)} | (env or {})
         env = {name: value for name, value in env.items() if value is not None}
-        self._manager = KernelManager()
+        # Over TCP, another process can take a port between its choice and the kernel's start.
+        self._sockets = tempfile.TemporaryDirectory()
+        self._manager = KernelManager(transport="ipc", ip=f"{self._sockets.name}/kernel")
         self._manager.start_kernel(cwd=str(home), env=env)
         self.client = self._manager.client()
         self.client.start_channels()
@@ -227,6 +230,12 @@ class Notebook:
 
     def interrupt(self):
         self._manager.interrupt_kernel()
+
+    def restart(self):
+        """As the button does."""
+        self._manager.restart_kernel()
+        self.client.wait_for_ready(PATIENCE_S)
+        self.run("%load_ext jupyter_spmd\nimport jupyter_spmd")
 
     def kill(self):
         self.client.stop_channels()

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from jupyter_spmd import SpmdError
-from jupyter_spmd.notebook.magics import read_request
+from jupyter_spmd.notebook.arguments import read_request
 from jupyter_spmd.schedulers import profiles
 from jupyter_spmd.schedulers.profile_file import read_profile_file
 

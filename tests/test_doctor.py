@@ -35,7 +35,7 @@ def test_a_cluster_that_works(examine, alias, forwarding, client):
     expected = dict.fromkeys(["Login", "SLURM", "State", "Python"], "ok")
     assert (status, verdicts(text).items() >= expected.items()) == (0, True), text
     assert verdicts(text)["Forwarding"] == forwarding
-    assert f"{sys.executable} (3." in text
+    assert f"{sys.prefix}/bin/python" in text
 
 
 def test_each_failure_comes_with_its_fix(examine, tmp_path):

@@ -162,7 +162,7 @@ def test_a_job_that_is_cancelled_from_outside_is_reported(notebook, allocate, cl
 
 
 def test_a_job_of_another_cluster_with_the_same_home_is_left_alone(
-    open_notebook, allocate, cluster
+    allocate, open_notebook, cluster
 ):
     first, line = open_notebook(), f"{allocate} {cluster.without_torch}"
     first.run(line)

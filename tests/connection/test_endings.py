@@ -81,15 +81,15 @@ def test_output_that_was_missed_is_shown_though_the_job_has_ended(
     cell.until(lambda cell: cell.live == "[0] so far")
     (journal,) = (secret.with_name("journal.jsonl") for secret in cluster.secrets())
     with cut(cluster):
+        drop_logins(cluster)  # or the output would be on its way when the network heals
         gate.open()
         eventually(lambda: "while away" in journal.read_text())
         cluster.shell(f"scancel {cluster.jobs()[0]}")
-        drop_logins(cluster)  # with the output that was on its way
     assert_named(notebook, cell, "it was cancelled")
     assert "[0] so far\n[0] while away" in cell.text
 
 
-def test_a_job_that_ended_with_no_kernel_is_explained_once(open_notebook, allocate, cluster):
+def test_a_job_that_ended_with_no_kernel_is_explained_once(allocate, open_notebook, cluster):
     first, line = open_notebook(), f"{allocate()} {cluster.without_torch}"
     first.run(f"{line}\n%spmd print('over', 'night')")
     first.kill()

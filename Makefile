@@ -21,7 +21,16 @@ lab: $(VENV)/lab.installed
 	$(BIN)/jupyter lab examples/quickstart.ipynb
 
 test: system-packages lint $(VENV)/pythons.installed
+ifdef ARGS
 	$(BIN)/pytest $(ARGS)
+else
+	@# The cluster's tests mostly wait for SLURM, so they run beside the rest.
+	@$(BIN)/pytest -m cluster -p no:cacheprovider >$(VENV)/cluster.log 2>&1 & cluster=$$!; \
+	trap 'kill $$cluster' INT TERM; \
+	$(BIN)/pytest -m 'not cluster'; rest=$$?; \
+	echo "Waiting for the cluster's tests, whose log is $(VENV)/cluster.log"; \
+	wait $$cluster; status=$$?; cat $(VENV)/cluster.log; [ $$rest$$status = 00 ]
+endif
 
 lint: $(VENV)/test.installed
 	$(BIN)/ruff check .

@@ -44,6 +44,10 @@ class Minder:
         """Called while waiting for a reply. Returns whether the user is waiting for the link."""
         return False
 
+    @property
+    def says_reconnecting(self) -> bool:
+        return False
+
     def warning(self) -> str:
         """What a cell should say about the job."""
         return ""

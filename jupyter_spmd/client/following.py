@@ -118,7 +118,7 @@ class Follower:
 
     def _advance(self) -> None:
         transcript = self.transcript
-        if self.interrupts and not (self._connection.is_up or self._connection.lost):
+        if self.interrupts and self._connection.minder.says_reconnecting:
             raise Interrupted(self._say_cut_off())
         # Not before the task is known, since other ranks may be running a cell in the background.
         if self._handled < len(self.interrupts) and transcript.task:

@@ -35,6 +35,7 @@ class Keeper(Minder):
         self._problem: SpmdError | None = None  # why the last try failed
         self._waiters: set[int] = set()  # threads in which the user waits for the hub
         self._shown_since: float | None = None
+        self._last_word: str | None = None  # what stays in the cell, if it has shown anything
         connection.minder = self
         threading.Thread(target=self._keep, name="spmd-keeper", daemon=True).start()
 
@@ -89,7 +90,9 @@ class Keeper(Minder):
         finally:
             if thread in self._waiters:
                 self._waiters.remove(thread)
-                self._stop_showing("")
+                if self._last_word is not None:
+                    frontend.active.progress(self._last_word, final=True)
+                self._shown_since = self._last_word = None
 
     def _wait_for_link(self) -> None:
         while self.attend():
@@ -104,11 +107,12 @@ class Keeper(Minder):
         if connection.is_up:
             if self._shown_since:
                 waited = duration(max(1, time.time() - self._shown_since))
-                self._stop_showing(f"Reconnected after {waited}.")
+                self._shown_since, self._last_word = None, f"Reconnected after {waited}."
+                frontend.active.progress(self._last_word)
             return False
         if not (job.record.local or connection.ending):
             if not self._shown_since:
-                self._shown_since = time.time()
+                self._shown_since, self._last_word = time.time(), ""
                 self._wake.set()
             frontend.active.progress(
                 f"{job.title}: reconnecting… The ranks run on. Interrupt to stop waiting."
@@ -127,10 +131,9 @@ class Keeper(Minder):
                 "was running carries on. Run %spmd_output or %spmd_status to try again."
             )
 
-    def _stop_showing(self, last_word: str) -> None:
-        if self._shown_since:
-            self._shown_since = None
-            frontend.active.progress(last_word, final=True)
+    @property
+    def says_reconnecting(self) -> bool:
+        return self._shown_since is not None
 
     def warning(self) -> str:
         return self._attachment.limit.warning(self._attachment.job.title)

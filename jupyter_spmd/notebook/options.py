@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from ..protocol.errors import SpmdError
 from ..protocol.expansion import literal
+from .launchers import without_launcher
 
 MAX_LINE_CHARS = 200_000
 
@@ -21,6 +22,7 @@ _PIECE = re.compile(
       | (?P<unclosed>['"])""",
     re.VERBOSE | re.DOTALL,
 )
+_QUOTES = {"bare": "", "single": "'", "double": '"'}
 _KEY = re.compile(r"(-{0,2}[A-Za-z_][\w.-]*)=")
 _SHORT_FLAG = re.compile(r"(-[A-Za-z])([0-9].*)?")
 # A backslash escapes only what would otherwise be special, so Windows paths need no doubling.
@@ -53,9 +55,31 @@ class Word:
         return "".join(_render(piece, namespace, expands) for piece in self.pieces)
 
 
+@dataclass(frozen=True)
+class ScriptLine:
+    options: str  # ours, as a line for `read_options`
+    script: str  # a file, or a module's name. It and the arguments are expansion templates.
+    is_module: bool
+    arguments: tuple[str, ...]
+
+
+def split_script_line(
+    line: str, namespace: Mapping[str, Any], magic: str, switches: Collection[str] = ()
+) -> ScriptLine:
+    """`[OPTIONS] [torchrun FLAGS] FILE ARGS`, or `-m MODULE ARGS`.
+
+    `switches` are the options that need no value. torchrun's flags become our options.
+    """
+    words = [
+        "".join(f"{_QUOTES[piece.quote]}{piece.text}{_QUOTES[piece.quote]}" for piece in pieces)
+        for pieces in _split(line)
+    ]
+    options, is_module, rest = without_launcher(words, magic, switches)
+    script, *arguments = (Word(None, (*_split(word)[0],)).value(namespace, True) for word in rest)
+    return ScriptLine(" ".join(options), script, is_module, tuple(arguments))
+
+
 def split_words(line: str) -> list[Word]:
-    if len(line) > MAX_LINE_CHARS:
-        raise SpmdError(f"A magic's line is limited to {MAX_LINE_CHARS:,} characters.")
     words = [_with_key(pieces) for pieces in _join(_split(line))]
     for at, word in enumerate(words[:-1]):  # `--time 2:00:00`
         flag = word.pieces[0].text if word.key is None and word.pieces else ""
@@ -152,6 +176,8 @@ def _bare_option(
 
 
 def _split(line: str) -> list[list[Piece]]:
+    if len(line) > MAX_LINE_CHARS:
+        raise SpmdError(f"A magic's line is limited to {MAX_LINE_CHARS:,} characters.")
     words: list[list[Piece]] = [[]]
     for match in _PIECE.finditer(line):
         kind = str(match.lastgroup)

@@ -1,0 +1,56 @@
+"""Reading the line of a magic that takes a script."""
+
+import pytest
+
+from jupyter_spmd import SpmdError
+from jupyter_spmd.notebook.options import ScriptLine, split_script_line
+from jupyter_spmd.protocol.expansion import expand
+
+
+def split(line: str) -> ScriptLine:
+    return split_script_line(line, {"lr": 0.1, "n": 2}, "spmd_run", ("cold", "dry_run"))
+
+
+@pytest.mark.parametrize(
+    ("line", "options"),
+    [
+        ("t.py", ""),
+        ("cold wait=false t.py", "cold wait=false"),
+        ("--dry-run --time 2h -N2 nodes = 2 t.py", "--dry-run --time 2h -N2 nodes = 2"),
+        ("setup='module load x' t.py", "setup='module load x'"),
+        ("torchrun --standalone --nproc-per-node=4 t.py", "procs=4"),
+        ("!torchrun --nnodes 1:1 --nproc_per_node {n} --rdzv_id=$ID t.py", "nodes=1 procs={n}"),
+        ("--nproc-per-node gpu t.py", ""),
+        ("A=1 python -u -m torch.distributed.run --master-port 1234 t.py", "env.A=1"),
+    ],
+)
+def test_what_follows_the_script_is_the_scripts(line: str, options: str) -> None:
+    theirs = ("cold", "-m", "wait=false", "--nnodes", "2,", "3")
+    assert split(f"{line} {' '.join(theirs)}") == ScriptLine(options, "t.py", False, theirs)
+
+
+def test_a_module() -> None:
+    assert split("torchrun -m --nnodes=2 a.b -x") == ScriptLine("nodes=2", "a.b", True, ("-x",))
+
+
+def test_arguments_expand_as_in_a_shell() -> None:
+    line = split("""t.py --lr={lr} "$A b" '$A' ~/x '~' "" '{"k": 1}' '>' # a comment""")
+    expanded = [expand(word, {"A": "a", "HOME": "/h"}) for word in line.arguments]
+    assert expanded == ["--lr=0.1", "a b", "$A", "/h/x", "~", "", '{"k": 1}', ">"]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("cold", "needs a script"),
+        ("-m", "needs a script"),
+        ("torchrun --nnodes=1:4 t.py", "Write nodes=N"),
+        ("torchrun --tee 3 t.py", "nothing like torchrun's --tee"),
+        ("accelerate launch t.py", "Leave out accelerate"),
+        ("python -m torch.distributed.launch t.py", "Leave out torch.distributed.launch"),
+        ("t.py 2>&1 | tee log", "No shell"),
+    ],
+)
+def test_refusals_give_the_spelling(line: str, message: str) -> None:
+    with pytest.raises(SpmdError, match=message):
+        split(line)

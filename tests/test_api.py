@@ -10,8 +10,7 @@ import pytest
 
 import jupyter_spmd
 from jupyter_spmd.client.api import Options
-from jupyter_spmd.notebook.file_magics import FileMagics
-from jupyter_spmd.notebook.magics import SpmdMagics
+from jupyter_spmd.notebook.cells import MAGICS
 from jupyter_spmd.schedulers.request import OPTIONS
 
 
@@ -23,11 +22,13 @@ def test_the_public_names():
     members = {name for name, _ in inspect.getmembers(jupyter_spmd.Allocation) if name[0] != "_"}
     assert members == {
         "debug", "fetch", "follow", "forward", "interrupt", "is_running", "job", "output", "pull",
-        "pull_many", "release", "restart", "run", "status", "stop_forwarding", "sync", "world_size",
+        "pull_many", "release", "restart", "run", "run_script", "status", "stop_forwarding", "sync",
+        "world_size",
     }  # fmt: skip
-    assert {*SpmdMagics.magics["line"], *FileMagics.magics["line"]} == {
+    assert {name for magics in MAGICS for name in magics.magics["line"]} == {
         "allocate", "deallocate", "debug_rank", "spmd", "spmd_fetch", "spmd_forward",
-        "spmd_interrupt", "spmd_output", "spmd_pull", "spmd_restart", "spmd_status", "spmd_sync",
+        "spmd_interrupt", "spmd_output", "spmd_pull", "spmd_restart", "spmd_run", "spmd_status",
+        "spmd_sync",
     }  # fmt: skip
 
 

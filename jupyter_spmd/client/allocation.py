@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path, PurePath
 from types import TracebackType
 from typing import Any, Literal, overload
@@ -16,13 +16,23 @@ from ..protocol.events import Event, TaskKind
 from ..protocol.ranks import Ranks, RankSelection, name_ranks, select_ranks
 from ..schedulers import archive
 from ..schedulers.request import make_request
-from . import attaching, background, fetching, frontend, reports, syncing, transfer
+from . import (
+    attaching,
+    background,
+    code_sync,
+    fetching,
+    frontend,
+    reports,
+    scripts,
+    syncing,
+    transfer,
+)
 from .attachment import Attachment
-from .connection import EarlierFailure, HubConnection
+from .connection import HubConnection
 from .errands import Errands
-from .following import replay, run_task
+from .following import replay
 from .forwarding import Forwards
-from .results import CellResult, conclude
+from .results import CellResult
 from .usage import Usage
 
 MAX_CELL_CHARS = 4 * 2**20
@@ -91,31 +101,48 @@ class Allocation:
                 "Put its data in a file that the ranks read."
             )
         chosen, cell = self._select(ranks), frontend.active.cell_number()
-        apart = self._shown_apart(view, chosen)
-        if apart and not wait:
-            raise SpmdError(
-                "view= has nothing to show with wait=false. Leave it out, and follow the cell with "
-                "%spmd_output ranks=..."
-            )
+        apart = self._shown_apart(view, chosen, wait)
         run = messages.Run(TaskKind.CELL, chosen, code, cell, background=not wait)
-        with self._attachment.connected() as connection:
-            try:
-                if not wait:
-                    cell = connection.call(run, messages.Begun).cell
-                    if not quiet:
-                        print(
-                            f"Cell {cell} is running on {name_ranks(chosen)}. %spmd_output follows "
-                            "it, %debug_rank N stops a rank, and %spmd_interrupt ends it."
-                        )
-                    return None
-                transcript = run_task(connection, run, self._view(connection, quiet, apart))[1]
-            except EarlierFailure as refusal:
-                raise background.earlier_failure(connection, refusal.task, str(refusal)) from None
-            if transcript.ended:
-                return conclude(transcript)
-            return conclude(
-                transcript, connection.call(messages.GetStatus(), messages.StatusReport).stacks
+        with self._attachment.connected() as connection, background.earlier_failures(connection):
+            if not wait:
+                background.begin(connection, run, quiet)
+                return None
+            return background.finish(connection, run, self._view(connection, quiet, apart))
+
+    def run_script(
+        self,
+        script: str | os.PathLike[str],
+        args: Sequence[object] = (),
+        *,
+        module: bool = False,
+        nodes: int | None = None,
+        procs: int | None = None,
+        env: Mapping[str, str] | None = None,
+        cold: bool = False,
+        quiet: bool = False,
+        wait: bool = True,
+        view: str | int = "merged",
+    ) -> CellResult | None:
+        """Run a file, or with `module` a module, as torchrun would. It ends as `run` does.
+
+        It gets fresh ranks, so the variables stay. `$VAR` and `~` are the rank's, and `$$` is `$`.
+        """
+        found = scripts.describe(script, args, module)
+        asked = make_request({"nodes": nodes, "procs": procs, "env": dict(env or {})})
+        nodes = len(self._attachment.nodes) if nodes is None else asked.nodes
+        procs = asked.procs or self._attachment.procs
+        chosen = frozenset(range(min(nodes * procs, self.world_size)))  # the hub refuses more
+        apart = self._shown_apart(view, chosen, wait)
+        with self._attachment.connected() as connection, background.earlier_failures(connection):
+            self._attachment.require(2, "%spmd_run")
+            scripts.stage(
+                connection, messages.StageScript(nodes, procs, cold, dict(asked.env)), quiet
             )
+            run = scripts.task(code_sync.send_code(self._errands, found, quiet), chosen, wait)
+            if not wait:
+                background.begin(connection, run, quiet)
+                return None
+            return background.finish(connection, run, self._view(connection, quiet, apart, procs))
 
     def follow(
         self, *, ranks: RankSelection = "all", cell: int | None = None, quiet: bool = False
@@ -260,14 +287,21 @@ class Allocation:
                 yield from replay(connection, task)
 
     def _view(
-        self, connection: HubConnection, quiet: bool, apart: Ranks | None = None
+        self, connection: HubConnection, quiet: bool, apart: Ranks | None = None, procs: int = 0
     ) -> frontend.View:
         names = [node.name for node in self._attachment.nodes]
-        setting = frontend.Setting(self._attachment.procs, names, Usage(connection).latest, apart)
+        setting = frontend.Setting(
+            procs or self._attachment.procs, names, Usage(connection).latest, apart
+        )
         return frontend.View() if quiet else frontend.active.view(setting)
 
-    def _shown_apart(self, view: str | int, chosen: Ranks) -> Ranks | None:
+    def _shown_apart(self, view: str | int, chosen: Ranks, wait: bool) -> Ranks | None:
         word = str(view).strip().lower()
+        if word != "merged" and not wait:
+            raise SpmdError(
+                "view= has nothing to show with wait=false. Leave it out, and follow the cell with "
+                "%spmd_output ranks=..."
+            )
         if word in ("merged", "ranks"):
             return chosen if word == "ranks" else None
         if not (word == "leaders" or word.lstrip("[(-")[:1].isdecimal()):

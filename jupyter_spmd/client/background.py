@@ -1,14 +1,17 @@
-"""Cells that run while the notebook does something else."""
+"""Running a cell to its end, or while the notebook does something else."""
 
 from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
 
 from ..output.transcript import Transcript
 from ..protocol import messages
 from ..protocol.errors import Interrupted
 from ..protocol.events import RankState
-from ..protocol.ranks import Ranks
-from .connection import HubConnection
-from .following import Follower, replay
+from ..protocol.ranks import Ranks, name_ranks
+from .connection import EarlierFailure, HubConnection
+from .following import Follower, replay, run_task
 from .frontend import View
 from .results import CellError, CellResult, conclude, failure_so_far
 
@@ -23,6 +26,22 @@ class _Watcher(Follower):
 
     def is_done(self) -> bool:
         return bool(self.interrupts) or super().is_done()
+
+
+def finish(connection: HubConnection, run: messages.Run, view: View) -> CellResult:
+    transcript = run_task(connection, run, view)[1]
+    if transcript.ended:
+        return conclude(transcript)
+    return conclude(transcript, connection.call(messages.GetStatus(), messages.StatusReport).stacks)
+
+
+def begin(connection: HubConnection, run: messages.Run, quiet: bool) -> None:
+    cell = connection.call(run, messages.Begun).cell
+    if not quiet:
+        print(
+            f"Cell {cell} is running on {name_ranks(run.ranks)}. %spmd_output follows "
+            "it, %debug_rank N stops a rank, and %spmd_interrupt ends it."
+        )
 
 
 def watch(connection: HubConnection, task: int, view: View, shown: Ranks) -> CellResult:
@@ -48,7 +67,15 @@ def interrupt(connection: HubConnection, task: int, view: View) -> str:
     return "\n".join((*transcript.recovery_notes, f"Cell {transcript.cell} {outcome}."))
 
 
-def earlier_failure(connection: HubConnection, task: int, reason: str) -> CellError:
+@contextlib.contextmanager
+def earlier_failures(connection: HubConnection) -> Iterator[None]:
+    try:
+        yield
+    except EarlierFailure as refusal:
+        raise _earlier_failure(connection, refusal.task, str(refusal)) from None
+
+
+def _earlier_failure(connection: HubConnection, task: int, reason: str) -> CellError:
     """The error for a cell that was refused, so that a background cell's frames would stay."""
     transcript = Transcript()
     for event in replay(connection, task):

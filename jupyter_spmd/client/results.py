@@ -54,7 +54,9 @@ def conclude(transcript: Transcript, stacks: str = "") -> CellResult:
     `stacks` says where the ranks are that are still running it.
     """
     sentences = _verdict(transcript)
-    if busy := transcript.busy:
+    if (busy := transcript.busy) and transcript.is_script:
+        sentences.append(f"The script is being killed on {name_ranks(busy)}.")
+    elif busy:
         sentences.append(
             f"In spite of the interrupt, the cell is still running on {name_ranks(busy)}. Wait for "
             "it, or run %spmd_restart for fresh ranks, without the variables."
@@ -76,6 +78,10 @@ def failure_so_far(transcript: Transcript, reason: str) -> CellError:
     return CellError(" ".join(sentences + _next_step(transcript)), transcript)
 
 
+def _subject(transcript: Transcript) -> str:
+    return "script" if transcript.is_script else "cell"
+
+
 def _interrupted(transcript: Transcript) -> Ranks:
     also = [RankState.RELEASED] * transcript.interrupted
     return transcript.ranks_in(RankState.INTERRUPTED, *also)
@@ -84,12 +90,16 @@ def _interrupted(transcript: Transcript) -> Ranks:
 def _verdict(transcript: Transcript) -> list[str]:
     sentences = [_failure(transcript)]
     if interrupted := _interrupted(transcript):
-        sentences.append(f"The cell was interrupted on {name_ranks(interrupted)}.")
+        sentences.append(
+            f"The {_subject(transcript)} was interrupted on {name_ranks(interrupted)}."
+        )
     if any(sentences) or not transcript.ended:
         return list(filter(None, sentences))
     if transcript.stuck:
         return [f"The ranks fell out of step: {transcript.stuck[0]}."]
-    if released := transcript.ranks_in(RankState.RELEASED):
+    if (released := transcript.ranks_in(RankState.RELEASED)) and transcript.is_script:
+        return [f"The script lost its connection on {name_ranks(released)}: a peer had ended."]
+    if released:
         return [
             f"On {name_ranks(released)}, the cell used a process group whose connections are "
             "closed. After destroy_process_group(), call init_process_group(), and make any "
@@ -120,4 +130,4 @@ def _failure(transcript: Transcript) -> str:
         others = f" So did {name_ranks(dead - {first})}." if len(dead) > 1 else ""
         return f"Rank {first} died: it {cause}.{others} %spmd_restart gives fresh ranks."
     where = f", first on rank {first}" if len(failed) > 1 else ""
-    return f"The cell failed on {name_ranks(failed)}{where}: {cause}."
+    return f"The {_subject(transcript)} failed on {name_ranks(failed)}{where}: {cause}."

@@ -20,6 +20,7 @@ OPTION_NAMES = {
     "spmd_fetch": ("rank",),
     "spmd_forward": ("rank", "stop"),
     "spmd_output": ("ranks", "cell", "wait"),
+    "spmd_run": ("cold", "nodes", "procs", "wait", "view", ENV_PREFIX),
     "spmd_restart": ("cold", "nodes", "procs"),
 }
 _SWITCHES = {"cold": False, "wait": True}  # and their defaults

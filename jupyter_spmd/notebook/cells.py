@@ -12,8 +12,10 @@ from IPython.core.inputtransformer2 import TransformerManager
 
 from .file_magics import FileMagics
 from .magics import SpmdMagics
+from .script_magics import ScriptMagics
 
-OUR_LINE_MAGICS = frozenset({*SpmdMagics.magics["line"], *FileMagics.magics["line"], "spmd_auto"})
+MAGICS = (SpmdMagics, FileMagics, ScriptMagics)
+OUR_LINE_MAGICS = frozenset({"spmd_auto", *(name for m in MAGICS for name in m.magics["line"])})
 OUR_CELL_MAGICS = frozenset({*SpmdMagics.magics["cell"], "local"})
 _OURS = OUR_LINE_MAGICS | OUR_CELL_MAGICS
 _WRAPPERS = ("time", "timeit", "capture", "prun")  # they run the code that they are given

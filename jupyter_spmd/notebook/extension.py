@@ -13,8 +13,7 @@ from ..client.results import CellError, CellInterrupted
 from ..protocol.errors import SpmdError
 from ..protocol.events import Display, Text
 from . import auto, completion, panel
-from .file_magics import FileMagics
-from .magics import SpmdMagics
+from .cells import MAGICS
 from .restarts import RestartWatch
 from .view import NotebookView
 
@@ -72,7 +71,7 @@ def _debug_ranks_too(shell: InteractiveShell, force: bool = False) -> None:
 
 
 def load(shell: InteractiveShell) -> None:
-    shell.register_magics(SpmdMagics, FileMagics)
+    shell.register_magics(*MAGICS)
     shell.debugger = types.MethodType(_debug_ranks_too, shell)  # type: ignore[method-assign]
     completion.install(shell)
     auto.install(shell)

@@ -25,6 +25,7 @@ class Transcript:
         self._shown = shown
         self.task = self.cell = 0
         self.kind = events.TaskKind.CELL
+        self.is_script = False
         self.states: dict[int, RankState] = {}
         self.logs: dict[int, RankLog] = {}
         self._merged, self._displays = MergedLog(self.logs), Displays()
@@ -47,6 +48,7 @@ class Transcript:
         match event:
             case events.Started():
                 self.task, self.cell, self.kind = event.task, event.cell, event.kind
+                self.is_script = event.is_script
                 for rank in sorted(event.ranks):
                     self.states[rank] = RankState.RUNNING
                 for rank in sorted(

@@ -83,6 +83,7 @@ class Started(Event):
     kind: TaskKind
     cell: int  # the number that the notebook shows beside the cell
     source: str
+    is_script: bool = False  # a cell that runs one, on ranks of its own
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,9 @@ from .events import RankState, TaskKind
 from .ranks import Ranks
 
 PROTOCOL_VERSION = 1  # ends with different ones cannot talk
-# Counts additions, which a notebook uses only if its hub has them. 1: resuming, files and ports.
-REVISION = 1
+# Counts additions, which a notebook uses only if its hub has them.
+# 1: resuming, files and ports. 2: scripts.
+REVISION = 2
 # Reasons for a hub's ending, which its folder also stores.
 RELEASED = "it was released"
 TOLD_TO_STOP = "it was told to stop"
@@ -80,6 +81,25 @@ class Restart(Message):
 
 
 @dataclass(frozen=True)
+class StageScript(Message):
+    """Start fresh ranks for the `Run` of a script. Answered by `Launched`."""
+
+    nodes: int | None
+    procs: int | None
+    cold: bool
+    env: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Script:
+    """A file or a module, and its arguments, all still to be expanded."""
+
+    target: str
+    arguments: tuple[str, ...]
+    is_module: bool
+
+
+@dataclass(frozen=True)
 class Run(Message):
     """Start a task and follow it. `source` is code, a pull's names or a healing's plan."""
 
@@ -89,6 +109,7 @@ class Run(Message):
     cell: int | None = None
     same_python: bool = True  # whether bytecode can travel to the notebook
     background: bool = False  # answered by `Begun`, and not followed
+    script: Script | None = None  # in place of code, and `source` then only describes it
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from ..protocol import link, messages, records
 from ..protocol.codec import Frame, Message, decode
 from ..protocol.errands import Errand
 from ..protocol.errors import SpmdError
-from ..protocol.events import Event, RankState
+from ..protocol.events import Event
 from ..protocol.lookups import Lookup
 from ..protocol.records import HubAddress, Record
 from . import network, pinning, processes
@@ -36,9 +36,11 @@ from .errands.offering import Viewpoint
 from .errands.running import Errands
 from .folder import Folder
 from .lifetime import running_until
-from .nvml import GpuMeter, GpuUse
 from .recovery.reports import Free, Probe, Sightings
+from .scripts.crew import ScriptCrew
+from .scripts.orders import EndScript, KillScript, LaunchScript, PrepareScript, ScriptPrepared
 from .uplink import Uplink
+from .usage import Usage
 
 _HUB_POLL_S = 0.05  # the shared folder is the only meeting point, and NFS has no notifications
 _HUB_EXIT_GRACE_S = 10
@@ -68,9 +70,8 @@ class Agent:
         )
         self._engines: dict[int, EngineHandle] = {}
         self._has_launched = False
-        self._gpu_names: dict[int, str] = {}  # by rank
         self._rank_envs: dict[int, dict[str, str]] = {}
-        self._meter = GpuMeter()
+        self._usage = Usage(self._name)
 
     async def run(self) -> None:
         self._stopping, self._changing = asyncio.Event(), asyncio.Lock()
@@ -78,18 +79,26 @@ class Agent:
             asyncio.get_running_loop().add_signal_handler(number, self._stopping.set)
         context = zmq.asyncio.Context()
         self._socket = context.socket(zmq.DEALER)
-        self._uplink = uplink = Uplink(self._socket, self._engines.values())
+        self._uplink = uplink = Uplink(self._socket, self._all_engines)
         self._errands = Errands(self._name, uplink.send, self._viewpoint)
         async with running_until(self._stopping) as self._spawn:
             self._crew = Crew(self._name, self._engines, self._on_event, uplink.relay, self._spawn)
+            self._scripts = ScriptCrew(self._name, {}, self._on_event, uplink.relay, self._spawn)
             self._connecting = asyncio.ensure_future(self._connect())
             self._spawn(self._change(self._join(cold=False), 0))
         self._errands.stop()
-        await self._crew.stop()
+        await asyncio.gather(self._crew.stop(), self._scripts.stop())
         if uplink.connected:
             uplink.flush()
             uplink.send(messages.Stopped())
         context.destroy()
+
+    def _all_engines(self) -> list[EngineHandle]:
+        return [*self._engines.values(), *self._scripts.engines.values()]
+
+    @property
+    def _on_stage(self) -> dict[int, EngineHandle]:
+        return self._scripts.engines if self._scripts.is_on_stage else self._engines
 
     async def _change(self, step: Coroutine[Any, Any, Message], number: int) -> None:
         """One step of a start or a restart. Only a first start that fails costs the allocation."""
@@ -134,6 +143,7 @@ class Agent:
 
     async def _join(self, cold: bool) -> messages.Join:
         env = self._environment.for_template()
+        await self._scripts.end(cold)
         self._warm = await self._crew.warm_up(env, cold)
         self._uplink.flush()
         info = messages.NodeInfo(
@@ -147,7 +157,7 @@ class Agent:
             answers_lookups=True,
         )
         reachable = await self._connecting
-        return messages.Join(self._node, info, reachable, 0 if self._node else self._start_store())
+        return messages.Join(self._node, info, reachable, self._start_store(self._crew))
 
     def _plan_gpus(self, record: Record) -> pinning.GpuPlan:
         visible = self._environment.for_template().get("CUDA_VISIBLE_DEVICES")
@@ -167,39 +177,62 @@ class Agent:
                     self._folder.write(records.REASON, f"its hub {how} on {self._name}")
         self._stopping.set()
 
-    def _start_store(self) -> int:
+    def _start_store(self, crew: Crew) -> int:
+        if self._node:
+            return 0
         # The store has no authentication, so it is open to the network only when it has to be.
         private = (self._record.local or self._record.nodes == 1) and not self._own_master_addr
         address = (network.LOOPBACK if private else "", 0)
         with socket.create_server(address, backlog=4096) as listener:
             port: int = listener.getsockname()[1]
             if self._warm.torch_version:
-                self._crew.start_store(listener.detach())
+                crew.start_store(listener.detach())
         return port
 
     async def _launch(self, launch: messages.Launch) -> messages.Launched:
         if self._node < launch.nodes:
-            await self._crew.launch(self._plan_ranks(launch))
+            requests = list(self._plan_ranks(launch, self._environment))
+            self._rank_envs |= {request.rank: request.env for request in requests}
+            self._usage.note_gpus(requests)
+            await self._crew.launch(requests)
         self._has_launched = True
         return messages.Launched()
 
-    def _plan_ranks(self, launch: messages.Launch) -> Iterator[ForkEngine]:
+    async def _prepare_script(self, order: PrepareScript) -> ScriptPrepared:
+        if self._node >= order.nodes:
+            await self._scripts.end()
+            return ScriptPrepared()
+        await self._scripts.prepare(order, self._environment)
+        return ScriptPrepared(self._start_store(self._scripts), self._usage.most_gpu_memory())
+
+    async def _launch_script(self, launch: LaunchScript) -> messages.Launched:
+        if self._node < launch.nodes:
+            requests = list(
+                self._plan_ranks(launch, self._scripts.environment_for(self._environment))
+            )
+            await self._scripts.launch(requests)
+        return messages.Launched()
+
+    async def _end_script(self) -> messages.Launched:
+        await self._scripts.end()
+        return messages.Launched()
+
+    def _plan_ranks(
+        self, launch: messages.Launch, environment: NodeEnvironment
+    ) -> Iterator[ForkEngine]:
         record = replace(self._record, nodes=launch.nodes, procs=launch.procs)
-        environment, gpus = replace(self._environment, record=record), self._plan_gpus(self._record)
+        environment, gpus = replace(environment, record=record), self._plan_gpus(self._record)
         master, has_store = (launch.master_addr, launch.master_port), bool(self._warm.torch_version)
         cpus, sharers = pinning.usable_cpus(), record.world_size if record.local else record.procs
         interface = network.gloo_interface(launch.master_addr)
         for local_rank, rank in enumerate(record.ranks_of(self._node)):
-            env = self._rank_envs[rank] = environment.for_rank(rank, master, has_store)
+            env = environment.for_rank(rank, master, has_store)
             if interface:
                 env.setdefault("GLOO_SOCKET_IFNAME", interface)
             if gpus.visible is not None:
                 env["CUDA_VISIBLE_DEVICES"] = gpus.visible
             share = pinning.cpu_share(cpus, rank % sharers, sharers)
-            if (gpu := gpus.gpu_of(local_rank)) is not None:
-                visible = env.get("CUDA_VISIBLE_DEVICES")
-                self._gpu_names[rank] = visible.split(",")[gpu] if visible else str(gpu)
-            yield ForkEngine(rank, env, share, gpu)
+            yield ForkEngine(rank, env, share, gpus.gpu_of(local_rank))
 
     def _viewpoint(self, rank: int) -> Viewpoint:
         engine = self._engines.get(rank)
@@ -213,52 +246,52 @@ class Agent:
     def _on_hub_frame(self, frame: Frame) -> None:
         message, number, payload = frame
         match message:
+            case messages.Task() if self._scripts.is_on_stage:
+                for rank in message.run.ranks & self._on_stage.keys():
+                    self._on_stage[rank].start(message)
             case messages.Task():
                 for rank in message.run.ranks & self._engines.keys():
                     self._engines[rank].start(self._errands.noting_syncs(rank, message))
             case messages.Interrupt():
-                for engine in self._engines.values():
+                for engine in self._on_stage.values():
                     engine.interrupt(message.task)
             case messages.Answer() | messages.Halt() | Lookup():
-                for rank in message.ranks & self._engines.keys():
-                    self._engines[rank].send_aside(message, number)
+                engines = self._engines if isinstance(message, Lookup) else self._on_stage
+                for rank in message.ranks & engines.keys():
+                    engines[rank].send_aside(message, number)
             case messages.ReadChunk():
                 self._engines[message.rank].send_aside(message, number)
             case Errand():
                 self._errands.receive(message, payload)
             case Free():
-                for engine in self._engines.values():
+                for engine in self._on_stage.values():
                     engine.send_aside(message)
             case Probe():
                 self._spawn(self._report_sightings(message, number))
             case messages.GetStatus():
-                self._uplink.send(self._status(), number)
+                self._uplink.send(self._usage.report(self._on_stage), number)
             case messages.Ping():
                 self._uplink.send(message)
             case messages.Credit():
                 self._uplink.credit()
             case messages.Restart():
                 self._spawn(self._change(self._join(message.cold), number))
+            case PrepareScript():
+                self._scripts.is_on_stage = False
+                self._spawn(self._change(self._prepare_script(message), number))
+            case LaunchScript():
+                self._scripts.is_on_stage = True
+                self._spawn(self._change(self._launch_script(message), number))
+            case KillScript():
+                self._scripts.kill()
+            case EndScript():
+                self._scripts.is_on_stage = False
+                self._spawn(self._change(self._end_script(), number))
             case messages.Launch():
                 self._spawn(self._change(self._launch(message), number))
             case messages.Stop():
                 self._stopping.set()
 
     async def _report_sightings(self, probe: Probe, number: int) -> None:
-        looks = (engine.look(probe) for engine in self._engines.values() if engine.pid)
-        self._uplink.send(Sightings(tuple(await asyncio.gather(*looks))), number)
-
-    def _status(self) -> messages.StatusReport:
-        pids = {rank: engine.pid for rank, engine in self._engines.items() if engine.pid}
-        table = processes.living_processes(pids.values())
-        gpus = self._meter.read(set(self._gpu_names.values()))
-        return messages.StatusReport(
-            tuple(
-                messages.RankStatus(
-                    *(rank, self._name, RankState.IDLE, pid, table[pid].memory, ""),
-                    *gpus.get(self._gpu_names.get(rank, ""), GpuUse()),
-                )
-                for rank, pid in pids.items()
-                if pid in table
-            )
-        )
+        seen = await asyncio.gather(*(engine.sight(probe) for engine in self._on_stage.values()))
+        self._uplink.send(Sightings(tuple(filter(None, seen))), number)

@@ -20,6 +20,9 @@ from .lifetime import Spawn
 
 
 class Crew:
+    template_role = "template"
+    handle_class: Callable[..., EngineHandle] = EngineHandle
+
     def __init__(
         self,
         node_name: str,
@@ -28,7 +31,7 @@ class Crew:
         relay: Callable[[Frame], None],
         spawn: Spawn,
     ) -> None:
-        self._node_name, self._engines = node_name, engines
+        self._node_name, self.engines = node_name, engines
         self._emit, self._relay, self._spawn = emit, relay, spawn
         self._template: asyncio.subprocess.Process | None = None
         self._warm: Warm | None = None
@@ -47,8 +50,7 @@ class Crew:
         else:
             await self._start_template(env)
         await self._until(lambda: self._warm)
-        while self._engines:
-            self._engines.popitem()[1].close()
+        self._close_engines()
         assert self._warm is not None
         return self._warm
 
@@ -57,10 +59,10 @@ class Crew:
 
     async def launch(self, requests: Iterable[ForkEngine]) -> None:
         for request in requests:
-            engine = EngineHandle(request.rank, self._on_event, self._relay, self._changed.set)
+            engine = self.handle_class(request.rank, self._on_event, self._relay, self._changed.set)
             self._fork(request, await engine.open())
-            self._engines[request.rank] = engine
-        await self._until(lambda: all(engine.pid for engine in self._engines.values()))
+            self.engines[request.rank] = engine
+        await self._until(lambda: all(engine.pid for engine in self.engines.values()))
         self._launched = True
 
     async def stop(self) -> None:
@@ -76,9 +78,13 @@ class Crew:
         self._channel.close()
         self._handover.close()
 
+    def _close_engines(self) -> None:
+        while self.engines:
+            self.engines.popitem()[1].close()
+
     def _dismiss_engines(self) -> None:
         self._launched = False
-        for engine in self._engines.values():
+        for engine in self.engines.values():
             engine.stop()
 
     async def _until(self, done: Callable[[], object]) -> None:
@@ -95,7 +101,7 @@ class Crew:
         with channel, theirs:
             fds = (channel.fileno(), theirs.fileno())
             self._template = await asyncio.create_subprocess_exec(
-                *processes.command("template", *fds),
+                *processes.command(self.template_role, *fds),
                 stdin=subprocess.DEVNULL,
                 env=env,
                 pass_fds=fds,
@@ -108,7 +114,7 @@ class Crew:
         if template is not self._template:
             return
         # Its engines could carry on, but nothing would report their exits any more.
-        for engine in self._engines.values():
+        for engine in self.engines.values():
             if engine.pid is not None:
                 processes.send_signal(engine.pid, signal.SIGKILL)
                 engine.died(f"was lost with its parent process, which {how} on {self._node_name}")
@@ -120,9 +126,9 @@ class Crew:
         match message := frame.message:
             case Warm():
                 self._warm = message
-            case EngineExited() if self._warm and message.rank in self._engines:
+            case EngineExited() if self._warm and message.rank in self.engines:
                 cause = processes.describe_exit(message.code)
-                self._engines[message.rank].died(f"{cause} on {self._node_name}")
+                self.engines[message.rank].died(f"{cause} on {self._node_name}", message.code)
                 self._problem = f"rank {message.rank} {cause} as it started."
         self._changed.set()
 

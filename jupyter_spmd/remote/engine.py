@@ -38,11 +38,15 @@ from .stacks import Stack, dump_stacks_to
 from .tracebacks import being_handled
 
 
-def main(tasks_fd: str, side_fd: str, stacks_fd: str, gpu: str) -> None:
+def main(
+    tasks_fd: str, side_fd: str, stacks_fd: str, gpu: str, engine_class: type[Engine] | None = None
+) -> None:
     dump_stacks_to(int(stacks_fd))
     streams.install()
     processes.keep_garbage_from_children()
-    engine = Engine(Channel(int(tasks_fd)), Channel(int(side_fd)), json.loads(gpu))
+    engine = (engine_class or Engine)(
+        Channel(int(tasks_fd)), Channel(int(side_fd)), json.loads(gpu)
+    )
     sys.argv = [""]
     sys.path.insert(0, "")
     importlib.invalidate_caches()  # the template's are as old as the allocation
@@ -51,6 +55,8 @@ def main(tasks_fd: str, side_fd: str, stacks_fd: str, gpu: str) -> None:
 
 
 class Engine:
+    where_to_set = "Pass env.{}=... to %allocate."
+
     def __init__(self, tasks: Channel, side: Channel, gpu: int | None) -> None:
         self._tasks, self._side = tasks, side
         self._pid = os.getpid()
@@ -190,7 +196,7 @@ class Engine:
                 self._import_settings[name] = value
                 warning = (
                     f"Warning: this rank read {name} as it started, so changing it now affects "
-                    f"only new processes. Pass env.{name}=... to %allocate.\n"
+                    f"only new processes. {self.where_to_set.format(name)}\n"
                 )
                 streams.flush()
                 os.write(2, warning.encode())

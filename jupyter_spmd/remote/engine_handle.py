@@ -77,6 +77,9 @@ class EngineHandle:
     def send_aside(self, request: Message, number: int = 0) -> None:
         self._side.send(request, number)
 
+    async def sight(self, probe: Probe) -> Sighting | None:
+        return await self.look(probe) if self.pid else None
+
     async def look(self, probe: Probe) -> Sighting:
         async with self._looking:
             if self._sighting:  # otherwise probes would pile up
@@ -100,13 +103,16 @@ class EngineHandle:
         except BlockingIOError:
             return Stack(())
 
-    def died(self, cause: str) -> None:
+    def died(self, cause: str, code: int | None = None) -> None:
+        self._emit(self.rank, self._note_death(cause))
+
+    def _note_death(self, cause: str) -> Died:
         self._read_output()
         # SIGKILL leaves no dump.
         last_seen = [f"last seen {self._last_place}"] if self.busy and self._last_place else []
         stack = self._read_dump().lines() or tuple(last_seen)
         self.pid, self.busy = None, False
-        self._emit(self.rank, Died(cause, stack, task=self.task))
+        return Died(cause, stack, task=self.task)
 
     def stop(self) -> None:
         self._tasks.close()  # an idle engine exits cleanly at this

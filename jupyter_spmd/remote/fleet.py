@@ -28,6 +28,7 @@ class Fleet:
     def __init__(self, folder: Folder, send: Callable[[bytes, Message, int], bool]) -> None:
         self._folder, self._send = folder, send
         self.shape = folder.record  # with the nodes and ranks that are in use
+        self.script_shape: Record | None = None  # while a script's ranks stand in for those
         self.nodes: dict[bytes, int] = {}  # of the agents that are connected
         self._peers: dict[int, bytes] = {}
         self._joins: dict[int, messages.Join] = {}
@@ -41,7 +42,7 @@ class Fleet:
         return messages.Attached(infos, self.shape.procs)
 
     def node_of(self, rank: int) -> str:
-        return self._folder.node_names[rank // self.shape.procs]
+        return self._folder.node_names[rank // (self.script_shape or self.shape).procs]
 
     def receive(self, peer: bytes, message: Message, number: int) -> None:
         if isinstance(message, messages.Join):
@@ -55,7 +56,8 @@ class Fleet:
         return self.nodes.pop(peer)
 
     def send(self, ranks: Iterable[int], message: Message, number: int = 0) -> None:
-        for node in {rank // self.shape.procs for rank in ranks}:
+        procs = (self.script_shape or self.shape).procs
+        for node in {rank // procs for rank in ranks}:
             self._send(self._peers[node], message, number)
 
     def broadcast(self, message: Message, number: int = 0) -> None:
@@ -64,17 +66,18 @@ class Fleet:
 
     async def ask(self, request: Message, expected: type[Reply]) -> list[Reply]:
         """The replies of the agents that answer in time."""
-        replies = await self._gather(request, _ANSWER_TIMEOUT_S)
+        replies = await self.gather(request, _ANSWER_TIMEOUT_S)
         return [reply for reply in replies.values() if isinstance(reply, expected)]
 
     async def ask_one(self, rank: int, request: Message) -> Message | None:
+        """Of the notebook's ranks."""
         number = next(self._numbers)
         replies = self._replies[number] = {}
-        self.send([rank], request, number)
+        self._send(self._peers[rank // self.shape.procs], request, number)
         await wait_at_most(_ANSWER_TIMEOUT_S, self._changed, lambda: replies)
         return self._replies.pop(number).get(rank // self.shape.procs)
 
-    async def _gather(self, request: Message, timeout: float) -> dict[int, Message]:
+    async def gather(self, request: Message, timeout: float) -> dict[int, Message]:
         number = next(self._numbers)
         replies = self._replies[number] = {}
         self.broadcast(request, number)
@@ -106,19 +109,24 @@ class Fleet:
 
     async def restart(self, shape: Record, cold: bool) -> None:
         self.shape = shape
-        await self._launch(await self._gather(messages.Restart(cold), shape.start_timeout))
+        await self._launch(await self.gather(messages.Restart(cold), shape.start_timeout))
 
     async def _launch(self, joined: dict[int, Message]) -> None:
-        self._roll_call(joined)
+        self._roll_call(joined, self.shape)
         port, shape = self._joins[0].store_port, self.shape
-        launch = messages.Launch(self._master_addr(), port, shape.nodes, shape.procs)
-        self._roll_call(await self._gather(launch, shape.start_timeout))
+        launch = messages.Launch(self.master_addr(), port, shape.nodes, shape.procs)
+        await self.call_all(launch, shape)
 
-    def _roll_call(self, replies: dict[int, Message]) -> None:
+    async def call_all(self, step: Message, shape: Record) -> dict[int, Message]:
+        """A step of a start, which each node of that shape has to take."""
+        self._roll_call(replies := await self.gather(step, shape.start_timeout), shape)
+        return replies
+
+    def _roll_call(self, replies: dict[int, Message], shape: Record) -> None:
         for reply in replies.values():
             if isinstance(reply, messages.NotRestarted):
                 raise SpmdError(reply.problem)
-        if missing := sorted(set(range(self.shape.nodes)) - replies.keys()):
+        if missing := sorted(set(range(shape.nodes)) - replies.keys()):
             names = ",".join(self._folder.node_names[node] for node in missing)
             if self._joins.keys() - {*self.nodes.values()} >= set(missing):
                 raise SpmdError(f"The agent on {names} ended before its ranks were ready.")
@@ -127,7 +135,7 @@ class Fleet:
                 f"Try again, or keep away from it with sbatch=--exclude={names}."
             )
 
-    def _master_addr(self) -> str:
+    def master_addr(self) -> str:
         if self._folder.record.nodes == 1 and "MASTER_ADDR" not in self._folder.secrets.env:
             return network.LOOPBACK
         for host in self._joins[0].reachable:

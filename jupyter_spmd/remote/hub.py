@@ -11,6 +11,7 @@ import signal
 import time
 import traceback
 from collections.abc import Awaitable
+from dataclasses import replace
 
 import zmq
 import zmq.asyncio
@@ -37,6 +38,7 @@ from .lifetime import running_until
 from .lookups.routing import ask_a_rank
 from .recovery.reports import Inspection, Report
 from .recovery.supervisor import Supervisor
+from .scripts.stage import Stage
 from .silence import Silence
 from .status import gather_status
 from .switchboard import Switchboard
@@ -84,6 +86,7 @@ class Hub:
             self._supervisor = Supervisor(
                 self._world, self._fleet, self._on_event, self._start_task, self._spawn
             )
+            self._stage = Stage(self._world, self._fleet, self._supervisor, self._on_event)
             self._opener = Opener(
                 self._world, self._fleet, self._holders, self._supervisor, self._start_task
             )
@@ -144,6 +147,7 @@ class Hub:
             self._errands.node_lost(node, self._folder.node_names[node])
             if not self._ending.is_set() and node < self._fleet.shape.nodes:
                 cause = f"was lost with the agent on {self._folder.node_names[node]}"
+                self._stage.node_lost(node, cause)
                 self._on_event(
                     events.Died(cause, ranks=frozenset(self._fleet.shape.ranks_of(node)))
                 )
@@ -181,7 +185,7 @@ class Hub:
             case events.Event() | Report() | Inspection() if self._restarting:
                 pass  # from the old ranks
             case events.Event():
-                self._on_event(message)
+                self._on_event(self._stage.reword(message))
             case Report() | Inspection():
                 self._supervisor.receive(message)
             case messages.Chunk() | messages.Refused():
@@ -273,8 +277,12 @@ class Hub:
             case Lookup():
                 found = ask_a_rank(message, self._world, self._fleet)
                 self._spawn(self._reply(peer, number, found))
+            case messages.Run(script=None) if self._stage.is_in_use:
+                self._spawn(self._change_stage(peer, number, message))
             case messages.Run():
                 self._run(peer, number, message)
+            case messages.StageScript():
+                self._spawn(self._change_stage(peer, number, message))
             case messages.Acknowledge():
                 self._world.acknowledge(message.task)
             case messages.Interrupt():
@@ -282,18 +290,48 @@ class Hub:
             case messages.Restart():
                 shape, self._restarting = self._fleet.reshaped(message), True
                 self._spawn(self._restart(peer, number, shape, message.cold))
+            case messages.ReadChunk() if self._world.aside:
+                raise SpmdError("A script has started since. Pull again.")
             case messages.ReadChunk():
                 if self._world.ranks[message.rank].state is RankState.DEAD:
                     raise SpmdError(self._cannot_pull(message.rank))
                 self._chunk_requests.setdefault(message.rank, set()).add(number)
                 self._fleet.send([message.rank], message, number)
 
-    def _run(self, peer: bytes, number: int, run: messages.Run) -> None:
-        if run.kind is TaskKind.CELL and (failed := self._world.take_unseen_failure()):
+    def _refuse_for_unseen_failure(self, peer: bytes, number: int) -> bool:
+        if failed := self._world.take_unseen_failure():
             reason = f"Nothing was run, because {failed.title} went wrong in the background."
             self._send(peer, messages.Refused(reason, failed.number), number)
+        return bool(failed)
+
+    async def _change_stage(
+        self, peer: bytes, number: int, request: messages.StageScript | messages.Run
+    ) -> None:
+        """For a script's ranks, or back to the notebook's for a task of theirs."""
+        try:
+            async with self._stage.changing:
+                if self._refuse_for_unseen_failure(peer, number):  # whose frames would go
+                    return
+                if isinstance(request, messages.StageScript):
+                    await self._stage.set(request)
+                    self._send(peer, messages.Launched(), number)
+                    return
+                if self._world.aside:
+                    self._world.check_idle()
+                await self._stage.clear()
+                self._run(peer, number, request)
+        except Exception as error:  # noqa: BLE001 - it would end the hub
+            self._refuse(peer, number, error)
+
+    def _run(self, peer: bytes, number: int, run: messages.Run) -> None:
+        if run.kind is TaskKind.CELL and self._refuse_for_unseen_failure(peer, number):
             return
+        if run.script and not self._stage.is_ready:
+            raise SpmdError("Other work took the place of the script's ranks. Run it again.")
         task = self._start_task(run)
+        if run.script:
+            self._stage.begin(task)
+            self._spawn(self._stage.oversee(task))
         if run.background:
             self._send(peer, messages.Begun(task.cell), number)
         else:
@@ -303,6 +341,7 @@ class Hub:
         self._fleet.broadcast(interrupt)
         for task in self._world.running_tasks():
             if interrupt.task in (None, task.number):
+                self._stage.note_interrupt()
                 self._on_event(events.InterruptSent(task=task.number))
                 self._holders.end_prompts(task)
         self._supervisor.nudge()
@@ -323,15 +362,16 @@ class Hub:
 
     def _start_task(self, run: messages.Run) -> TaskRecord:
         task, run = self._world.begin(run)
-        self._on_event(
-            events.Started(run.kind, task.cell, run.source, task=task.number, ranks=run.ranks)
-        )
+        started = events.Started(run.kind, task.cell, run.source, run.script is not None)
+        self._on_event(replace(started, task=task.number, ranks=run.ranks))
         self._fleet.send(run.ranks, messages.Task(task.number, run))
         self._supervisor.nudge()
         return task
 
     async def _restart(self, peer: bytes, number: int, shape: Record, cold: bool) -> None:
         world = self._world
+        async with self._stage.changing:
+            await self._stage.clear()
         self._on_event(events.Died(events.RESTARTED, ranks=world.alive))
         if world.recovering:
             self._on_event(events.Recovered((), task=world.recovering.number))

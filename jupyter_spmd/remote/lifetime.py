@@ -11,7 +11,9 @@ from typing import Any
 Spawn = Callable[[Coroutine[Any, Any, None]], None]
 
 
-async def wait_at_most(seconds: float, changed: asyncio.Event, done: Callable[[], object]) -> None:
+async def wait_at_most(
+    seconds: float | None, changed: asyncio.Event, done: Callable[[], object]
+) -> None:
     async def until_done() -> None:
         while not done():
             changed.clear()

@@ -18,6 +18,7 @@ from types import FrameType, TracebackType
 from typing import NamedTuple, NoReturn
 
 OUR_CODE = os.path.dirname(__file__)
+BUNDLE = os.path.dirname(os.path.dirname(OUR_CODE))
 DUMP_SIGNAL = signal.SIGURG  # nobody else uses it, and by default it does nothing
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
@@ -25,8 +26,13 @@ _CELL = re.compile(r"<ipython-input-([0-9]+)-")
 _DUMPED_FRAME = re.compile(r'  File "(.*)", line ([0-9]+) in (.*)')
 _COLLECTIVES = os.path.join("torch", "distributed", "distributed_c10d.py")
 _WRAPPERS = os.path.join(OUR_CODE, "recovery")
+_SCRIPT_ENGINE = os.path.join(OUR_CODE, "scripts", "engine.py")
 _PLUMBING = ("wrapper", "inner", "_call_impl", "_wrapped_call_impl", "decorate_context")
 _FRAMES_SHOWN = 12
+
+
+class Script:
+    is_running = False  # in this process, whose own files then count as cells do
 
 
 class Frame(NamedTuple):
@@ -42,8 +48,8 @@ class Frame(NamedTuple):
 
     @property
     def source(self) -> str:
-        """Of a cell's frame only."""
-        code = linecache.getline(self.file, self.line).strip() if is_cell(self.file) else ""
+        """Of the user's frames only."""
+        code = linecache.getline(self.file, self.line).strip() if is_users(self.file) else ""
         return code[:100] + "…" * (len(code) > 100)
 
     @property
@@ -56,7 +62,8 @@ class Stack:
 
     def __init__(self, frames: Iterable[Frame]) -> None:
         self._frames = list(frames)
-        self._cells = [at for at, frame in enumerate(self._frames) if _CELL.match(frame.file)]
+        in_script = any(frame.file == _SCRIPT_ENGINE for frame in self._frames)  # as agents know it
+        self._cells = [at for at, f in enumerate(self._frames) if is_users(f.file, in_script)]
 
     @classmethod
     def of_main_thread(cls) -> Stack:
@@ -146,6 +153,15 @@ def dump_stacks_to(fd: int) -> None:
 
 def is_cell(file: str) -> bool:
     return bool(_CELL.match(file))
+
+
+def is_users(file: str, in_script: bool = False) -> bool:
+    """A cell, or else a script or a module of its own."""
+    if not (in_script or Script.is_running):
+        return is_cell(file)
+    if Script.is_running and file == getattr(sys.modules.get("__main__"), "__file__", None):
+        return True
+    return not (is_library(file) or file.startswith(("<", BUNDLE)))
 
 
 def is_library(file: str) -> bool:

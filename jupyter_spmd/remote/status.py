@@ -43,5 +43,7 @@ async def gather_status(
         return StatusReport(tuple(ranks), sources=tuple(sources) if seen else ())
     moving = frozenset(at for at, rank in enumerate(world.ranks) if rank.task and not rank.stop)
     notes = [supervisor.describe(seen, moving) if seen else ""]
+    if world.aside:
+        notes.append("These are the script's ranks. The notebook's are back with its next cell.")
     notes += map(world.explain_pause, world.running_tasks())
     return StatusReport(tuple(ranks), "\n".join(filter(None, notes)))

@@ -35,6 +35,9 @@ def main(channel_fd: str, handover_fd: str) -> None:
 
 
 class Template:
+    engine_role = "engine"
+    engine_main: Callable[..., None] = staticmethod(engine.main)
+
     def __init__(self, channel_fd: int, handover_fd: int) -> None:
         self._channel = Channel(channel_fd)
         self._handover = socket.socket(fileno=handover_fd)
@@ -45,6 +48,8 @@ class Template:
         """Returns in each child with what it should run, and in the template once it is done."""
         processes.adopt_orphans()
         warm = _warm_up()
+        self.import_more()
+        gc.freeze()  # or each child's first collection would copy every page
         self._signal_writer.setblocking(False)
         signal.set_wakeup_fd(self._signal_writer.fileno())
         for number in (signal.SIGCHLD, *_ENDING_SIGNALS):
@@ -68,6 +73,9 @@ class Template:
         self._end_children()
         os._exit(0)  # finalising torch takes a second and has nothing to save
 
+    def import_more(self) -> None:
+        """Nothing, so that the first cell does not wait for it."""
+
     def _fork(self, request: Message) -> Callable[[], None] | None:
         _, fds, _, _ = socket.recv_fds(self._handover, 1, 4)
         if pid := os.fork():
@@ -86,7 +94,7 @@ class Template:
             with socket.socket(fileno=os.dup(fds[0])) as listener:
                 return partial(rendezvous.host_store, fds[0], listener.getsockname()[1])
         assert isinstance(request, ForkEngine)
-        return _become_engine(request, *fds)
+        return partial(self.engine_main, *_become_engine(self.engine_role, request, *fds))
 
     def _reap(self) -> list[EngineExited]:
         exits = []
@@ -120,7 +128,6 @@ def _warm_up() -> Warm:
         cuda_built = torch.backends.cuda.is_built()
         warm = Warm(str(torch.__version__), cuda_built, _count_gpus() if cuda_built else 0)
     RankShell.create()
-    gc.freeze()  # or each child's first collection would copy every page
     return warm
 
 
@@ -137,7 +144,8 @@ def _count_gpus() -> int:
     return max(0, os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
 
 
-def _become_engine(request: ForkEngine, output: int, *kept: int) -> Callable[[], None]:
+def _become_engine(role: str, request: ForkEngine, output: int, *kept: int) -> tuple[str, ...]:
+    """Returns the arguments of its `main`."""
     os.dup2(output, 1)
     os.dup2(output, 2)
     os.close(output)
@@ -149,5 +157,5 @@ def _become_engine(request: ForkEngine, output: int, *kept: int) -> Callable[[],
         # Apple's frameworks are not safe to use after a fork.
         for fd in kept:
             os.set_inheritable(fd, True)
-        os.execv(sys.executable, processes.command("engine", *arguments))
-    return partial(engine.main, *arguments)
+        os.execv(sys.executable, processes.command(role, *arguments))
+    return arguments

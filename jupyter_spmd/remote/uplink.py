@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Collection
+from collections.abc import Callable, Iterable
 
 import zmq.asyncio
 
@@ -19,7 +19,9 @@ _CREDITS = 2
 
 
 class Uplink:
-    def __init__(self, socket: zmq.asyncio.Socket, engines: Collection[EngineHandle]) -> None:
+    def __init__(
+        self, socket: zmq.asyncio.Socket, engines: Callable[[], Iterable[EngineHandle]]
+    ) -> None:
         self._socket, self._engines = socket, engines
         self._batch = Batch()
         self._timer: asyncio.TimerHandle | None = None
@@ -40,7 +42,7 @@ class Uplink:
         self._batch.add(rank, event)
         # Waiting lets the other ranks say the same, which is pointless once all have finished.
         can_wait = isinstance(event, Text) or (
-            isinstance(event, Finished) and any(engine.busy for engine in self._engines)
+            isinstance(event, Finished) and any(engine.busy for engine in self._engines())
         )
         if not can_wait or self._batch.characters > _CREDIT_BYTES:
             self.flush()
@@ -57,11 +59,11 @@ class Uplink:
             self._credits -= 1
             self.send(Credit())
             if self._credits <= 0:  # full pipes now slow the ranks, as a terminal would
-                for engine in self._engines:
+                for engine in self._engines():
                     engine.pause_reading()
 
     def credit(self) -> None:
         self._credits += 1
         if self._credits == 1:
-            for engine in self._engines:
+            for engine in self._engines():
                 engine.resume_reading()

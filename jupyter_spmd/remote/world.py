@@ -29,6 +29,7 @@ class TaskRecord:
     milestones: list[bytes] = field(default_factory=list)  # its start and finishes, as journalled
     grown: asyncio.Event = field(default_factory=asyncio.Event)
     interrupted: bool = False
+    stopped: bool = False  # it was sent an interrupt of the hub's own
     troubled: bool = False  # it did not end well on some rank
     problem: str = ""  # the first failure
     alarming: bool = False  # more went wrong than the user's own interrupt
@@ -81,6 +82,7 @@ class RankRecord:
 class World:
     def __init__(self, size: int) -> None:
         self.ranks = [RankRecord() for _ in range(size)]
+        self.aside: list[RankRecord] = []  # the notebook's ranks, while `ranks` are a script's
         self.tasks: dict[int, TaskRecord] = {}
         self.latest_task = 0
         self._late = LateOutput()
@@ -90,6 +92,12 @@ class World:
     def renew(self, size: int) -> None:
         self.ranks = [RankRecord() for _ in range(size)]
         self._unwatched.clear()
+
+    def set_aside(self, size: int) -> None:
+        self.aside, self.ranks = self.ranks, [RankRecord() for _ in range(size)]
+
+    def take_back(self) -> None:
+        self.aside, self.ranks = [], self.aside
 
     def ranks_in(self, *states: RankState) -> Ranks:
         return frozenset(at for at, rank in enumerate(self.ranks) if rank.state in states)
@@ -142,6 +150,8 @@ class World:
         self._unwatched.pop(task, None)
 
     def check_alive(self, ranks: Ranks) -> None:
+        if max(ranks) >= len(self.ranks) and self.aside:
+            raise SpmdError(f"The script has only {name_ranks(range(len(self.ranks)))}.")
         if max(ranks) >= len(self.ranks):
             raise SpmdError(
                 "Nothing was run: the ranks were restarted. Run %allocate to re-attach."
@@ -150,10 +160,21 @@ class World:
             raise SpmdError(f"Nothing was run: {self.explain_death(dead)}")
 
     def _check(self, run: Run) -> None:
-        if self.recovering and run.kind is not TaskKind.HEAL:
-            raise SpmdError(f"Nothing was run yet. {CHECKING_GROUPS} Try again in a moment.")
+        if run.kind is not TaskKind.HEAL:
+            self._check_not_recovering()
         self.check_alive(run.ranks)
-        if busy := {rank for rank in run.ranks if self.ranks[rank].task}:
+        self._check_free(run.ranks)
+
+    def check_idle(self) -> None:
+        self._check_not_recovering()
+        self._check_free(frozenset(range(len(self.ranks))))
+
+    def _check_not_recovering(self) -> None:
+        if self.recovering:
+            raise SpmdError(f"Nothing was run yet. {CHECKING_GROUPS} Try again in a moment.")
+
+    def _check_free(self, ranks: Ranks) -> None:
+        if busy := {rank for rank in ranks if self.ranks[rank].task}:
             task = self.ranks[min(busy)].task
             assert task is not None
             raise SpmdError(
@@ -164,6 +185,8 @@ class World:
     def _way_out(self, task: TaskRecord) -> str:
         if task.kind is TaskKind.DEBUG:
             return "Leave it with q."
+        if self.aside and task.interrupted:
+            return "%spmd_interrupt kills the script, and the notebook's variables stay."
         if task.kind is not TaskKind.CELL or task.interrupted:
             return (
                 f"{self.explain_pause(task)} %spmd_status shows where. If it never ends, "
@@ -208,6 +231,8 @@ class World:
         with_frames = frozenset(r for r in failed if (f := self.ranks[r].failure) and f.lines)
         if wanted in with_frames:
             return with_frames
+        if wanted in failed and self.aside and (failure := self.ranks[wanted].failure):
+            raise SpmdError(f"The script left no frames on rank {wanted}: {failure.summary}")
         if wanted in failed:
             raise SpmdError(
                 "The cell ended before any of its code ran, so there are no frames to debug."
@@ -270,6 +295,11 @@ class World:
                 # Its last word may come after the news of its death, which has then ended the task.
                 event = replace(event, ranks=event.ranks - self.ranks_in(RankState.DEAD))
                 self._finish(event)
+            case events.Died() if self.aside:  # a script's ranks only ever finish
+                for number in event.ranks:
+                    if self.aside[number].state is not RankState.DEAD:
+                        self.aside[number] = RankRecord(RankState.DEAD, _failure_of(event))
+                return [replace(event, task=0)]
             case events.Died():
                 return self._die(event)
         return [event]
@@ -278,7 +308,8 @@ class World:
         self, event: events.Text | events.Display, task: TaskRecord
     ) -> list[events.Event]:
         """It belongs to each rank's last cell, even if a pull or a healing has come since."""
-        last = {r: task.number if task.is_cell else self.ranks[r].last_task for r in event.ranks}
+        ranks = self.aside or self.ranks
+        last = {r: task.number if task.is_cell else ranks[r].last_task for r in event.ranks}
         parts = [
             replace(event, task=n, ranks=frozenset(r)) for n, r in ranks_by_value(last).items()
         ]
@@ -304,7 +335,7 @@ class World:
             rank.task, rank.prompt, rank.stop, rank.waiting = None, None, None, False
 
     def _die(self, event: events.Died) -> list[events.Event]:
-        failure = Failure(event.cause, "\n    ".join((event.cause, *event.stack)))
+        failure = _failure_of(event)
         dying = event.ranks - self.ranks_in(RankState.DEAD)
         by_task: dict[int, set[int]] = {}
         for number in dying:
@@ -319,3 +350,7 @@ class World:
         for number in dying:
             self.ranks[number] = RankRecord(RankState.DEAD, failure)
         return [replace(event, task=0), *finishes]
+
+
+def _failure_of(death: events.Died) -> Failure:
+    return Failure(death.cause, "\n    ".join((death.cause, *death.stack)))

@@ -15,7 +15,7 @@ from ...protocol.ranks import Ranks
 from .. import streams
 from ..interrupts import InterruptGate
 from ..prompts import Prompts
-from ..stacks import describe_frame, is_cell, is_library
+from ..stacks import describe_frame, is_library, is_users
 from . import frames
 from .commands import Commands
 
@@ -155,7 +155,7 @@ class RankPdb(Commands):
         stack = [(each, each.f_lineno) for each in self._live]
         if not stack:
             stack = super().get_stack(frame, traceback)[0]
-        cells = (at for at, (each, _) in enumerate(stack) if is_cell(each.f_code.co_filename))
+        cells = (at for at, (each, _) in enumerate(stack) if is_users(each.f_code.co_filename))
         stack = [e for e in stack[next(cells, 0) :] if not frames.is_machinery(e[0])] or stack
         own = [at for at, (each, _) in enumerate(stack) if not is_library(each.f_code.co_filename)]
         return stack, own[-1] if own and self._in_own_code else len(stack) - 1

@@ -24,7 +24,7 @@ from ...protocol.ranks import Ranks
 from ..interrupts import InterruptGate, signal_main_thread
 from ..prompts import Prompts
 from ..shell import RankShell, is_interrupt
-from ..stacks import is_cell
+from ..stacks import is_users
 from ..tracebacks import users_frames
 from . import frames
 from .rank_pdb import Context, RankPdb
@@ -146,4 +146,4 @@ class Stops:
 
 
 def _reaches_a_cell(stack: list[FrameType]) -> bool:
-    return any(is_cell(frame.f_code.co_filename) for frame in stack)
+    return any(is_users(frame.f_code.co_filename) for frame in stack)

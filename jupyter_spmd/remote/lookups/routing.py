@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from dataclasses import replace
 
+from ...protocol.events import RankState
 from ...protocol.lookups import Found, Lookup
 from ..fleet import Fleet
 from ..world import World
@@ -12,9 +13,11 @@ from ..world import World
 
 async def ask_a_rank(lookup: Lookup, world: World, fleet: Fleet) -> Found:
     # Healing swaps every reference to a group, and a look-up could be holding one.
-    if world.recovering or not (living := lookup.ranks & world.alive):
+    ranks = world.aside or world.ranks  # the code is for the notebook's, and never for a script's
+    alive = {at for at, rank in enumerate(ranks) if rank.state is not RankState.DEAD}
+    if world.recovering or not (living := lookup.ranks & alive):
         return Found()
-    rank = min(living, key=lambda rank: (world.ranks[rank].task is not None, rank))
+    rank = min(living, key=lambda rank: (ranks[rank].task is not None, rank))
     found = await fleet.ask_one(rank, replace(lookup, ranks=frozenset({rank})))
     if not isinstance(found, Found):
         return Found()

@@ -51,6 +51,7 @@ class Supervisor:
         self._emit, self._start_task = emit, start_task
         self._changed = asyncio.Event()
         self._changed_at = self._probe_at = self._paused_at = 0.0
+        self._casts = 0  # how often a script's ranks and the notebook's have changed places
         self.forget()
 
     def forget(self) -> None:
@@ -63,6 +64,17 @@ class Supervisor:
         self._still_since: dict[int, float] = {}
         self._traffic_is_still = False
         self._compared: dict[int, float] = {}
+
+    def set_aside(self) -> None:
+        """The notebook's ranks, for a script's, which report no ledgers and are never healed."""
+        self._aside = self._ledgers, self._unchecked, self._freed
+        self.forget()
+        self._casts += 1
+
+    def take_back(self) -> None:
+        self.forget()
+        self._ledgers, self._unchecked, self._freed = self._aside
+        self._casts += 1
 
     def receive(self, message: Message) -> None:
         if isinstance(message, Report):
@@ -104,8 +116,11 @@ class Supervisor:
 
     async def _probe(self) -> bool:
         """Update what is known of the ranks. False if their tasks changed meanwhile."""
-        changed_at, before = self._changed_at, self._seen
-        seen = self._seen = await self.look()
+        changed_at, before, casts = self._changed_at, self._seen, self._casts
+        seen = await self.look()
+        if casts != self._casts:
+            return False
+        self._seen = seen
         now = time.monotonic()
         self._still_since = {
             rank: self._still_since.get(rank, now - _TICK_S)
@@ -133,7 +148,7 @@ class Supervisor:
         prompting = world.prompting
         stuck = diagnosis.doomed(unmatched, gone | prompting)
         deaf = any(
-            task and task.interrupted and not self._seen[rank].heard_interrupt
+            task and (task.interrupted or task.stopped) and not self._seen[rank].heard_interrupt
             for rank in running & still
             for task in [world.ranks[rank].task]
         )
@@ -155,8 +170,9 @@ class Supervisor:
         """Looked for once each time that all ranks have come to rest, since it takes a while."""
         if self._freed or not self._traffic_is_still or self._compared == self._still_since:
             return {}
-        self._compared = self._still_since
-        return diagnosis.clashes(await self.look(in_detail=True))
+        self._compared, casts = self._still_since, self._casts
+        seen = await self.look(in_detail=True)
+        return diagnosis.clashes(seen) if casts == self._casts else {}
 
     def _show_waiting(self, waiting: Ranks) -> None:
         if waiting != self._world.ranks_in(RankState.WAITING):
@@ -166,10 +182,12 @@ class Supervisor:
     async def _free(
         self, stuck: Mapping[int, diagnosis.Wait], gone: Ranks, ended: TaskRecord | None = None
     ) -> None:
-        seen = self._seen
+        seen, casts = self._seen, self._casts
         # Reading torch's record of collectives takes a while, and a stack usually has the name.
         if any(not seen[rank].call for rank in stuck):
             seen = seen | await self.look(in_detail=True)
+        if casts != self._casts:
+            return
         lines: dict[tuple[int, str], set[int]] = defaultdict(set)
         for rank, wait in stuck.items():
             if task := ended or self._world.ranks[rank].task:
@@ -203,7 +221,8 @@ class Supervisor:
 
     def end_of(self, task: TaskRecord) -> None:
         """Called before a task's last finish is journalled. May keep it open, to recover."""
-        if task.kind is TaskKind.HEAL or self._world.busy or self._world.recovering:
+        world = self._world
+        if task.kind is TaskKind.HEAL or world.busy or world.recovering or world.aside:
             return
         failed = task.troubled and task.kind is TaskKind.CELL
         if self._unchecked and not self._freed and diagnosis.in_step(self._living_ledgers()):

@@ -1,0 +1,66 @@
+"""The magic that runs a script."""
+
+from __future__ import annotations
+
+from IPython.core.magic import line_magic, magics_class, no_var_expand
+
+from ..client import api
+from ..schedulers.request import ENV_PREFIX, option_name
+from .arguments import MagicsWithOptions, names_of, read_count, read_switch
+from .options import read_options, split_script_line
+
+_SWITCHES = ("cold", "wait")
+
+
+def _name_of(key: str) -> str:
+    return option_name(key) if key.startswith(ENV_PREFIX) else names_of("spmd_run")(key)
+
+
+@magics_class
+class ScriptMagics(MagicsWithOptions):
+    @no_var_expand
+    @line_magic
+    def spmd_run(self, line: str) -> None:
+        """Run a script as torchrun would, on fresh ranks beside the notebook's.
+
+          %spmd_run [OPTIONS] FILE ARGS
+          %spmd_run [OPTIONS] -m MODULE ARGS
+
+        A pasted torchrun line works too. All that follows the script is its own: {name} is the
+        notebook's variable, and $VAR and ~ are the rank's. A script that is beside the notebook is
+        copied to the nodes if need be, with the code around it. The options are:
+
+          nodes=, procs=  Fewer nodes, or fewer ranks on each, than the notebook has.
+          env.NAME=       An environment variable, for this run.
+          wait=false      Run in the background; %spmd_output follows it.
+          view=           As for %%spmd.
+          cold            Import torch again, as after an upgrade.
+
+        Until the next cell runs on the ranks, %debug_rank and %spmd_status address the script's.
+        """
+        found = split_script_line(line, self._namespace, "spmd_run", _SWITCHES)
+        options = read_options(
+            found.options,
+            self._namespace,
+            _name_of,
+            _SWITCHES.__contains__,
+            expands=lambda name: name.startswith(ENV_PREFIX),
+        )
+        shape = {
+            name: read_count(name, options[name]) for name in options.keys() & {"nodes", "procs"}
+        }
+        api.current().run_script(
+            found.script,
+            found.arguments,
+            module=found.is_module,
+            nodes=shape.get("nodes"),
+            procs=shape.get("procs"),
+            env={
+                k.removeprefix(ENV_PREFIX): v
+                for k, v in options.items()
+                if k.startswith(ENV_PREFIX)
+            },
+            cold=read_switch("cold", options),
+            wait=read_switch("wait", options),
+            view=options.get("view", "merged"),
+        )

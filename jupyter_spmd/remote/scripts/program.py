@@ -1,0 +1,103 @@
+"""Making this process what `python -u FILE` or `python -u -m MODULE` would be."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import importlib
+import os
+import pkgutil
+import runpy
+import socket
+import string
+import sys
+import time
+import types
+from collections.abc import Callable, Mapping
+from functools import partial
+from importlib.machinery import BuiltinImporter, PathFinder, SourceFileLoader
+from typing import Any
+
+from ...protocol.errors import SpmdError
+from ...protocol.expansion import expand
+from ...protocol.messages import Script
+from ..stacks import BUNDLE
+
+RUNPY = runpy.run_path.__code__.co_filename
+_SETTLED_S = 2
+_run_as_main = vars(runpy)["_run_module_as_main"]  # what the interpreter itself calls for -m
+
+
+def prepare(script: Script) -> Callable[[], object]:
+    """Returns what runs it."""
+    target = expand(script.target, os.environ)
+    # torchrun has a macro of its own, for arguments that the shell has left alone.
+    arguments = [
+        string.Template(expand(word, os.environ)).safe_substitute(
+            local_rank=os.environ["LOCAL_RANK"]
+        )
+        for word in script.arguments
+    ]
+    sys.argv = ["-m" if script.is_module else target, *arguments]
+    sys.orig_argv = [sys.executable, "-u", *["-m"] * script.is_module, target, *arguments]
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    vars(main).update(__builtins__=builtins, __annotations__={}, __loader__=BuiltinImporter)
+    for name in ("__IPYTHON__", "display"):
+        vars(builtins).pop(name, None)
+    _distrust_fresh_bytecode()
+    if script.is_module:
+        _import_from(os.getcwd())
+        return partial(_run_as_main, target)
+    path = os.path.join(os.getcwd(), target)
+    if pkgutil.get_importer(path):  # a folder or a zip
+        _import_from(path)
+        return partial(_run_as_main, "__main__", False)
+    source = _read(path)
+    _import_from(os.path.dirname(os.path.realpath(path)))
+    vars(main).update(__file__=path, __cached__=None, __loader__=SourceFileLoader("__main__", path))
+    return lambda: exec(compile(source, path, "exec", dont_inherit=True), vars(main))
+
+
+def _read(path: str) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            return file.read()
+    except OSError as error:
+        raise SpmdError(
+            f"{path} cannot be read on {socket.gethostname()} ({error.strerror}). Name a script "
+            "that is beside the notebook or on the nodes, or a module with -m."
+        ) from None
+
+
+def _import_from(folder: str) -> None:
+    sys.path[:] = [entry for entry in sys.path if entry not in ("", BUNDLE)]
+    importlib.invalidate_caches()
+    if getattr(sys.flags, "safe_path", False):
+        return
+    sys.path.insert(0, folder)
+    # The template's imports must not hide the user's modules, such as a comm.py or a trace.py.
+    with contextlib.suppress(OSError):
+        names = {name.removesuffix(".py") for name in os.listdir(folder)}
+        hidden = {name for name in names & sys.modules.keys() if _is_hidden(name, folder)}
+        for name in [name for name in sys.modules if name.partition(".")[0] in hidden]:
+            del sys.modules[name]
+
+
+def _is_hidden(name: str, folder: str) -> bool:
+    loaded, own = getattr(sys.modules[name], "__spec__", None), PathFinder.find_spec(name, [folder])
+    if name == "jupyter_spmd" or not (loaded and loaded.has_location and own and own.origin):
+        return False
+    return os.path.realpath(own.origin) != os.path.realpath(str(loaded.origin))
+
+
+def _distrust_fresh_bytecode() -> None:
+    """A .pyc misses an edit of equal size within the same second, and re-runs are that quick."""
+    plain = SourceFileLoader.path_stats
+
+    def path_stats(loader: SourceFileLoader, path: str) -> Mapping[str, Any]:
+        stats = plain(loader, path)
+        if time.time() - stats["mtime"] < _SETTLED_S:
+            raise OSError  # so the loader neither reads nor writes one
+        return stats
+
+    SourceFileLoader.path_stats = path_stats  # type: ignore[method-assign,assignment]

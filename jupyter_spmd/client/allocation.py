@@ -132,7 +132,7 @@ class Allocation:
         nodes = len(self._attachment.nodes) if nodes is None else asked.nodes
         procs = asked.procs or self._attachment.procs
         chosen = frozenset(range(min(nodes * procs, self.world_size)))  # the hub refuses more
-        apart = self._shown_apart(view, chosen, wait)
+        apart = self._shown_apart(view, chosen, wait, procs)
         with self._attachment.connected() as connection, background.earlier_failures(connection):
             self._attachment.require(2, "%spmd_run")
             scripts.stage(
@@ -295,7 +295,9 @@ class Allocation:
         )
         return frontend.View() if quiet else frontend.active.view(setting)
 
-    def _shown_apart(self, view: str | int, chosen: Ranks, wait: bool) -> Ranks | None:
+    def _shown_apart(
+        self, view: str | int, chosen: Ranks, wait: bool, procs: int = 0
+    ) -> Ranks | None:
         word = str(view).strip().lower()
         if word != "merged" and not wait:
             raise SpmdError(
@@ -306,7 +308,8 @@ class Allocation:
             return chosen if word == "ranks" else None
         if not (word == "leaders" or word.lstrip("[(-")[:1].isdecimal()):
             raise SpmdError(f"view= takes merged, ranks or a rank's number, not {word[:40]!r}.")
-        if absent := (shown := self._select(word)) - chosen:
+        shown = select_ranks(word, len(chosen), procs) if procs else self._select(word)
+        if absent := shown - chosen:
             raise SpmdError(
                 f"view= asks for {name_ranks(absent)}, but the cell is for {name_ranks(chosen)}. "
                 "Change view= or ranks=."

@@ -1,6 +1,7 @@
 """Making sure that a script which is beside the notebook is the one that the ranks run.
 
-It is a sync of code and settings alone. Data and results are copied only when the user asks.
+Where they see the notebook's folder, it runs in place. Elsewhere, this is a sync of code and
+settings alone: data and results are copied only when the user asks.
 """
 
 from __future__ import annotations
@@ -11,47 +12,68 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
+from ..protocol.errands.code import CodeStored, CodeTarget
 from ..protocol.errands.files import Entry, EntryKind, FileListing, FilesWanted
-from ..protocol.errors import Interrupted
+from ..protocol.errors import Interrupted, SpmdError
 from ..protocol.expansion import expand, literal
-from ..protocol.messages import Script
+from ..protocol.messages import Script, SyncCode
 from . import syncing
 from .errands import Errands
 from .meter import Meter, some
 from .project import Project
 
+MAX_FILES_SEEN = 200_000
 _CODE = (".py", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".gin")
+_MAX_JSON_BYTES = 2**20  # a larger one is data
 
 
 def send_code(errands: Errands, script: Script, quiet: bool) -> Script:
     """Returns the script as the ranks will find it."""
     here = Path.cwd().resolve()
-    if not (file := _local_file(script, here)):
+    file, settings = _local_file(script, here), _named_settings(script, here)
+    if not (file or settings):
         return script
-    source = Path(os.path.commonpath([here, file]))  # as in `../train.py`
-    settings = (_local_path(word.rpartition("=")[2], here) for word in script.arguments)
-    named = {file, *(path for path in settings if path and path.suffix == ".json")}
+    source = Path(os.path.commonpath([here, file or here]))  # as in `../train.py`
+    request = SyncCode(node=0, folder=".", token="", source=str(source))
     with Meter(quiet) as meter:
         try:
             with errands.connected("%spmd_run") as dispatcher, contextlib.ExitStack() as pipes:
                 names = [node.name for node in errands.attachment.nodes]
-                nodes = syncing._meet(dispatcher, pipes, names, source, ".", meter)
-                state = Path(errands.attachment.job.site.state_dir).resolve()
-                _CodeSync(source, here, nodes, meter).send(named, state)
+                nodes = syncing.meet(dispatcher, pipes, names, source, request, meter)
+                sync = _CodeSync(source, here, nodes, meter)
+                state_dir = Path(errands.attachment.job.site.state_dir).resolve()
+                sync.send({*settings, *filter(None, [file])}, bool(file), state_dir)
         except KeyboardInterrupt:
             raise Interrupted("The script was not run.") from None
     beside_notebook = here.relative_to(source).as_posix()
-    if script.is_module or all(node.target.within_source == beside_notebook for node in nodes):
+    if not file or all(node.target.within_source == beside_notebook for node in nodes):
+        return script
+    if sync.shared_as:  # as after %cd
+        folder = str(PurePosixPath(sync.shared_as, beside_notebook))
+        return replace(
+            script, folder=folder, enters="cwd" not in errands.attachment.job.record.options
+        )
+    if script.is_module:
         return script
     return replace(script, target=literal(file.relative_to(source).as_posix()))
 
 
 def _local_file(script: Script, here: Path) -> Path | None:
     if not script.is_module:
-        path = _local_path(script.target, here)
-        return path if path and path != here and not here.is_relative_to(path) else None
+        return _local_path(script.target, here)
     stem = script.target.replace(".", "/")
     return _local_path(f"{stem}.py", here) or _local_path(f"{stem}/__main__.py", here)
+
+
+def _named_settings(script: Script, here: Path) -> set[Path]:
+    """As in `--config base.yaml` or `--config=base.json`."""
+    named = filter(None, (_local_path(word.rpartition("=")[2], here) for word in script.arguments))
+    return {
+        path
+        for path in named
+        if path.suffix in _CODE
+        or (path.suffix == ".json" and path.stat().st_size <= _MAX_JSON_BYTES)
+    }
 
 
 def _local_path(template: str, here: Path) -> Path | None:
@@ -64,39 +86,73 @@ def _local_path(template: str, here: Path) -> Path | None:
 
 
 class _Code(Project):
-    def __init__(self, root: Path, excluded: Collection[Path], named: Collection[Path]) -> None:
+    def __init__(
+        self, root: Path, excluded: Collection[Path], named: Collection[Path], with_rest: bool
+    ) -> None:
+        self._seen, self._with_rest = 0, with_rest
         super().__init__(root, excluded)
         files = {e.path: (e, status) for e, status in self.found if e.kind is not EntryKind.FOLDER}
         for path in named:  # even if git ignores it, or it is a link
             if path.is_file() and path.is_relative_to(root):
                 name, status = path.relative_to(root).as_posix(), path.stat()
                 mode = None if os.name == "nt" else status.st_mode & 0o777
-                files.setdefault(name, (Entry(name, EntryKind.FILE, status.st_size, mode), status))
+                files[name] = Entry(name, EntryKind.FILE, status.st_size, mode), status
         used = {str(folder) for name in files for folder in PurePosixPath(name).parents}
         self.found = [*(found for found in self.found if found[0].path in used), *files.values()]
 
     def _add(self, path: Path, name: str) -> bool:
+        self._seen += 1
+        if not self._with_rest or path.name.startswith("."):
+            return False
+        if self._seen > MAX_FILES_SEEN:
+            raise self._too_large(f"more than {MAX_FILES_SEEN:,} files, such as {name}")
         is_wanted = name.endswith(_CODE) or (path.is_dir() and not path.is_symlink())
-        return is_wanted and not path.name.startswith(".") and super()._add(path, name)
+        return is_wanted and super()._add(path, name)
+
+    def _too_large(self, how: str) -> SpmdError:
+        return SpmdError(
+            f"Nothing was run: the code around the script has to be copied, and {self.root} has "
+            f"{how}. List the folders of data in .gitignore, or give the script's absolute path on "
+            "the nodes."
+        )
 
 
-class _CodeSync(syncing._Sync):
-    def send(self, named: Collection[Path], state_dir: Path) -> None:
-        wanted: dict[int, list[Entry]] = {}
-        if self._writers:
-            inner = filter(None, (node.target.within_source for node in self._writers.values()))
-            code = _Code(self._source, {state_dir, *(self._source / p for p in inner)}, named)
-            # What was fetched is no exception here: the copy beside the notebook is the one to run.
-            entries = tuple(
-                replace(entry, yields=False) if entry.path.endswith(".py") else entry
-                for entry in self._with_digests(code)
-            )
-            for node in self._writers.values():
-                node.talk.say(FileListing(entries))
-            for number, node in self._writers.items():
-                wanted[number] = [entries[index] for index in node.talk.hear(FilesWanted).indexes]
-            self._send(wanted)
-        self._finish(wanted)
-        if copied := syncing._files_among([entry for each in wanted.values() for entry in each]):
+class _CodeSync(syncing.Sync):
+    @property
+    def shared_as(self) -> str | None:
+        """The nodes' path of the source, if they all see it."""
+        paths = {n.target.source_path for n in self._nodes if isinstance(n.target, CodeTarget)}
+        return paths.pop() if len(paths) == 1 else None
+
+    def send(self, named: Collection[Path], with_rest: bool, state_dir: Path) -> None:
+        if self.shared_as or not self._writers:
+            self._writers = {}
+            self._finish({})
+            return
+        inner = filter(None, (node.target.within_source for node in self._writers.values()))
+        excluded = {state_dir, *(self._source / path for path in inner)}
+        code = _Code(self._source, excluded, named, with_rest)
+        # What was fetched is no exception here: the copy beside the notebook is the one to run.
+        entries = tuple(
+            replace(entry, yields=False) if entry.path.endswith(".py") else entry
+            for entry in self._with_digests(code)
+        )
+        for node in self._writers.values():
+            node.talk.say(FileListing(entries))
+        wanted = {
+            number: [entries[index] for index in node.talk.hear(FilesWanted).indexes]
+            for number, node in self._writers.items()
+        }
+        self._send(wanted)
+        endings = [step for step in self._finish(wanted) if isinstance(step, CodeStored)]
+        lines = []
+        if copied := syncing.files_among([entry for each in wanted.values() for entry in each]):
             where = next(iter(self._writers.values())).target.path
-            self._meter.result = f"Copied to {where}: {some(sorted(copied))}"
+            lines.append(f"Copied to {where}: {some(sorted(copied))}")
+        if kept := [ending for ending in endings if ending.replaced]:
+            names = sorted({name for ending in kept for name in ending.replaced})
+            folders = some([ending.kept_in for ending in kept])
+            lines.append(f"What was there before is kept in {folders}: {some(names)}")
+        if code.left_out:
+            lines.append(f"Left out: {some(sorted(code.left_out))}")
+        self._meter.result = "\n".join(lines)

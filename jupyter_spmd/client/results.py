@@ -126,8 +126,9 @@ def _failure(transcript: Transcript) -> str:
         return ""
     first = transcript.root_causes_first()[0]
     cause = transcript.failures[first].summary.rstrip(".")
+    stop = "" if cause.endswith("?") else "."
     if dead:
         others = f" So did {name_ranks(dead - {first})}." if len(dead) > 1 else ""
         return f"Rank {first} died: it {cause}.{others} %spmd_restart gives fresh ranks."
     where = f", first on rank {first}" if len(failed) > 1 else ""
-    return f"The {_subject(transcript)} failed on {name_ranks(failed)}{where}: {cause}."
+    return f"The {_subject(transcript)} failed on {name_ranks(failed)}{where}: {cause}{stop}"

@@ -14,6 +14,10 @@ from . import frontend
 from .connection import HubConnection
 
 _MOMENT_S = 1.0
+_NOT_PYTHON = {
+    ".ipynb": "Run its cells with %%spmd, or convert it with `jupyter nbconvert --to script`.",
+    **dict.fromkeys((".sh", ".sbatch", ".slurm"), "Paste its torchrun line after %spmd_run."),
+}
 _STARTING = "Starting the script's ranks. The first run imports torch, and later ones reuse that."
 
 
@@ -25,6 +29,10 @@ def describe(
     target = script.as_posix() if isinstance(script, PurePath) else os.fspath(script)
     if module and not all(part.replace("-", "_").isidentifier() for part in target.split(".")):
         raise SpmdError(f"{target[:80]!r} is not a module's name. For a file, leave out -m.")
+    if not module and (advice := _NOT_PYTHON.get(PurePath(target).suffix.lower())):
+        raise SpmdError(f"{target[-80:]} is not a Python script. {advice}")
+    if not target:
+        raise SpmdError("The script's name is empty.")
     return messages.Script(target, tuple(map(str, args)), module)
 
 

@@ -29,7 +29,7 @@ from .project import Project
 
 
 @dataclass(frozen=True)
-class _Node:
+class Node:
     name: str
     talk: Conversation
     target: SyncTarget
@@ -44,10 +44,10 @@ def sync(errands: Errands, folder: str, quiet: bool) -> list[str]:
         try:
             with errands.connected("%spmd_sync") as dispatcher, contextlib.ExitStack() as pipes:
                 names = [node.name for node in errands.attachment.nodes]
-                place = _place_of(folder, source, here)
-                nodes = _meet(dispatcher, pipes, names, source, place, meter)
+                request = SyncFolder(node=0, folder=_place_of(folder, source, here), token="")
+                nodes = meet(dispatcher, pipes, names, source, request, meter)
                 state = Path(errands.attachment.job.site.state_dir)
-                return _Sync(source, here, nodes, meter).run(state.resolve())
+                return Sync(source, here, nodes, meter).run(state.resolve())
         except KeyboardInterrupt:
             raise Interrupted(
                 "Each file is whole, but some may be old. %spmd_sync again copies the rest."
@@ -65,31 +65,31 @@ def _place_of(folder: str, source: Path, here: Path) -> str:
     return source.name
 
 
-def _meet(
+def meet(
     dispatcher: Dispatcher,
     pipes: contextlib.ExitStack,
     names: Sequence[str],
     source: Path,
-    place: str,
+    request: SyncFolder,
     meter: Meter,
-) -> list[_Node]:
+) -> list[Node]:
     """Find out which machines have the same folder. Neither its path nor its device would say."""
     token = secrets.token_hex(8)
-    requests = (SyncFolder(node=node, folder=place, token=token) for node in range(len(names)))
+    requests = (replace(request, node=node, token=token) for node in range(len(names)))
     with disk.marker(source / disk.marker_name(token)):
         talks = [
-            Conversation(pipes.enter_context(dispatcher.open(request)), meter.advance)
-            for request in requests
+            Conversation(pipes.enter_context(dispatcher.open(each)), meter.advance)
+            for each in requests
         ]
         for talk in talks:
             talk.hear(SyncStep)
         for talk in talks:
             talk.say(SyncStep())
-        return [_Node(n, talk, talk.hear(SyncTarget)) for n, talk in zip(names, talks, strict=True)]
+        return [Node(n, talk, talk.hear(SyncTarget)) for n, talk in zip(names, talks, strict=True)]
 
 
-class _Sync:
-    def __init__(self, source: Path, here: Path, nodes: list[_Node], meter: Meter) -> None:
+class Sync:
+    def __init__(self, source: Path, here: Path, nodes: list[Node], meter: Meter) -> None:
         self._source, self._nodes, self._meter = source, nodes, meter
         # Ranks that work in this very folder, or beside the notebook within it, have it already.
         own = {".", here.relative_to(source).as_posix() if here.is_relative_to(source) else "."}
@@ -116,7 +116,7 @@ class _Sync:
         wanted = {n: [entries[index] for index in answer.indexes] for n, answer in answers.items()}
         self._send(wanted)
         self._finish(wanted)
-        copied = _files_among([entry for some_entries in wanted.values() for entry in some_entries])
+        copied = files_among([entry for some_entries in wanted.values() for entry in some_entries])
         kept = sorted({path for answer in answers.values() for path in answer.kept})
         self._meter.result = "\n".join(self._report(project, entries, copied, kept))
         return sorted(copied)
@@ -150,14 +150,15 @@ class _Sync:
                     raise SpmdError(f"{path} cannot be read ({problem}). Run %spmd_sync again.")
             talk.flush()
 
-    def _finish(self, wanted: dict[int, list[Entry]]) -> None:
-        for node in self._writers.values():
-            node.talk.hear(SyncStep)
+    def _finish(self, wanted: dict[int, list[Entry]]) -> list[SyncStep]:
+        """Returns the writers' last words."""
+        endings = [node.talk.hear(SyncStep) for node in self._writers.values()]
         others = [node for number, node in enumerate(self._nodes) if number not in self._writers]
         for node in others:
             node.talk.say(SyncChanges(tuple(e.path for e in wanted.get(node.target.writer, ()))))
         for node in others:
             node.talk.hear(SyncStep)
+        return endings
 
     def _report(
         self, project: Project, entries: Sequence[Entry], copied: dict[str, int], kept: list[str]
@@ -173,7 +174,7 @@ class _Sync:
             yield f"Copied {amount} to {where}: {some(sorted(copied))}"
             if target.is_home:
                 yield "The ranks work in your home folder. For another, pass cwd= to %allocate."
-        elif files := _files_among(entries):
+        elif files := files_among(entries):
             yield f"Nothing to copy: {where} is up to date, with {count(len(files), 'file')}."
         else:
             reason = " that .gitignore does not exclude" if project.ignored else ""
@@ -184,5 +185,5 @@ class _Sync:
             yield f"Left out: {some(sorted(project.left_out))}"
 
 
-def _files_among(entries: Sequence[Entry]) -> dict[str, int]:
+def files_among(entries: Sequence[Entry]) -> dict[str, int]:
     return {entry.path: entry.size for entry in entries if entry.kind is not EntryKind.FOLDER}

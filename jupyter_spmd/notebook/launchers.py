@@ -8,6 +8,7 @@ from __future__ import annotations
 import re
 from collections import deque
 from collections.abc import Collection
+from typing import NamedTuple
 
 from ..protocol.errors import SpmdError
 
@@ -24,14 +25,21 @@ _SETTLED = re.compile(
     r"|monitor-interval|start-method"
 )
 _ABOUT_OUTPUT = re.compile(r"log-dir|r|redirects|t|tee|local-ranks-filter|logs-specs|duplicate-.*")
+_WITHOUT_VALUE = ("no-python", "run-path", "virtual-local-rank")
 
 
-def without_launcher(
-    typed: list[str], magic: str, switches: Collection[str]
-) -> tuple[list[str], bool, list[str]]:
-    """Our options, whether the script is a module, and the script with its arguments."""
+class Parts(NamedTuple):
+    options: list[str]  # ours
+    is_module: bool
+    command: list[str]  # the script and its arguments
+    implied: tuple[str, ...]  # of nodes and procs, those that torchrun would take to be 1
+
+
+def without_launcher(typed: list[str], magic: str, switches: Collection[str]) -> Parts:
     words = deque(typed)
     options: list[str] = []
+    foreign: dict[str, str] = {}  # torchrun's flags that we lack, as typed
+    flagged: set[str] = set()
     is_module = in_torchrun = False
     while words:
         word = words.popleft()
@@ -53,8 +61,14 @@ def without_launcher(
                 f"flags: `%{magic} train.py ARGS`."
             )
         elif word[0] == "-" and (in_torchrun or flag in _SHAPE or _SETTLED.fullmatch(flag)):
-            value = value if has_value or not words else words.popleft()
-            options += _translate(word.partition("=")[0], flag, value, magic)
+            if words and not (has_value or flag in _WITHOUT_VALUE):
+                value = words.popleft()
+            value = value.strip("'\"")
+            if flag in _SHAPE:
+                flagged.add(_SHAPE[flag])
+                options += _count(word.partition("=")[0], _SHAPE[flag], value)
+            elif not (_SETTLED.fullmatch(flag) or (flag, value) == ("max-restarts", "0")):
+                foreign[flag] = word.partition("=")[0][:40]
         elif (variable := _VARIABLE.fullmatch(word)) and not is_module:
             options.append(f"env.{variable[1]}")
         elif word.lstrip("-").replace("-", "_") in switches and not is_module:
@@ -64,27 +78,33 @@ def without_launcher(
             is_bare_flag = word[0] == "-" and not has_value and not re.match(r"-\w[0-9]", word)
             if (is_bare_flag or word[-1] == "=") and len(words) > 1 and words[0][0] != "-":
                 options.append(words.popleft())
+        elif foreign:
+            line = [f"%{magic}", *options, *["-m"] * is_module, word, *["ARGS"] * bool(words)]
+            raise _refusal(foreign, magic, " ".join(line))
         else:
-            return options, is_module, _without_shell([word, *words], magic)
+            implied = tuple(name for name in ("nodes", "procs") if name not in flagged)
+            command = _without_shell([word, *words], magic)
+            return Parts(options, is_module, command, implied if in_torchrun else ())
     raise SpmdError(
         f"%{magic} needs a script, as in `%{magic} train.py --lr 0.1` or `%{magic} -m pkg.train`."
     )
 
 
-def _translate(typed: str, flag: str, value: str, magic: str) -> list[str]:
-    value = value.strip("'\"")
-    if _SETTLED.fullmatch(flag) or (flag, value) == ("max-restarts", "0"):
+def _count(typed: str, name: str, value: str) -> list[str]:
+    if name == "procs" and value in ("gpu", "auto"):
         return []
-    if name := _SHAPE.get(flag):
-        if name == "procs" and value in ("gpu", "auto"):
-            return []
-        if number := re.fullmatch(r"([0-9]+|\{\w+\})(:\1)?", value):
-            return [f"{name}={number[1]}"]
-        raise SpmdError(f"{typed} needs one number here, not {value[:40]!r}. Write {name}=N.")
-    hint = " Each rank's output is kept anyway." * bool(_ABOUT_OUTPUT.fullmatch(flag))
-    raise SpmdError(
-        f"%{magic} has nothing like torchrun's {typed[:40]}. Leave it out, and write "
-        f"`%{magic} [nodes=N] [procs=N] train.py ARGS`.{hint}"
+    if number := re.fullmatch(r"([0-9]+|\{\w+\})(:\1)?", value):
+        return [f"{name}={number[1]}"]
+    raise SpmdError(f"{typed} needs one number here, not {value[:40]!r}. Write {name}=N.")
+
+
+def _refusal(foreign: dict[str, str], magic: str, spelling: str) -> SpmdError:
+    if "no-python" in foreign:
+        return SpmdError(f"%{magic} runs Python only. Name the Python script or module instead.")
+    hint = " Each rank's output is kept anyway." * any(map(_ABOUT_OUTPUT.fullmatch, foreign))
+    return SpmdError(
+        f"%{magic} has nothing like torchrun's {', '.join(foreign.values())}. "
+        f"Write `{spelling[:400]}`.{hint}"
     )
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..protocol.errors import SpmdError
@@ -29,6 +29,7 @@ _SHORT_FLAG = re.compile(r"(-[A-Za-z])([0-9].*)?")
 _SPECIAL = re.compile(
     r"""\\(?P<escaped>[\s'"$])|\{\{(?P<braced>\w+)\}\}|(?<!\$)\{(?P<name>[^\W\d]\w*)\}"""
 )
+_EXPRESSION = re.compile(r"(?<![${])\{(?P<name>[^\W\d]\w*)[-.\[(*/+!:][^{}]{0,200}\}")
 _LEADING_OPTION = re.compile(
     r"""\s*(?P<option>(?:--(?:ranks?|wait|view)\s+|(?:--)?(?:ranks?|wait|view)\s*=\s*)
         (?P<quote>['"]?)
@@ -61,6 +62,7 @@ class ScriptLine:
     script: str  # a file, or a module's name. It and the arguments are expansion templates.
     is_module: bool
     arguments: tuple[str, ...]
+    implied: tuple[str, ...] = field(default=(), compare=False)  # options that torchrun takes as 1
 
 
 def split_script_line(
@@ -74,9 +76,26 @@ def split_script_line(
         "".join(f"{_QUOTES[piece.quote]}{piece.text}{_QUOTES[piece.quote]}" for piece in pieces)
         for pieces in _split(line)
     ]
-    options, is_module, rest = without_launcher(words, magic, switches)
-    script, *arguments = (Word(None, (*_split(word)[0],)).value(namespace, True) for word in rest)
-    return ScriptLine(" ".join(options), script, is_module, tuple(arguments))
+    options, is_module, command, implied = without_launcher(words, magic, switches)
+    script, *arguments = [text for word in command for text in _arguments(word, namespace)] or [""]
+    return ScriptLine(" ".join(options), script, is_module, tuple(arguments), implied)
+
+
+def _arguments(typed: str, namespace: Mapping[str, Any]) -> list[str]:
+    """One, unless it is nothing but the `{name}` of a list."""
+    if (alone := _SPECIAL.fullmatch(typed)) and isinstance(
+        items := namespace.get(alone["name"] or ""), list | tuple
+    ):
+        return [literal(str(item)) for item in items]
+    word = Word(None, (*_split(typed)[0],))
+    for text in (piece.text for piece in word.pieces if piece.quote != "single"):
+        for found in _EXPRESSION.finditer(text):
+            if found["name"] in namespace:
+                raise SpmdError(
+                    f"{found[0][:40]} is an expression, and only a plain {{name}} is filled in. "
+                    "Assign it to a variable first, or single-quote it for the text itself."
+                )
+    return [word.value(namespace, True)]
 
 
 def split_words(line: str) -> list[Word]:

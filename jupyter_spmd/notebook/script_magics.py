@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 from IPython.core.magic import line_magic, magics_class, no_var_expand
 
 from ..client import api
@@ -10,10 +12,21 @@ from .arguments import MagicsWithOptions, names_of, read_count, read_switch
 from .options import read_options, split_script_line
 
 _SWITCHES = ("cold", "wait")
+_FLAGS = {"nodes": "--nnodes", "procs": "--nproc-per-node"}
 
 
 def _name_of(key: str) -> str:
     return option_name(key) if key.startswith(ENV_PREFIX) else names_of("spmd_run")(key)
+
+
+def _mention_unused_ranks(implied: Collection[str]) -> None:
+    attachment = api.latest_attachment()
+    assert attachment is not None
+    held = {"nodes": len(attachment.nodes), "procs": attachment.procs}
+    if fewer := [name for name in held if name in implied and held[name] > 1]:
+        missing = " and ".join(f"{_FLAGS[name]} is 1" for name in fewer)
+        more = " ".join(f"{_FLAGS[name]}={held[name]}" for name in fewer)
+        print(f"As under torchrun, {missing}. For more ranks, add {more}.")
 
 
 @magics_class
@@ -27,14 +40,15 @@ class ScriptMagics(MagicsWithOptions):
           %spmd_run [OPTIONS] -m MODULE ARGS
 
         A pasted torchrun line works too. All that follows the script is its own: {name} is the
-        notebook's variable, and $VAR and ~ are the rank's. A script that is beside the notebook is
-        copied to the nodes if need be, with the code around it. The options are:
+        notebook's variable (a list gives several arguments), and $VAR and ~ are the rank's. A
+        script that is beside the notebook is copied to the nodes if need be, with the code around
+        it. The options are:
 
           nodes=, procs=  Fewer nodes, or fewer ranks on each, than the notebook has.
           env.NAME=       An environment variable, for this run.
           wait=false      Run in the background; %spmd_output follows it.
           view=           As for %%spmd.
-          cold            Import torch again, as after an upgrade.
+          cold            Start each rank as a new Python, with torch not yet imported.
 
         Until the next cell runs on the ranks, %debug_rank and %spmd_status address the script's.
         """
@@ -47,19 +61,20 @@ class ScriptMagics(MagicsWithOptions):
             expands=lambda name: name.startswith(ENV_PREFIX),
         )
         shape = {
-            name: read_count(name, options[name]) for name in options.keys() & {"nodes", "procs"}
+            name: read_count(name, options.get(name, "1"))
+            for name in ("nodes", "procs")
+            if name in options or name in found.implied
         }
-        api.current().run_script(
+        env = {k[len(ENV_PREFIX) :]: v for k, v in options.items() if k.startswith(ENV_PREFIX)}
+        allocation = api.current()
+        _mention_unused_ranks(shape.keys() - options.keys())
+        allocation.run_script(
             found.script,
             found.arguments,
             module=found.is_module,
             nodes=shape.get("nodes"),
             procs=shape.get("procs"),
-            env={
-                k.removeprefix(ENV_PREFIX): v
-                for k, v in options.items()
-                if k.startswith(ENV_PREFIX)
-            },
+            env=env,
             cold=read_switch("cold", options),
             wait=read_switch("wait", options),
             view=options.get("view", "merged"),

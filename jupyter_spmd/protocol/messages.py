@@ -6,6 +6,7 @@ import enum
 from dataclasses import dataclass
 
 from .codec import Message
+from .errands import SyncFolder
 from .events import RankState, TaskKind
 from .ranks import Ranks
 
@@ -97,6 +98,15 @@ class Script:
     target: str
     arguments: tuple[str, ...]
     is_module: bool
+    folder: str = ""  # where to find it, if not in the working folder
+    enters: bool = False  # whether that becomes the working folder
+
+
+@dataclass(frozen=True, kw_only=True)
+class SyncCode(SyncFolder):
+    """The sync before a script."""
+
+    source: str  # the folder's path on the notebook's machine
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,7 @@ from .errands.running import Errands
 from .folder import Folder
 from .lifetime import running_until
 from .recovery.reports import Free, Probe, Sightings
-from .scripts.crew import ScriptCrew
+from .scripts.crew import ScriptCrew, as_refusal
 from .scripts.orders import EndScript, KillScript, LaunchScript, PrepareScript, ScriptPrepared
 from .uplink import Uplink
 from .usage import Usage
@@ -80,7 +80,7 @@ class Agent:
         context = zmq.asyncio.Context()
         self._socket = context.socket(zmq.DEALER)
         self._uplink = uplink = Uplink(self._socket, self._all_engines)
-        self._errands = Errands(self._name, uplink.send, self._viewpoint)
+        self._errands = Errands(self._name, self._folder.path, uplink.send, self._viewpoint)
         async with running_until(self._stopping) as self._spawn:
             self._crew = Crew(self._name, self._engines, self._on_event, uplink.relay, self._spawn)
             self._scripts = ScriptCrew(self._name, {}, self._on_event, uplink.relay, self._spawn)
@@ -202,15 +202,14 @@ class Agent:
         if self._node >= order.nodes:
             await self._scripts.end()
             return ScriptPrepared()
-        await self._scripts.prepare(order, self._environment)
-        return ScriptPrepared(self._start_store(self._scripts), self._usage.most_gpu_memory())
+        with as_refusal():
+            await self._scripts.prepare(order, self._environment)
+            return ScriptPrepared(self._start_store(self._scripts), self._usage.most_gpu_memory())
 
     async def _launch_script(self, launch: LaunchScript) -> messages.Launched:
         if self._node < launch.nodes:
-            requests = list(
-                self._plan_ranks(launch, self._scripts.environment_for(self._environment))
-            )
-            await self._scripts.launch(requests)
+            with as_refusal():
+                await self._scripts.launch(self._plan_ranks(launch, self._scripts.environment))
         return messages.Launched()
 
     async def _end_script(self) -> messages.Launched:

@@ -55,8 +55,6 @@ def main(
 
 
 class Engine:
-    where_to_set = "Pass env.{}=... to %allocate."
-
     def __init__(self, tasks: Channel, side: Channel, gpu: int | None) -> None:
         self._tasks, self._side = tasks, side
         self._pid = os.getpid()
@@ -75,7 +73,7 @@ class Engine:
             sys.modules["numpy.random"].seed()  # forked ranks would all draw the same numbers
         self._shell = RankShell.create()
         self._shell.publish = self._publish
-        self._shell.was_released = self._recovery.was_released
+        self._shell.was_released = lambda error: self._recovery.was_released(error)
         self._shell.predefine(
             rank=self._rank,
             local_rank=int(os.environ["LOCAL_RANK"]),
@@ -86,16 +84,25 @@ class Engine:
         self._answerer = Answerer(self._shell, side.send)
         self._prompts = Prompts(self._publish)
         self._stops = Stops(
-            self._shell, self._gate, self._prompts, self._publish, self._recovery.only_among
+            self._shell,
+            self._gate,
+            self._prompts,
+            self._publish,
+            lambda ranks: self._recovery.only_among(ranks),
         )
 
-    def _prepare_torch(self, gpu: int | None) -> Any:
+    def _adopt_torch(self) -> None:
         import torch
 
         torch.default_generator.seed()
         if torch.distributed.is_available():
             self._rendezvous.install()
             self._recovery = start_recovery(self._gate)
+
+    def _prepare_torch(self, gpu: int | None) -> Any:
+        import torch
+
+        self._adopt_torch()
         if gpu is None:
             return torch.device("cpu")
         # set_device makes a CUDA context at once, so it waits for the user's first use of CUDA.
@@ -196,7 +203,7 @@ class Engine:
                 self._import_settings[name] = value
                 warning = (
                     f"Warning: this rank read {name} as it started, so changing it now affects "
-                    f"only new processes. {self.where_to_set.format(name)}\n"
+                    f"only new processes. Pass env.{name}=... to %allocate.\n"
                 )
                 streams.flush()
                 os.write(2, warning.encode())

@@ -81,8 +81,13 @@ class Fleet:
         number = next(self._numbers)
         replies = self._replies[number] = {}
         self.broadcast(request, number)
-        await wait_at_most(timeout, self._changed, lambda: replies.keys() >= {*self.nodes.values()})
-        return self._replies.pop(number)
+        try:
+            await wait_at_most(
+                timeout, self._changed, lambda: replies.keys() >= {*self.nodes.values()}
+            )
+        finally:
+            del self._replies[number]
+        return replies
 
     async def start(self) -> None:
         joined, shape = self._replies[0], self.shape

@@ -86,7 +86,13 @@ class Hub:
             self._supervisor = Supervisor(
                 self._world, self._fleet, self._on_event, self._start_task, self._spawn
             )
-            self._stage = Stage(self._world, self._fleet, self._supervisor, self._on_event)
+            self._stage = Stage(
+                self._world,
+                self._fleet,
+                self._supervisor,
+                self._on_event,
+                self._folder.path / records.LOG,
+            )
             self._opener = Opener(
                 self._world, self._fleet, self._holders, self._supervisor, self._start_task
             )
@@ -308,6 +314,7 @@ class Hub:
         self, peer: bytes, number: int, request: messages.StageScript | messages.Run
     ) -> None:
         """For a script's ranks, or back to the notebook's for a task of theirs."""
+        self._stage.stop_preparing()
         try:
             async with self._stage.changing:
                 if self._refuse_for_unseen_failure(peer, number):  # whose frames would go

@@ -33,6 +33,11 @@ class InterruptGate:
     def is_open(self) -> bool:
         return self._open
 
+    @property
+    def is_bypassed(self) -> bool:
+        """Whether the user's code has a handler of its own."""
+        return callable(handler := signal.getsignal(signal.SIGINT)) and handler != self._on_signal
+
     def install(self) -> None:
         signal.signal(signal.SIGINT, self._on_signal)
 

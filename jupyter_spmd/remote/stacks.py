@@ -30,9 +30,7 @@ _SCRIPT_ENGINE = os.path.join(OUR_CODE, "scripts", "engine.py")
 _PLUMBING = ("wrapper", "inner", "_call_impl", "_wrapped_call_impl", "decorate_context")
 _FRAMES_SHOWN = 12
 
-
-class Script:
-    is_running = False  # in this process, whose own files then count as cells do
+_script_folder = ""  # where the script began, in a process that runs one
 
 
 class Frame(NamedTuple):
@@ -44,7 +42,8 @@ class Frame(NamedTuple):
     def place(self) -> str:
         if cell := _CELL.match(self.file):
             return f"cell {cell[1]}, line {self.line}"
-        return f"{self.file.rpartition('-packages/')[2]}, line {self.line}"
+        file = self.file.rpartition("-packages/")[2].removeprefix(_script_folder)
+        return f"{file}, line {self.line}"
 
     @property
     def source(self) -> str:
@@ -155,11 +154,16 @@ def is_cell(file: str) -> bool:
     return bool(_CELL.match(file))
 
 
+def count_files_as_cells() -> None:
+    global _script_folder
+    _script_folder = os.path.join(os.getcwd(), "")
+
+
 def is_users(file: str, in_script: bool = False) -> bool:
     """A cell, or else a script or a module of its own."""
-    if not (in_script or Script.is_running):
+    if not (in_script or _script_folder):
         return is_cell(file)
-    if Script.is_running and file == getattr(sys.modules.get("__main__"), "__file__", None):
+    if _script_folder and file == getattr(sys.modules.get("__main__"), "__file__", None):
         return True
     return not (is_library(file) or file.startswith(("<", BUNDLE)))
 

@@ -36,6 +36,8 @@ def main(channel_fd: str, handover_fd: str) -> None:
 
 class Template:
     engine_role = "engine"
+    # Apple's frameworks are not safe to use after a fork.
+    starts_afresh = sys.platform == "darwin"
     engine_main: Callable[..., None] = staticmethod(engine.main)
 
     def __init__(self, channel_fd: int, handover_fd: int) -> None:
@@ -47,8 +49,7 @@ class Template:
     def serve(self) -> Callable[[], None] | None:
         """Returns in each child with what it should run, and in the template once it is done."""
         processes.adopt_orphans()
-        warm = _warm_up()
-        self.import_more()
+        warm = self.warm_up()
         gc.freeze()  # or each child's first collection would copy every page
         self._signal_writer.setblocking(False)
         signal.set_wakeup_fd(self._signal_writer.fileno())
@@ -73,8 +74,8 @@ class Template:
         self._end_children()
         os._exit(0)  # finalising torch takes a second and has nothing to save
 
-    def import_more(self) -> None:
-        """Nothing, so that the first cell does not wait for it."""
+    def warm_up(self) -> Warm:
+        return _warm_up()
 
     def _fork(self, request: Message) -> Callable[[], None] | None:
         _, fds, _, _ = socket.recv_fds(self._handover, 1, 4)
@@ -94,7 +95,12 @@ class Template:
             with socket.socket(fileno=os.dup(fds[0])) as listener:
                 return partial(rendezvous.host_store, fds[0], listener.getsockname()[1])
         assert isinstance(request, ForkEngine)
-        return partial(self.engine_main, *_become_engine(self.engine_role, request, *fds))
+        arguments = _become_engine(request, *fds)
+        if self.starts_afresh or os.environ.get("JUPYTER_SPMD_FORK") == "0":
+            for fd in fds[1:]:
+                os.set_inheritable(fd, True)
+            os.execv(sys.executable, processes.command(self.engine_role, *arguments))
+        return partial(self.engine_main, *arguments)
 
     def _reap(self) -> list[EngineExited]:
         exits = []
@@ -144,7 +150,7 @@ def _count_gpus() -> int:
     return max(0, os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
 
 
-def _become_engine(role: str, request: ForkEngine, output: int, *kept: int) -> tuple[str, ...]:
+def _become_engine(request: ForkEngine, output: int, *kept: int) -> tuple[str, ...]:
     """Returns the arguments of its `main`."""
     os.dup2(output, 1)
     os.dup2(output, 2)
@@ -152,10 +158,4 @@ def _become_engine(role: str, request: ForkEngine, output: int, *kept: int) -> t
     os.environ.update(request.env)
     if request.cpus:
         os.sched_setaffinity(0, request.cpus)
-    arguments = (*map(str, kept), to_json(request.gpu))
-    if sys.platform == "darwin" or os.environ.get("JUPYTER_SPMD_FORK") == "0":
-        # Apple's frameworks are not safe to use after a fork.
-        for fd in kept:
-            os.set_inheritable(fd, True)
-        os.execv(sys.executable, processes.command(role, *arguments))
-    return arguments
+    return (*map(str, kept), to_json(request.gpu))

@@ -8,7 +8,9 @@ from jupyter_spmd.protocol.expansion import expand
 
 
 def split(line: str) -> ScriptLine:
-    return split_script_line(line, {"lr": 0.1, "n": 2}, "spmd_run", ("cold", "dry_run"))
+    return split_script_line(
+        line, {"lr": 0.1, "n": 2, "more": ["a b", "$A", 3]}, "spmd_run", ("cold", "dry_run")
+    )
 
 
 @pytest.mark.parametrize(
@@ -39,6 +41,16 @@ def test_arguments_expand_as_in_a_shell() -> None:
     assert expanded == ["--lr=0.1", "a b", "$A", "/h/x", "~", "", '{"k": 1}', ">"]
 
 
+def test_a_list_gives_several_arguments() -> None:
+    expanded = [expand(word, {"A": "a"}) for word in split("t.py {more} '{lr:.1}' {a:1}").arguments]
+    assert expanded == ["a b", "$A", "3", "{lr:.1}", "{a:1}"]
+
+
+def test_torchrun_implies_one_of_what_it_is_not_told() -> None:
+    lines = ("t.py", "torchrun t.py", "torchrun --nproc-per-node=gpu t.py")
+    assert [split(line).implied for line in lines] == [(), ("nodes", "procs"), ("nodes",)]
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
@@ -46,6 +58,12 @@ def test_arguments_expand_as_in_a_shell() -> None:
         ("-m", "needs a script"),
         ("torchrun --nnodes=1:4 t.py", "Write nodes=N"),
         ("torchrun --tee 3 t.py", "nothing like torchrun's --tee"),
+        (
+            "torchrun --nproc_per_node=8 --role rank --run-path --tee 3 -m a.b --x",
+            "--role, --run-path, --tee. Write `%spmd_run procs=8 -m a.b ARGS`",
+        ),
+        ("torchrun --no-python ./t", "runs Python only"),
+        ("t.py --lr={lr*2}", "is an expression"),
         ("accelerate launch t.py", "Leave out accelerate"),
         ("python -m torch.distributed.launch t.py", "Leave out torch.distributed.launch"),
         ("t.py 2>&1 | tee log", "No shell"),

@@ -57,6 +57,9 @@ class Stops:
         pdb.post_mortem = self._post_mortem_here
         self._shell.debugger_cls = lambda *_, **__: self._debugger()  # for ipdb
         self._shell.InteractiveTB.debugger_cls = self._shell.debugger_cls  # for %run -d
+        self.adopt_torch()
+
+    def adopt_torch(self) -> None:
         if hasattr(distributed := sys.modules.get("torch.distributed"), "breakpoint"):
             distributed.breakpoint = self._wrap_torchs(distributed.breakpoint)  # type: ignore[union-attr]
 

@@ -9,6 +9,7 @@ import time
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from ...protocol.codec import Message
 from ...protocol.errands import DialPort, Errand, FetchPath, PipeOpened, SyncFolder
@@ -17,6 +18,7 @@ from ...protocol.errors import SpmdError
 from ...protocol.messages import Task
 from . import dialling, offering, storing
 from .offering import Viewpoint
+from .originals import Originals
 
 _CLEAN_UP_S = 1.0
 
@@ -30,6 +32,7 @@ class Errands:
     def __init__(
         self,
         node_name: str,
+        folder: Path,
         send: Callable[[Message, int, bytes], object],
         viewpoint: Callable[[int], Viewpoint],
     ) -> None:
@@ -37,6 +40,7 @@ class Errands:
         self._loop = asyncio.get_running_loop()
         self._pipes = Pipes(self._send_soon)
         self._threads: set[threading.Thread] = set()
+        self._originals = Originals(folder, node_name)
         self._syncs = 0
         self._syncs_seen: dict[int, int] = {}  # by rank
 
@@ -75,7 +79,7 @@ class Errands:
         try:
             match request:
                 case SyncFolder():
-                    storing.store(request, pipe, self._note_sync)
+                    storing.store(request, pipe, self._note_sync, self._originals)
                 case FetchPath():
                     offering.offer(request.path, self._viewpoint(request.rank), pipe)
                 case DialPort():

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from ...protocol.errands import SyncFolder, disk
+from ...protocol.errands.code import CodeTarget
 from ...protocol.errands.files import (
     Conversation,
     Entry,
@@ -23,10 +24,14 @@ from ...protocol.errands.files import (
 )
 from ...protocol.errands.pipes import Pipe
 from ...protocol.errors import SpmdError
+from ...protocol.messages import SyncCode
+from .originals import Originals
 
 
-def store(request: SyncFolder, pipe: Pipe, on_change: Callable[[], None]) -> None:
-    talk = Conversation(pipe)
+def store(
+    request: SyncFolder, pipe: Pipe, on_change: Callable[[], None], originals: Originals
+) -> None:
+    talk, ending = Conversation(pipe), SyncStep()
     try:
         root = Path.cwd() / request.folder
     except FileNotFoundError:
@@ -41,12 +46,16 @@ def store(request: SyncFolder, pipe: Pipe, on_change: Callable[[], None]) -> Non
         message = talk.hear_any()  # by now, every node has looked
     try:
         if isinstance(message, FileListing):
-            _receive(talk, root, message.entries)
+            wanted = _choose(talk, root, message.entries)
+            if isinstance(request, SyncCode):
+                ending = originals.keep(root, wanted)
+            _receive(talk, root, wanted)
+            originals.note(root, message.entries)
         elif isinstance(message, SyncChanges):
             _refresh(root, message.paths)
     finally:
         on_change()
-    talk.say(SyncStep())
+    talk.say(ending)
 
 
 def _locate(request: SyncFolder, root: Path, nearest: Path) -> SyncTarget:
@@ -58,10 +67,13 @@ def _locate(request: SyncFolder, root: Path, nearest: Path) -> SyncTarget:
     source = next(filter(has_marker, (real, *real.parents)), None)
     is_home = os.path.realpath(os.path.expanduser("~")) == os.getcwd()
     within = str(real.relative_to(source)) if source else None
-    return SyncTarget(str(root), is_home, writer, within)
+    if not isinstance(request, SyncCode):
+        return SyncTarget(str(root), is_home, writer, within)
+    source = source or next(filter(has_marker, [Path(request.source)]), None)
+    return CodeTarget(str(root), is_home, writer, within, str(source) if source else None)
 
 
-def _receive(talk: Conversation, root: Path, entries: tuple[Entry, ...]) -> None:
+def _choose(talk: Conversation, root: Path, entries: tuple[Entry, ...]) -> list[Entry]:
     _check_folders_are_apart(root, entries)
     wanted, kept = [], []
     for index, entry in enumerate(entries):
@@ -71,8 +83,11 @@ def _receive(talk: Conversation, root: Path, entries: tuple[Entry, ...]) -> None
             else:
                 wanted.append(index)
     talk.say(FilesWanted(tuple(wanted), tuple(kept)))
-    for index in wanted:
-        entry = entries[index]
+    return [entries[index] for index in wanted]
+
+
+def _receive(talk: Conversation, root: Path, entries: list[Entry]) -> None:
+    for entry in entries:
         try:
             _write(talk, root / entry.path, entry)
         except OSError as error:

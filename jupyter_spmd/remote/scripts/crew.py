@@ -2,36 +2,53 @@
 
 from __future__ import annotations
 
+import contextlib
 import signal
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from ...protocol.codec import Frame
+from ...protocol.errors import SpmdError
 from ...protocol.events import Died, Failure, Finished, RankState
+from ...protocol.expansion import expand
 from ...protocol.messages import Task
 from ..channel import ForkEngine, Warm
 from ..crew import Crew
 from ..engine_handle import EngineHandle
 from ..environment import READ_ON_IMPORT, NodeEnvironment
-from ..processes import send_signal
+from ..processes import describe_exit, send_signal
 from ..recovery.reports import Ledger, Probe, Report, Sighting
 from .orders import PrepareScript
 
-_FOR_THE_TEMPLATE = (*READ_ON_IMPORT, "PYTHON", "TORCH", "PYTORCH", "CUDA", "OMP_", "LD_")
+_FOR_THE_TEMPLATE = (*READ_ON_IMPORT, "PYTHON", "TORCH", "PYTORCH", "OMP_", "KMP_", "MKL_", "LD_")
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
+
+
+@contextlib.contextmanager
+def as_refusal() -> Iterator[None]:
+    """Running out of processes or files for a script must not end the agent."""
+    try:
+        yield
+    except OSError as error:
+        raise SpmdError(str(error)) from None
 
 
 class ScriptHandle(EngineHandle):
     """Its exit ends a task, and is no death: the hub takes those to be of the notebook's ranks."""
 
     _ledger = Ledger()
-    _killed = False
+    _interrupted = _killed = False
 
     def start(self, task: Task) -> None:
         super().start(task)
         if self.pid is None:
             gone = Failure("its process has ended since the script failed")
             self._emit(self.rank, Finished(RankState.FAILED, gone, task=task.task))
+
+    def interrupt(self, task: int | None) -> None:
+        self._interrupted |= self.busy and task in (None, self.task)
+        super().interrupt(task)
 
     def kill(self) -> None:
         if self.pid is not None and self.busy:
@@ -51,11 +68,14 @@ class ScriptHandle(EngineHandle):
     def _outcome(self, death: Died, code: int | None) -> Finished:
         if code == 0:
             return Finished(RankState.DONE)
-        cause = "was killed, as it did not stop" if self._killed else death.cause
-        # A rank that has chosen to exit was not where it was last seen.
-        stack = () if code and code > 0 and self._last_place else death.stack
+        cause, stack, stopped = death.cause, death.stack, code == -signal.SIGINT
+        if self._killed:
+            cause, stopped = "was killed, as it did not stop", True
+        elif code and code > 0:  # as Lightning does at an interrupt
+            cause, stack, stopped = describe_exit(code), (), True
         failure = Failure(cause, "\n    ".join((cause, *stack)), time=time.time())
-        return Finished(RankState.INTERRUPTED if self._killed else RankState.FAILED, failure)
+        is_obeying = stopped and self._interrupted
+        return Finished(RankState.INTERRUPTED if is_obeying else RankState.FAILED, failure)
 
     def _on_frame(self, frame: Frame) -> None:
         if isinstance(frame.message, Report):  # the hub's ledgers are the notebook's
@@ -65,25 +85,31 @@ class ScriptHandle(EngineHandle):
 
 
 class ScriptCrew(Crew):
-    template_role = "scripts.template"
     handle_class: Callable[..., EngineHandle] = ScriptHandle
     is_on_stage = False
-    _template_env: dict[str, str] | None = None
+    _warm_env: dict[str, str] | None = None
 
-    async def prepare(self, order: PrepareScript, environment: NodeEnvironment) -> Warm:
+    async def prepare(self, order: PrepareScript, notebooks: NodeEnvironment) -> Warm:
         """Only a variable that may be read on import costs a new template."""
-        early = {k: v for k, v in order.env.items() if k.startswith(_FOR_THE_TEMPLATE)}
-        env = replace(environment, requested={**environment.requested, **early}).for_template()
-        is_stale, self._template_env = env != self._template_env, env
-        self.is_on_stage, self._env = False, order.env
-        return await self.warm_up(env, order.cold or is_stale)
+        record = replace(notebooks.record, nodes=order.nodes, procs=order.procs)
 
-    def environment_for(self, notebooks: NodeEnvironment) -> NodeEnvironment:
-        return replace(notebooks, requested={**notebooks.requested, **self._env})
+        def with_env(env: dict[str, str]) -> NodeEnvironment:
+            return replace(notebooks, record=record, requested={**notebooks.requested, **env})
+
+        self.environment, self._visible = with_env(order.env), order.env.get(_VISIBLE)
+        early = {k: v for k, v in order.env.items() if k.startswith(_FOR_THE_TEMPLATE)}
+        env = with_env(early).for_template()
+        is_stale = order.cold or env != self._warm_env
+        self._warm_env = None if order.cold else env
+        self.template_role = "scripts.cold" if order.cold else "scripts.template"
+        return await self.warm_up(env, is_stale)
 
     async def launch(self, requests: Iterable[ForkEngine]) -> None:
-        # torchrun chooses neither a GPU nor CPUs, and a script has to work under that too.
-        await super().launch(replace(request, cpus=(), gpu=None) for request in requests)
+        await super().launch(map(self._as_torchrun_would, requests))
+
+    def _as_torchrun_would(self, request: ForkEngine) -> ForkEngine:
+        own = {} if self._visible is None else {_VISIBLE: expand(self._visible, request.env)}
+        return replace(request, cpus=(), env=request.env | own)
 
     def kill(self) -> None:
         for engine in self.engines.values():

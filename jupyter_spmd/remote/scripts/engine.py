@@ -10,14 +10,18 @@ import atexit
 import contextlib
 import os
 import sys
+import threading
 import traceback
+from dataclasses import replace
+from typing import NoReturn
 
-from ...protocol.events import Finished
-from ...protocol.messages import Run, Script
+from ...protocol.events import Finished, RankState
+from ...protocol.messages import Run, Script, Task
 from .. import engine, stacks
-from ..recovery.reports import Report
+from ..recovery.absent import NoRecovery
+from ..recovery.reports import Ledger, Report, Sighting
 from ..tracebacks import MACHINERY
-from . import program
+from . import program, torch_import
 
 
 def main(tasks_fd: str, side_fd: str, stacks_fd: str, gpu: str) -> None:
@@ -25,9 +29,25 @@ def main(tasks_fd: str, side_fd: str, stacks_fd: str, gpu: str) -> None:
 
 
 class ScriptEngine(engine.Engine):
-    where_to_set = "Put env.{}=... before the script's name."
+    _last_word: Sighting | None = None
+
+    def _prepare_torch(self, gpu: int | None) -> str:
+        if "torch" in sys.modules:
+            self._adopt_torch()
+            torch_import.warn_of_late_settings()
+        else:
+            torch_import.call_afterwards(self._catch_up_with_torch)
+        # torchrun makes no GPU the current one, and a script has to work under that too.
+        return "cpu" if gpu is None else "cuda"
+
+    def _catch_up_with_torch(self) -> None:
+        self._adopt_torch()
+        self._stops.adopt_torch()
+        self._recovery.begin_task(self._task)
+        self._recovery.begin_cell()
 
     def serve(self) -> None:
+        self._looking = threading.RLock()
         atexit.unregister(self._shell.atexit_operations)
         try:
             super().serve()
@@ -35,14 +55,19 @@ class ScriptEngine(engine.Engine):
             self._gate.open()  # the script's threads and atexit handlers are still to come
             raise
 
+    def _run_task(self, task: Task) -> Finished:
+        self._task = task.task
+        return super()._run_task(task)
+
     def _perform(self, task: int, run: Run) -> Finished:
         return self._run_script(run.script) if run.script else super()._perform(task, run)
 
     def _run_script(self, script: Script) -> Finished:
         start = program.prepare(script)
-        stacks.Script.is_running = True
+        stacks.count_files_as_cells()
         self._recovery.begin_cell()
-        atexit.register(self._say_last_word)
+        self._watch_for_exit()
+        sys.excepthook = lambda *_: None  # for a hook of the script's to call; `_fail` shows it
         try:
             start()
         except SystemExit:
@@ -51,12 +76,32 @@ class ScriptEngine(engine.Engine):
             return self._fail(error)
         sys.exit(0)
 
+    def _watch_for_exit(self) -> None:
+        plain = os._exit
+
+        def exit_at_once(status: int) -> NoReturn:
+            if not status:
+                self._say_last_word()
+            plain(status)
+
+        os._exit = exit_at_once
+        atexit.register(self._say_last_word)
+
     def _say_last_word(self) -> None:
-        if os.getpid() == self._pid:
-            self._warn_of_late_settings()
-            # Peers that still wait for this rank are found out by its ledger.
-            with contextlib.suppress(OSError):
-                self._tasks.send(Report(self._rank, self._recovery.end_task()))
+        """Peers that still wait for this rank are found out by its ledger."""
+        if os.getpid() != self._pid:
+            return
+        # A side thread that comes back from torch while Python is ending aborts the process.
+        with self._looking, contextlib.suppress(OSError):
+            ledger = self._look(in_detail=False).ledger or Ledger()
+            self._last_word, self._recovery = Sighting(self._rank, ledger), NoRecovery()
+            self._tasks.send(Report(self._rank, ledger))
+
+    def _look(self, in_detail: bool) -> Sighting:
+        with self._looking:
+            seen = self._last_word or super()._look(in_detail)
+        # A handler that lets the step finish and saves a checkpoint still needs the groups.
+        return replace(seen, heard_interrupt=True) if self._gate.is_bypassed else seen
 
     def _fail(self, error: BaseException) -> Finished:
         frames = error.__traceback__
@@ -69,17 +114,11 @@ class ScriptEngine(engine.Engine):
         self._gate.close()
         self._shell.showtraceback((type(error), error, frames), tb_offset=0)
         finished = self._ended_by(error)
+        atexit.unregister(self._say_last_word)
         self._gate.open()
         with contextlib.suppress(KeyboardInterrupt):
-            _run_exit_handlers()
+            if finished.state is not RankState.RELEASED:
+                program.call_excepthook(error)
+            program.wind_up()
+        atexit.register(self._say_last_word)
         return finished
-
-
-def _run_exit_handlers() -> None:
-    """But for multiprocessing's, which would wait for pools that nothing has told to stop."""
-    joins_children = getattr(sys.modules.get("multiprocessing.util"), "_exit_function", None)
-    if joins_children:
-        atexit.unregister(joins_children)
-    atexit._run_exitfuncs()
-    if joins_children:
-        atexit.register(joins_children)

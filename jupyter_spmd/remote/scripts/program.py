@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import atexit
 import builtins
 import contextlib
+import difflib
+import gc
 import importlib
+import io
 import os
 import pkgutil
 import runpy
-import socket
 import string
 import sys
+import tempfile
 import time
+import traceback
 import types
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -25,19 +30,25 @@ from ..stacks import BUNDLE
 
 RUNPY = runpy.run_path.__code__.co_filename
 _SETTLED_S = 2
+_FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 _run_as_main = vars(runpy)["_run_module_as_main"]  # what the interpreter itself calls for -m
 
 
 def prepare(script: Script) -> Callable[[], object]:
     """Returns what runs it."""
-    target = expand(script.target, os.environ)
+    env = _Strict(os.environ)
+    target = expand(script.target, env)
     # torchrun has a macro of its own, for arguments that the shell has left alone.
     arguments = [
-        string.Template(expand(word, os.environ)).safe_substitute(
-            local_rank=os.environ["LOCAL_RANK"]
-        )
+        string.Template(expand(word, env)).safe_substitute(local_rank=env["LOCAL_RANK"])
         for word in script.arguments
     ]
+    if script.enters:
+        os.chdir(script.folder)
+        os.environ["PWD"] = script.folder
+    elif not script.is_module:
+        target = os.path.join(script.folder, target)
+    tempfile.tempdir = None  # the template's may not be this run's TMPDIR
     sys.argv = ["-m" if script.is_module else target, *arguments]
     sys.orig_argv = [sys.executable, "-u", *["-m"] * script.is_module, target, *arguments]
     main = sys.modules["__main__"] = types.ModuleType("__main__")
@@ -46,7 +57,7 @@ def prepare(script: Script) -> Callable[[], object]:
         vars(builtins).pop(name, None)
     _distrust_fresh_bytecode()
     if script.is_module:
-        _import_from(os.getcwd())
+        _import_from(script.folder or os.getcwd())
         return partial(_run_as_main, target)
     path = os.path.join(os.getcwd(), target)
     if pkgutil.get_importer(path):  # a folder or a zip
@@ -58,15 +69,53 @@ def prepare(script: Script) -> Callable[[], object]:
     return lambda: exec(compile(source, path, "exec", dont_inherit=True), vars(main))
 
 
+def call_excepthook(error: BaseException) -> None:
+    try:
+        with contextlib.suppress(SystemExit):
+            sys.excepthook(type(error), error, error.__traceback__)
+    except Exception as problem:  # noqa: BLE001 - the first error matters more
+        print("Error in sys.excepthook:", file=sys.stderr)
+        traceback.print_exception(problem, chain=False)
+
+
+def wind_up() -> None:
+    """What Python does as it ends, short of ending."""
+    # multiprocessing's handler would wait for pools that nothing has told to stop.
+    joins_children = getattr(sys.modules.get("multiprocessing.util"), "_exit_function", None)
+    if joins_children:
+        atexit.unregister(joins_children)
+    atexit._run_exitfuncs()
+    if joins_children:
+        atexit.register(joins_children)
+    for file in (each for each in gc.get_objects() if type(each) in _FILES):
+        with contextlib.suppress(OSError, ValueError):  # it is closed
+            file.flush()
+
+
+class _Strict(dict[str, str]):
+    """A shell would drop the word, and the script would take the next one for it."""
+
+    def get(self, name: str, _: object = None, /) -> str:
+        if name not in self:
+            raise SpmdError(
+                f"${name} is not set on the ranks. Write {{{name}}} for the notebook's variable, "
+                f"or '${name}' for the text itself."
+            )
+        return self[name]
+
+
 def _read(path: str) -> bytes:
     try:
         with open(path, "rb") as file:
             return file.read()
     except OSError as error:
-        raise SpmdError(
-            f"{path} cannot be read on {socket.gethostname()} ({error.strerror}). Name a script "
-            "that is beside the notebook or on the nodes, or a module with -m."
-        ) from None
+        hint = "Name a file beside the notebook or on the nodes, or a module with -m."
+        folder, name = os.path.split(path)
+        with contextlib.suppress(OSError):
+            others = [each for each in os.listdir(folder) if each.endswith(".py") and each != name]
+            if close := difflib.get_close_matches(name, others, 1, 0.75):
+                hint = f"Did you mean {close[0]}?"
+        raise SpmdError(f"{path} cannot be read ({error.strerror}). {hint}") from None
 
 
 def _import_from(folder: str) -> None:

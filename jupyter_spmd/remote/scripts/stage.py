@@ -8,12 +8,14 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 
 from ...output.wording import size
 from ...protocol import events
 from ...protocol.errors import SpmdError
 from ...protocol.events import Failure, Finished, RankState
 from ...protocol.messages import Interrupt, StageScript
+from ...protocol.records import Record
 from ..fleet import Fleet
 from ..lifetime import wait_at_most
 from ..recovery.supervisor import Supervisor
@@ -34,8 +36,11 @@ class Stage:
         fleet: Fleet,
         supervisor: Supervisor,
         emit: Callable[[events.Event], None],
+        log: Path,
     ) -> None:
         self._world, self._fleet, self._supervisor, self._emit = world, fleet, supervisor, emit
+        self._log = log
+        self._abandoned = asyncio.Event()
         self.changing = asyncio.Lock()  # held around `set` and `clear`
         self.is_ready = False  # the engines have yet to run their script
         self._has_processes = self._is_stopping_peers = False
@@ -52,8 +57,8 @@ class Stage:
         if shape.nodes > held.nodes or shape.procs > held.procs:
             raise SpmdError(
                 f"Nothing was run: the script asks for nodes={shape.nodes} procs={shape.procs}, "
-                f"and the ranks have nodes={held.nodes} procs={held.procs}. Ask for no more than "
-                "that, or %deallocate and %allocate more."
+                f"and the notebook has nodes={held.nodes} procs={held.procs}. Write `%spmd_run "
+                "FILE ARGS` to use those, or %deallocate and %allocate more."
             )
         if lost := sorted(set(range(shape.nodes)) - {*fleet.nodes.values()}):
             raise SpmdError(
@@ -61,11 +66,10 @@ class Stage:
                 "Ask for fewer nodes=, or %deallocate and %allocate again."
             )
         self.give_way()
-        self._has_processes = True
+        self._has_processes = False  # preparing ends them
         try:
-            order = PrepareScript(shape.nodes, shape.procs, request.cold, request.env)
-            replies = await fleet.call_all(order, shape)
-            prepared = {n: r for n, r in replies.items() if isinstance(r, ScriptPrepared)}
+            prepared = await self._prepare(request, shape)
+            self._has_processes = True
             self._gpu_memory = max(each.gpu_memory for each in prepared.values())
             self._world.check_idle()  # a terminal may have opened a debugger meanwhile
             self._world.set_aside(shape.world_size)
@@ -75,8 +79,25 @@ class Stage:
             await fleet.call_all(launch, shape)
         except SpmdError as error:
             await self.clear()
-            raise SpmdError(f"The script's ranks did not start. {error}") from None
+            raise SpmdError(
+                f"The script's ranks did not start. {error}\n{self._log} has their output."
+            ) from None
         self.is_ready = True
+
+    async def _prepare(self, request: StageScript, shape: Record) -> dict[int, ScriptPrepared]:
+        order = PrepareScript(shape.nodes, shape.procs, request.cold, request.env)
+        self._abandoned.clear()
+        calling = asyncio.ensure_future(self._fleet.call_all(order, shape))
+        waiting = asyncio.ensure_future(self._abandoned.wait())
+        await asyncio.wait((calling, waiting), return_when=asyncio.FIRST_COMPLETED)
+        waiting.cancel()
+        if calling.cancel():
+            raise SpmdError("Other work took their place.")
+        return {n: r for n, r in calling.result().items() if isinstance(r, ScriptPrepared)}
+
+    def stop_preparing(self) -> None:
+        """The user has stopped waiting for an import, and the next cell should not wait either."""
+        self._abandoned.set()
 
     async def clear(self) -> None:
         """It waits for their end, because the next cell may need their memory."""

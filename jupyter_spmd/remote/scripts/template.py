@@ -7,9 +7,9 @@ from __future__ import annotations
 import contextlib
 import importlib
 import os
-import sys
 from collections.abc import Callable
 
+from ..channel import Warm
 from ..template import Template
 from . import engine
 
@@ -27,15 +27,17 @@ class ScriptTemplate(Template):
     engine_role = "scripts.engine"
     engine_main: Callable[..., None] = staticmethod(engine.main)
 
-    def import_more(self) -> None:
-        if "torch" not in sys.modules:
-            return
-        before = dict(os.environ)
-        os.environ[_ASK_NVML] = (
-            "1"  # or is_available() would start the driver, which no fork survives
-        )
-        for name in _LIKELY_IMPORTS:
-            with contextlib.suppress(Exception):  # a script that needs it gets the error itself
-                importlib.import_module(name)
-        os.environ.clear()
-        os.environ.update(before)
+    def warm_up(self) -> Warm:
+        if (warm := super().warm_up()).torch_version:
+            _import_more()
+        return warm
+
+
+def _import_more() -> None:
+    before = dict(os.environ)
+    os.environ[_ASK_NVML] = "1"  # or is_available() starts the driver, which no fork survives
+    for name in _LIKELY_IMPORTS:
+        with contextlib.suppress(Exception):  # a script that needs it gets the error itself
+            importlib.import_module(name)
+    os.environ.clear()
+    os.environ.update(before)

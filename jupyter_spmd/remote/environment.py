@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import pwd
 import re
+import socket
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -26,6 +28,7 @@ READ_ON_IMPORT = (
 )
 # A container's hooks work these out from SLURM's tasks, of which we have one per node.
 _SET_BY_HOOKS = re.compile(r"(LOCAL_|NODE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)")
+_JAX_PORTS = range(61001, 65536)  # above those that Linux hands out by itself
 
 
 def other_active_environment() -> str:
@@ -41,6 +44,13 @@ def _account() -> dict[str, str]:
     return {}
 
 
+@functools.cache
+def _ip_address(host: str) -> str:
+    with contextlib.suppress(OSError):
+        return socket.gethostbyname(host)
+    return host
+
+
 @dataclass(frozen=True)
 class NodeEnvironment:
     record: Record
@@ -53,8 +63,9 @@ class NodeEnvironment:
         return self._with_requested(self._base())
 
     def for_rank(self, rank: int, master: tuple[str, int], has_store: bool) -> dict[str, str]:
-        base = self._base() | self._torchrun(rank, master, has_store)
-        return self._with_requested(base if self.record.local else base | self._slurm(rank))
+        base = self._jax(rank, master[1]) | self._base() | self._torchrun(rank, master, has_store)
+        slurm = {} if self.record.local else self._slurm(rank, master[0])
+        return self._with_requested(base | slurm)
 
     def _with_requested(self, base: dict[str, str]) -> dict[str, str]:
         return base | {name: expand(value, base) for name, value in self.requested.items()}
@@ -105,13 +116,27 @@ class NodeEnvironment:
             values["NODE_RANK"] = self.node
         return {name: str(value) for name, value in values.items()}
 
-    def _slurm(self, rank: int) -> dict[str, str]:
+    def _jax(self, rank: int, master_port: int) -> dict[str, str]:
+        # JAX takes its port from the job's id, which a script's ranks share with the notebook's.
+        env = {"JAX_COORDINATOR_PORT": str(_JAX_PORTS[master_port % len(_JAX_PORTS)])}
+        # Left alone it takes GPU SLURM_LOCALID, however many or few there are for each rank.
+        if gpus := self.record.gpus:
+            each = max(1, gpus // self.record.procs)
+            first = rank % self.record.procs * each % gpus
+            env["JAX_LOCAL_DEVICE_IDS"] = ",".join(map(str, range(first, first + each)))
+        return env
+
+    def _slurm(self, rank: int, master_addr: str) -> dict[str, str]:
         """srun started one task per node, but libraries that read these mean one per rank."""
         record = self.record
         per_node = f"{record.procs}(x{record.nodes})" if record.nodes > 1 else record.procs
         values = {
             "SLURM_PROCID": rank,
             "SLURM_LOCALID": rank % record.procs,
+            "SLURM_GTIDS": ",".join(map(str, record.ranks_of(self.node))),
+            "SLURM_NODEID": self.node,
+            # Scripts meet there, so it is the address that every node is known to reach.
+            "SLURM_LAUNCH_NODE_IPADDR": _ip_address(master_addr),
             "SLURM_NTASKS": record.world_size,
             "SLURM_NPROCS": record.world_size,
             "SLURM_STEP_NUM_TASKS": record.world_size,

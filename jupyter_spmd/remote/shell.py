@@ -29,6 +29,7 @@ from traitlets.config import Config
 
 from ..output.wording import size, without_colour
 from ..protocol.events import Cleared, Display, Event, Failure
+from . import frameworks, workers
 from .processes import send_signal
 from .stacks import Stack
 from .tracebacks import chain_of, drop_our_frames, users_frames
@@ -108,11 +109,13 @@ class RankShell(InteractiveShell):
         shell.loop_runner = _run_async
         shell.widgets = TextWidgets(lambda display: shell.publish(display))
         warnings.filterwarnings("ignore", "To exit: use 'exit'")  # ranks refuse that too
+        workers.install()
         return shell
 
     def predefine(self, **variables: object) -> None:
         self._predefined = variables
         self.user_ns.update(variables)
+        frameworks.install(on_cpu=str(variables["device"]) == "cpu")
 
     def init_user_ns(self) -> None:
         super().init_user_ns()
@@ -236,6 +239,8 @@ class RankShell(InteractiveShell):
 
 
 def is_interrupt(error: BaseException) -> bool:
+    if isinstance(error, SystemExit) and error.__context__:  # Lightning's answer to one
+        error = error.__context__
     return isinstance(error, KeyboardInterrupt | asyncio.CancelledError)
 
 

@@ -1,0 +1,71 @@
+"""Help for frameworks that torchrun's and SLURM's variables are not enough for."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+from typing import Any
+
+_JAX_CLUSTERS = "jax._src.clusters"
+
+
+def install(on_cpu: bool) -> None:
+    if on_cpu and int(os.environ["WORLD_SIZE"]) > 1:
+        # Unless it is asked for the CPU, Accelerate lets each rank train alone and says nothing.
+        os.environ.setdefault("ACCELERATE_USE_CPU", "true")
+    sys.meta_path.insert(0, _JaxWatcher())
+
+
+class _JaxWatcher:
+    """Waits for the user's own import of JAX."""
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name != _JAX_CLUSTERS or not (spec := PathFinder.find_spec(name, path)):
+            return None
+        loader: Any = spec.loader
+        plain = loader.exec_module
+
+        def exec_module(module: ModuleType) -> None:
+            plain(module)
+            with contextlib.suppress(AttributeError, ValueError):  # JAX has moved its private parts
+                _describe_ranks_to_jax(module)
+
+        loader.exec_module = exec_module
+        return spec
+
+
+def _describe_ranks_to_jax(clusters: Any) -> None:
+    """For local ranks, and containers that clear SLURM's variables."""
+
+    class Ranks(clusters.ClusterEnv):  # type: ignore[misc]
+        name = "jupyter_spmd"
+
+        @classmethod
+        def is_env_present(cls) -> bool:
+            return {"MASTER_ADDR", "JAX_COORDINATOR_PORT"} <= os.environ.keys()
+
+        @classmethod
+        def get_coordinator_address(cls, *_: object, **__: object) -> str:
+            return f"{os.environ['MASTER_ADDR']}:{os.environ['JAX_COORDINATOR_PORT']}"
+
+        @classmethod
+        def get_process_count(cls) -> int:
+            return int(os.environ["WORLD_SIZE"])
+
+        @classmethod
+        def get_process_id(cls) -> int:
+            return int(os.environ["RANK"])
+
+        @classmethod
+        def get_local_process_id(cls) -> int:
+            return int(os.environ["LOCAL_RANK"])
+
+    # Right after SLURM, since the later ones ask a cloud's metadata server and wait for it.
+    known = clusters.ClusterEnv._cluster_types
+    known.insert(known.index(clusters.SlurmCluster) + 1, known.pop(known.index(Ranks)))

@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Apart, so that the other tests and mypy never see the frameworks or their pins.
+FRAMEWORKS := $(VENV)/frameworks
 TORCH := torch==2.13.0
 # pdb and the garbage collector differ between these, so some tests run on each that is installed.
 MINORS := 3.10 3.11 3.12 3.13
@@ -12,7 +14,7 @@ ifeq ($(CI),true)
 export SPMD_LABEXTENSION := require
 endif
 
-.PHONY: demo lab test lint lint-js system-packages
+.PHONY: demo lab test test-all test-frameworks lint lint-js system-packages
 
 demo: $(VENV)/demo.installed
 	$(BIN)/python examples/run_notebook.py examples/quickstart.ipynb
@@ -25,12 +27,18 @@ ifdef ARGS
 	$(BIN)/pytest $(ARGS)
 else
 	@# The cluster's tests mostly wait for SLURM, so they run beside the rest.
-	@$(BIN)/pytest -m cluster -p no:cacheprovider >$(VENV)/cluster.log 2>&1 & cluster=$$!; \
+	@$(BIN)/pytest -m 'cluster and not frameworks' -p no:cacheprovider >$(VENV)/cluster.log 2>&1 & cluster=$$!; \
 	trap 'kill $$cluster' INT TERM; \
-	$(BIN)/pytest -m 'not cluster'; rest=$$?; \
+	$(BIN)/pytest -m 'not cluster and not frameworks'; rest=$$?; \
 	echo "Waiting for the cluster's tests, whose log is $(VENV)/cluster.log"; \
 	wait $$cluster; status=$$?; cat $(VENV)/cluster.log; [ $$rest$$status = 00 ]
 endif
+
+test-all: test test-frameworks
+
+test-frameworks: system-packages $(FRAMEWORKS)/installed
+	@# Compiling all of the frameworks would take minutes, so Python keeps just what it imports.
+	PYTHONDONTWRITEBYTECODE= $(FRAMEWORKS)/bin/pytest tests/frameworks $(ARGS)
 
 lint: $(VENV)/test.installed
 	$(BIN)/ruff check .
@@ -70,4 +78,10 @@ $(VENV)/demo.installed: pyproject.toml $(VENV)/torch.installed
 $(VENV)/lab.installed $(VENV)/test.installed: $(VENV)/%.installed: pyproject.toml $(VENV)/torch.installed \
         hatch_build.py kernelspec/kernel.json $(LABEXTENSION)
 	$(BIN)/pip install --quiet --editable '.[$*]'
+	touch $@
+
+$(FRAMEWORKS)/installed: pyproject.toml
+	$(PYTHON) -m venv $(FRAMEWORKS)
+	SPMD_LABEXTENSION=skip $(FRAMEWORKS)/bin/pip install --quiet --no-compile \
+	    $(TORCH) --editable '.[frameworks]'
 	touch $@

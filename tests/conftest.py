@@ -22,6 +22,8 @@ def pytest_collection_modifyitems(items):
         for name, marker in (("cluster", "cluster"), ("chromium", "browser")):
             if name in item.fixturenames:
                 item.add_marker(marker)
+        if item.path.parent.name == "frameworks":
+            item.add_marker("frameworks")
 
 
 def unavailable(reason):

@@ -79,3 +79,21 @@ def test_a_worker_imports_from_the_folder_that_the_rank_has_moved_to(one, tmp_pa
             found = pool.submit(lambda: beside.value).result()
     """)
     assert one.by_rank("found") == [7]
+
+
+def test_a_pools_initializer_hands_over_what_only_a_start_can(one):
+    one.run("""
+        %%spmd
+        counter = mp.get_context("spawn").Value("i", 40)
+
+        def adopt(shared):
+            global counter
+            counter = shared
+
+        def count():
+            counter.value += 2
+
+        with mp.get_context("spawn").Pool(1, adopt, [counter]) as pool:
+            pool.apply(count)
+    """)
+    assert one.by_rank("counter.value") == [42]

@@ -28,6 +28,7 @@ import cloudpickle
 _BUNDLE = str(Path(__file__).parents[2])
 _CachedFunction = type(functools.cache(len))
 _DEFINITIONS = (type, types.FunctionType, _CachedFunction)
+_ONLY_AT_THE_START = [f"multiprocessing.{m}" for m in ("queues", "sharedctypes", "synchronize")]
 
 
 @functools.cache
@@ -148,6 +149,9 @@ class _Carrier:
             source = source if source and source[-1] == value.__code__.co_filename else None
             if value.__globals__ is _main_namespace():
                 used = reduced[2][1]["__globals__"]
+                if not context.get_spawning_popen():  # a pool's initializer has to set these
+                    for name in [k for k in used if type(used[k]).__module__ in _ONLY_AT_THE_START]:
+                        del used[name]
                 self._globals |= {name: (value.__qualname__, used[name]) for name in used}
         return (*making, functools.partial(_settle, set_state, _name_in_main(value), source))
 

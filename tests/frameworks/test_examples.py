@@ -58,6 +58,8 @@ def test_jax_learns_from_all_ranks_in_containers_with_no_environment(tidy, clust
     needs("jax")
     if not shutil.which("bwrap"):
         unavailable("the container tests need bubblewrap")
+    # The nodes cannot keep bytecode, so each rank would compile all of JAX.
+    subprocess.run([sys.executable, "-c", "import jax"], check=True)
     wrap = f"{BOX} --clearenv --bind ~/.jupyter_spmd ~/.jupyter_spmd"
     options = f'{cluster.options} {OFFLINE_OPTIONS} nodes=2 gpus=2 wrap="{wrap}"'
     shown = run_example("jax.ipynb", "--allocate", options)

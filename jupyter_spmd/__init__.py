@@ -6,11 +6,14 @@ from typing import TYPE_CHECKING
 
 from .client.allocation import Allocation
 from .client.api import allocate, current
+from .client.batch import submit, submitted
+from .client.batch_job import BatchJob, cancel
 from .client.reports import Status
 from .client.results import CellError, CellInterrupted, CellResult
 from .protocol.errors import SpmdError
 from .protocol.events import RankState
 from .protocol.messages import RankStatus
+from .schedulers.batch.status import BatchState, BatchStatus
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
@@ -18,6 +21,9 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Allocation",
+    "BatchJob",
+    "BatchState",
+    "BatchStatus",
     "CellError",
     "CellInterrupted",
     "CellResult",
@@ -26,7 +32,10 @@ __all__ = [
     "SpmdError",
     "Status",
     "allocate",
+    "cancel",
     "current",
+    "submit",
+    "submitted",
 ]
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import sys
+from collections.abc import Iterator
 
 from .client.allocation import Allocation
 from .client.attachment import Attachment
@@ -15,6 +16,7 @@ from .output.wording import count, duration
 from .protocol.errors import SpmdError
 from .protocol.ranks import select_ranks
 from .schedulers import archive
+from .schedulers.batch import run as batch
 from .schedulers.finding import held_jobs, is_called, recent_job
 from .schedulers.job import Job
 from .schedulers.profiles import with_profile
@@ -47,15 +49,40 @@ def _request(arguments: argparse.Namespace, place_only: bool) -> Request:
 
 def _carry_out(arguments: argparse.Namespace, site: Site) -> None:
     if arguments.command == "list":
-        print("\n".join(map(_describe, held_jobs(site))) or f"No allocations on {site.name}.")
+        lines = [*map(_describe, held_jobs(site)), *_describe_batch_jobs(site)]
+        print("\n".join(lines) or f"No allocations on {site.name}.")
     elif arguments.command == "cancel":
-        (job := _find(held_jobs(site), arguments.job)).end()
-        print(f"{job.title} was cancelled." + " The job itself goes on." * job.record.step)
+        _cancel(site, arguments.job)
     elif arguments.command == "output":
         _print_output(site, arguments)
     else:
         rank = arguments.flagged_rank if arguments.rank is None else arguments.rank
         _debug(_find(held_jobs(site), arguments.job), rank)
+
+
+def _cancel(site: Site, wanted: str) -> None:
+    """All that has this name, as the jobs of a sweep do."""
+    cancelled = batch.cancel(site, _batch_jobs(site, wanted))
+    for run in cancelled:
+        print(f"Job {run.job or run.record.id} on {site.name} was cancelled.")
+    held = [job for job in held_jobs(site) if is_called(job, wanted)]
+    if held or not cancelled:
+        (job := _find(held, wanted)).end()
+        print(f"{job.title} was cancelled." + " The job itself goes on." * job.record.step)
+
+
+def _batch_jobs(site: Site, wanted: str | None = None, ended: bool = False) -> list[batch.Run]:
+    return [] if site.local else batch.find_runs(site, wanted, ended)
+
+
+def _describe_batch_jobs(site: Site) -> Iterator[str]:
+    found = _batch_jobs(site)
+    for run, status in zip(found, batch.statuses(site, found), strict=True):
+        if not status.state.has_ended:
+            record = run.record
+            left = "" if status.time_left is None else f", {duration(status.time_left)} left"
+            ranks, name = count(record.world_size, "rank"), record.name and f"name {record.name}, "
+            yield f"{status.job}  {status.state.value}{left}  {ranks}  {name}batch {record.title}"
 
 
 def _doctor(arguments: argparse.Namespace) -> int:
@@ -71,6 +98,9 @@ def _doctor(arguments: argparse.Namespace) -> int:
 
 def _print_output(site: Site, arguments: argparse.Namespace) -> None:
     if not (job := recent_job(site, arguments.job)):
+        if found := _batch_jobs(site, arguments.job, ended=True):
+            print(found[-1].log(None))
+            return
         raise SpmdError(
             f"No recent allocation on {site.name} has the job id or name {arguments.job!r}. "
             "For a cluster's, pass --host."
@@ -88,15 +118,15 @@ def _parser() -> argparse.ArgumentParser:
         place.add_argument("--" + name.replace("_", "-"), help=OPTIONS[name].help)
     parser = argparse.ArgumentParser(prog="jupyter spmd", description="Work with allocations.")
     commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("list", parents=[place], help="show the allocations that are held")
-    cancel = commands.add_parser("cancel", parents=[place], help="end an allocation")
-    cancel.add_argument("job", help="its job id or its name")
+    commands.add_parser("list", parents=[place], help="show allocations and batch jobs")
+    cancel = commands.add_parser("cancel", parents=[place], help="end an allocation or batch jobs")
+    cancel.add_argument("job", help="a job id, or a name, which a sweep's jobs can share")
     debug = commands.add_parser("debug", parents=[place], help="open pdb on a rank")
     debug.add_argument("rank", nargs="?", type=int, help="by default, one that stopped or failed")
     debug.add_argument("--rank", type=int, dest="flagged_rank", help=argparse.SUPPRESS)
     debug.add_argument("--job", help="the allocation's job id or name, if there are several")
     output = commands.add_parser(
-        "output", parents=[place], help="print a cell's output, also of a job that has ended"
+        "output", parents=[place], help="print a cell's output or a batch job's log"
     )
     output.add_argument("job", help="its job id or its name")
     output.add_argument("--cell", type=int, help="the cell's number (default: the latest)")

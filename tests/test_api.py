@@ -18,6 +18,7 @@ def test_the_public_names():
     assert set(jupyter_spmd.__all__) == {
         "Allocation", "CellError", "CellInterrupted", "CellResult", "RankState", "RankStatus",
         "SpmdError", "Status", "allocate", "current",
+        "BatchJob", "BatchState", "BatchStatus", "cancel", "submit", "submitted",
     }  # fmt: skip
     members = {name for name, _ in inspect.getmembers(jupyter_spmd.Allocation) if name[0] != "_"}
     assert members == {
@@ -28,7 +29,7 @@ def test_the_public_names():
     assert {name for magics in MAGICS for name in magics.magics["line"]} == {
         "allocate", "deallocate", "debug_rank", "spmd", "spmd_fetch", "spmd_forward",
         "spmd_interrupt", "spmd_output", "spmd_pull", "spmd_restart", "spmd_run", "spmd_status",
-        "spmd_sync",
+        "spmd_submit", "spmd_sync",
     }  # fmt: skip
 
 

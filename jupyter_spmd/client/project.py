@@ -1,4 +1,4 @@
-"""Choosing the files of a local folder that a sync sends."""
+"""Choosing the files of a local folder that a sync or a snapshot takes."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import os
 import stat
 from collections import Counter
 from collections.abc import Collection
+from dataclasses import dataclass
 from pathlib import Path
 
 from ..output.wording import count
@@ -24,11 +25,30 @@ _ENVIRONMENT_SIGNS = ("pyvenv.cfg", "conda-meta")
 _NAMED = 5
 
 
+@dataclass(frozen=True)
+class Limits:
+    noun: str
+    refusal: str
+    advice: str
+    total_bytes: int
+    file_bytes: int | None = None  # larger files are left out
+    suffixes: tuple[str, ...] = ()  # of files that are never wanted
+
+
+_SYNC = Limits(
+    "a sync",
+    "Nothing was copied",
+    "List what the ranks do not need in .gitignore, or name a folder, as in `%spmd_sync src`. "
+    "For data, use rsync or scp.",
+    MAX_SYNC_BYTES,
+)
+
+
 class Project:
     """Raises if the folder is too large, without reading any file or looking far past the limit."""
 
-    def __init__(self, root: Path, excluded: Collection[Path]) -> None:
-        self.root, self._excluded = root, excluded
+    def __init__(self, root: Path, excluded: Collection[Path], limits: Limits = _SYNC) -> None:
+        self.root, self._excluded, self._limits = root, excluded, limits
         self.found: list[tuple[Entry, os.stat_result]] = []
         self.left_out: list[str] = []  # those that the user may not expect
         self.ignored = 0
@@ -36,8 +56,10 @@ class Project:
         folders = [(root, "", Rules.above(root))]
         for folder, prefix, rules in folders:  # level by level, so large files are met early
             folders += self._list(folder, prefix, rules.within(folder))
-        if (total := sum(entry.size for entry, _ in self.found)) > MAX_SYNC_BYTES:
-            raise self._too_large(f"{size(total)}, and a sync is limited to {size(MAX_SYNC_BYTES)}")
+        if (total := sum(entry.size for entry, _ in self.found)) > limits.total_bytes:
+            raise self._too_large(
+                f"{size(total)}, and {limits.noun} is limited to {size(limits.total_bytes)}"
+            )
 
     def _list(self, folder: Path, prefix: str, rules: Rules) -> list[tuple[Path, str, Rules]]:
         below = []
@@ -59,6 +81,8 @@ class Project:
     def _is_never_sent(self, path: Path, is_folder: bool) -> bool:
         if path.name in _NEVER or path.name.startswith(disk.TEMPORARY):
             return True
+        if path.suffix in self._limits.suffixes and not is_folder:
+            return True
         if path.name.startswith(".") and path.parent == self._home:  # this machine's settings
             return True
         return is_folder and (
@@ -75,7 +99,8 @@ class Project:
         self.found.append((entry, status))
         if len(self.found) > MAX_SYNC_ENTRIES:
             raise self._too_large(
-                f"more than the {MAX_SYNC_ENTRIES:,} files and folders that a sync is limited to"
+                f"more than the {MAX_SYNC_ENTRIES:,} files and folders "
+                f"that {self._limits.noun} is limited to"
             )
         return entry.kind is EntryKind.FOLDER
 
@@ -92,6 +117,8 @@ class Project:
             return Entry(name, EntryKind.FOLDER), status
         if not stat.S_ISREG(status.st_mode):
             raise OSError("neither a file nor a folder")
+        if (most := self._limits.file_bytes) and status.st_size > most:
+            raise OSError(f"over {size(most)}")
         mode = None if os.name == "nt" else status.st_mode & 0o777
         return Entry(name, EntryKind.FILE, status.st_size, mode), status
 
@@ -104,9 +131,9 @@ class Project:
             if fullest := [f"{top}/ ({count(n, 'file')})" for top, n in tops.most_common(_NAMED)]:
                 lines.append(f"The fullest folders so far: {', '.join(fullest)}.")
         return SpmdError(
-            f"Nothing was copied: {self.root} has {how}.\n" + "\n".join(lines) + "\n"
-            "List what the ranks do not need in .gitignore, or name a folder, as in "
-            "`%spmd_sync src`. For data, use rsync or scp."
+            "\n".join(
+                [f"{self._limits.refusal}: {self.root} has {how}.", *lines, self._limits.advice]
+            )
         )
 
 

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 
 from IPython.core.magic import line_cell_magic, line_magic, magics_class, no_var_expand
 
-from ..client import api, held
+from ..client import api, batch, held
+from ..client.batch_job import BatchJob
 from ..protocol.errors import SpmdError
 from ..protocol.ranks import name_ranks
-from ..schedulers.request import ENV_PREFIX, OPTIONS
+from ..schedulers.batch.request import OPTIONS as BATCH_OPTIONS
+from ..schedulers.request import ENV_PREFIX, OPTIONS, Option
 from .arguments import (
     MagicsWithOptions,
     names_of,
@@ -20,12 +23,13 @@ from .arguments import (
 )
 from .options import split_leading_options, split_words
 from .recall import show_exactly
+from .submitting import read_submission
 
 _POST_MORTEM = re.compile(r"%debug(_rank)?|(import i?pdb\s*;?\s*)?i?pdb\.pm\(\)")
 
 
-def _describe_options() -> str:
-    helps = {name: option.help for name, option in OPTIONS.items()}
+def _describe_options(options: Mapping[str, Option]) -> str:
+    helps = {name: option.help for name, option in options.items()}
     helps[ENV_PREFIX + "NAME"] = "An environment variable for the ranks."
     return "\n".join(f"          {name:<11} {text}" for name, text in helps.items()).lstrip()
 
@@ -50,7 +54,32 @@ class SpmdMagics(MagicsWithOptions):
         else:
             api.allocate_request(wanted)
 
-    allocate.__doc__ = str(allocate.__doc__).replace("OPTIONS", _describe_options())
+    allocate.__doc__ = str(allocate.__doc__).replace("OPTIONS", _describe_options(OPTIONS))
+
+    @no_var_expand
+    @line_cell_magic
+    def spmd_submit(self, line: str, cell: str = "") -> BatchJob | None:
+        """Send a script to the queue, as a batch job that survives time limits.
+
+          job = %spmd_submit nodes=2 gpus=4 time=4h train.py --lr 0.1
+          job = %spmd_submit launcher=srun -m pkg.train --process_id=$SLURM_PROCID
+
+        The job runs a snapshot of the code, and has status(), logs(), wait() and cancel(). Options
+        come before the script. They default to those of the last %allocate, then to the profile.
+        As %%spmd_submit, the cell's body is shell set-up.
+
+          OPTIONS
+        """
+        options, parts = read_submission(line, cell, self._namespace)
+        wanted = batch.read_request(options)
+        if not wanted.request.dry_run:
+            return batch.submit_request(wanted, parts.script, parts.is_module, parts.arguments)
+        print(batch.dry_run(wanted, parts.script, parts.is_module, parts.arguments))
+        return None
+
+    spmd_submit.__doc__ = str(spmd_submit.__doc__).replace(
+        "OPTIONS", _describe_options(BATCH_OPTIONS)
+    )
 
     @no_var_expand
     @line_cell_magic

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import base64
-from collections.abc import Mapping
+import secrets
+from collections.abc import Callable, Mapping
 from shlex import quote
 
 from ..protocol.errors import SpmdError
 from ..transport.shell import Shell
 
+_PART_BYTES = 2**19
+
 
 def write_files(shell: Shell, files: Mapping[str, bytes]) -> None:
     """Each appears whole or not at all, in folders that only the user can enter."""
-    lines = ["set -e", "umask 077"]
+    lines = []
     for path, data in files.items():
         draft = f"{quote(path)}.$$"
         lines += [
@@ -21,7 +24,25 @@ def write_files(shell: Shell, files: Mapping[str, bytes]) -> None:
             f"printf %s '{base64.b64encode(data).decode()}' | base64 --decode >{draft}",
             f"mv -f {draft} {quote(path)}",
         ]
-    result = shell.run("\n".join(lines))
+    change_files(shell, "\n".join(lines))
+
+
+def write_large_file(shell: Shell, path: str, data: bytes, advance: Callable[[int], None]) -> None:
+    """In parts, so that no command takes long and an interrupt gets its turn."""
+    parts = f"{path}.{secrets.token_hex(4)}"
+    try:
+        for start in range(0, len(data), _PART_BYTES):
+            part = data[start : start + _PART_BYTES]
+            write_files(shell, {f"{parts}/{start:012}": part})
+            advance(len(part))
+        whole = f"{quote(parts)}/whole"
+        change_files(shell, f"cat {quote(parts)}/0* >{whole}\nmv -f {whole} {quote(path)}")
+    finally:
+        shell.run(f"rm -rf {quote(parts)}")
+
+
+def change_files(shell: Shell, script: str) -> None:
+    result = shell.run(f"set -e\numask 077\n{script}")
     if result.status:
         raise SpmdError(
             f"Cannot write to the state folder on {shell.transport.name}:\n"

@@ -19,7 +19,7 @@ from . import held_job, values
 from .base import JobState, Scheduler
 from .bundle import UNFIT_PYTHON, bundle
 from .files import read_files, write_files
-from .node_script import is_contained
+from .node_script import AGENT, Program, is_contained
 from .request import Request
 from .script import Plan, choose_python, job_script
 from .site import Site
@@ -120,10 +120,7 @@ class Job:
         self.site.shell.run(f"cd {quote(self.folder)} || exit; rm -f {records.SECRETS}*{mark}")
 
     def submit(self, plan: Plan) -> None:
-        shipped = self.site.shell.run(f"test -f {quote(plan.bundle)}").status == 0
-        if not shipped:
-            write_files(self.site.shell, {plan.bundle: bundle().data})
-        self._check_python(plan)
+        ship(self.site, plan, AGENT)
         keys = Secrets(secrets.token_hex(32), dict(plan.request.env))
         texts = {
             records.RECORD: to_json(self.record),
@@ -142,30 +139,41 @@ class Job:
             self.site.shell, {f"{self.folder}/{n}": text.encode() for n, text in texts.items()}
         )
 
-    def _check_python(self, plan: Plan) -> None:
-        """Spare a wait in the queue if the login node can tell that it would be in vain."""
-        request = plan.request
-        by_path = (request.python or "/").startswith(("/", "~", "$"))
-        if request.setup or is_contained(request) or not by_path:
-            return  # which Python that is, only the job can tell
-        known = "".join(f': "${{{name}?}}"\n' for name in values.variables(request.python))
-        check = f'{known}{choose_python(plan)}\n"$python" {quote(plan.bundle)} check'
-        answer = self.site.shell.run(check)
-        if answer.status == UNFIT_PYTHON:
-            raise SpmdError(f"On {self.site.name}, {answer.output.strip().splitlines()[-1]}")
+
+def ship(site: Site, plan: Plan, program: Program) -> None:
+    """Also spares a wait in the queue if the login node can tell that it would be in vain."""
+    if site.shell.run(f"test -f {quote(plan.bundle)}").status:
+        write_files(site.shell, {plan.bundle: bundle().data})
+    request = plan.request
+    by_path = (request.python or "/").startswith(("/", "~", "$"))
+    if request.setup or is_contained(request) or not by_path:
+        return  # which Python that is, only the job can tell
+    known = "".join(f': "${{{name}?}}"\n' for name in values.variables(request.python))
+    check = f"{known}{choose_python(plan)}\nbundle={quote(plan.bundle)}\n{program.check}"
+    answer = site.shell.run(check)
+    if answer.status == UNFIT_PYTHON:
+        raise SpmdError(f"On {site.name}, {answer.output.strip().splitlines()[-1]}")
+
+
+def bundle_path(site: Site) -> str:
+    return f"{site.state_dir}/bundles/{bundle().name}"
+
+
+def check_mounts(request: Request) -> None:
+    if request.mounts and not request.container:
+        raise SpmdError("mounts= goes with container=. With wrap=, use that command's own flags.")
 
 
 def plan_job(site: Site, request: Request, owner: str) -> tuple[Job, Plan]:
     """A job that is not yet submitted, or with `job=` a step that is not yet started."""
-    if request.mounts and not request.container:
-        raise SpmdError("mounts= goes with container=. With wrap=, use that command's own flags.")
+    check_mounts(request)
     step = None
     if request.job:
         request, step = held_job.fit(request, _held_by_user(site, request.job))
     allocation = f"{owner_tag(owner)}-{secrets.token_hex(4)}"
     default_linger = _LINGER_LOCALLY_S if site.local else _LINGER_ON_SLURM_S
     linger = default_linger if request.linger is None else request.linger
-    zipped = f"{site.state_dir}/bundles/{bundle().name}"
+    zipped = bundle_path(site)
     record = Record(
         allocation,
         owner,
@@ -207,15 +215,19 @@ def _held_by_user(site: Site, job: str) -> held_job.HeldJob:
 
 
 def describe_plan(job: Job, plan: Plan) -> str:
-    """`env` is given by name only, as its values may be tokens."""
-    request = plan.request
+    return job_script(plan) + notes_on(job.site, plan.request, job.scheduler.command(plan))
+
+
+def notes_on(site: Site, request: Request, command: list[str], *first: str) -> str:
+    """Comments to follow a job script. `env` is given by name only, as its values may be tokens."""
     notes = [
+        *first,
         *[f"Profile: {request.origin}"] * bool(request.origin),
         *[f"The ranks also get: {', '.join(request.env)}"] * bool(request.env),
-        f"Run on {job.site.name} as:",
-        shlex.join(job.scheduler.command(plan)),
+        f"Run on {site.name} as:",
+        shlex.join(command),
     ]
-    return job_script(plan) + "".join(f"\n# {line}" for line in "\n".join(notes).split("\n"))
+    return "".join(f"\n# {line}" for line in "\n".join(notes).split("\n"))
 
 
 def owner_tag(owner: str) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from dataclasses import dataclass
 
 from ..protocol import records
 from ..protocol.expansion import shell_word
@@ -16,16 +17,31 @@ _NAME = f'name=$(sed -n "$((node + 1))p" "$folder/{records.NODES}")'
 _FAIL = f'fail() {{ printf "%s\\n" "$name: $1" >"$folder/{records.ERROR_PREFIX}$name"; exit 1; }}'
 
 
+@dataclass(frozen=True)
+class Program:
+    """What a task runs, as shell that has `$python`, `$bundle`, `$folder` and `$node`."""
+
+    check: str  # prints why this Python will not do
+    run: str
+    outlasts_term: bool = False  # if the task's shell ended first, SLURM would kill the rest
+
+
+AGENT = Program(
+    '"$python" "$bundle" check',
+    '"$python" "$bundle" agent "$folder" "$node" || fail "the agent ended with status $?."',
+)
+
+
 def is_contained(request: Request) -> bool:
     """Whether the ranks may see other files than the job script does."""
     return bool(request.container or request.wrap)
 
 
-def definitions(request: Request) -> str:
+def definitions(request: Request, program: Program = AGENT) -> str:
     """Shell that defines what `command` and `container_flags` use."""
-    parts = [_on_node(request)]
+    parts = [_on_node(request, program)]
     if request.wrap:
-        parts.append(_around_wrap(request))
+        parts.append(_around_wrap(request, program))
     if request.container:
         parts.append(_mounts(request))
     return "\n".join(parts)
@@ -60,7 +76,7 @@ They need the pyxis plugin; without it, use wrap=." ;;
 esac"""
 
 
-def _on_node(request: Request) -> str:
+def _on_node(request: Request, program: Program) -> str:
     # Each node checks its own Python, and says at once if it will not do.
     lines = [IGNORE_WARNINGS]
     if is_contained(request):
@@ -81,17 +97,18 @@ def _on_node(request: Request) -> str:
         lines += ["python=$1 bundle=$2 folder=$3 node=${4:-$SLURM_NODEID}", _NAME, _FAIL]
     lines += [
         'command -v "$python" >/dev/null || fail "there is no Python at $python. Pass python=..."',
-        'problem=$("$python" "$bundle" check) ||',
+        f"problem=$({program.check}) ||",
         '    fail "${problem:-$python does not run. Pass python=...}"',
-        '"$python" "$bundle" agent "$folder" "$node" || fail "the agent ended with status $?."',
+        program.run,
     ]
     return _assignment("on_node", lines)
 
 
-def _around_wrap(request: Request) -> str:
+def _around_wrap(request: Request, program: Program) -> str:
     # The node's number goes in as an argument, because a container may clear the environment.
     lines = [
         IGNORE_WARNINGS,
+        *["stopped=; trap stopped=yes TERM"] * program.outlasts_term,
         "folder=$1 node=$2; shift 2",
         '[ "$node" != slurm ] || node=$SLURM_NODEID',
         *[f'[ -w "$folder" ] || exit {_NO_FOLDER}'] * bool(request.container),
@@ -101,6 +118,7 @@ def _around_wrap(request: Request) -> str:
         '    fail "there is no command $1. Correct wrap=, or load it in setup=."',
         '"$@" "$node" && exit',
         "status=$?",
+        *['[ -z "$stopped" ] || exit $status'] * program.outlasts_term,
         f'[ ! -e "$folder/{records.ERROR_PREFIX}$name" ] || exit 1',
         f"[ $status != {_NO_FOLDER} ] ||",
         '    fail "the state folder ${folder%/*/*} cannot be read and '

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import stat
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -24,10 +24,13 @@ _SHAPE = ("nodes", "gpus", "procs", "cpus")
 Warn = Callable[[str], None]
 
 
-def with_profile(request: Request, warn: Warn, place_only: bool = False) -> Request:
+def with_profile(
+    request: Request, warn: Warn, place_only: bool = False, without: Collection[str] = ()
+) -> Request:
     """The request as it will be made. What was typed beats the profile.
 
-    With `place_only`, the profile gives no more than where to look for allocations.
+    With `place_only`, the profile gives no more than where to look for allocations. It gives
+    none of the options in `without`.
     """
     typed = request.typed
     files = [] if _is_none(request.profile) else _read_files(warn)
@@ -39,6 +42,7 @@ def with_profile(request: Request, warn: Warn, place_only: bool = False) -> Requ
     paths = tuple(str(file.path) for file in sources)
     origin = Origin(name, paths, make_request(settings).fingerprint()) if name else None
     _check_taken_back(typed, settings)
+    settings = {key: text for key, text in settings.items() if key not in without}
     if place_only:
         settings = {key: text for key, text in settings.items() if key in PLACE_OPTIONS}
     # A job that is held already has its shape and its place in the queue.

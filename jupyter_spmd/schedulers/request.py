@@ -7,7 +7,7 @@ import hashlib
 import os
 import re
 import shlex
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -173,8 +173,8 @@ def standard_name(key: str) -> str:
     return _SLURM_AND_TORCHRUN_NAMES.get(name, name)
 
 
-def option_name(key: str) -> str:
-    """The declared name for a key in any of its spellings."""
+def option_name(key: str, known: Collection[str] = (), magic: str = "%allocate") -> str:
+    """The declared name for a key in any of its spellings. `known` replaces those of a request."""
     flag, key = key, key.lstrip("-")
     if key.lower().startswith(ENV_PREFIX):
         return ENV_PREFIX + key[len(ENV_PREFIX) :]
@@ -183,9 +183,9 @@ def option_name(key: str) -> str:
         raise SpmdError(f"SLURM's {flag} {advice}.")
     if name == "env":
         raise SpmdError("Set each variable by itself, as env.NAME=value.")
-    if name not in OPTIONS:
+    if name not in (known := known or OPTIONS):
         as_flag = f' Other flags of sbatch go in sbatch="{flag[:40]} ...".' * flag.startswith("-")
-        raise SpmdError(f"{unknown_option(key, OPTIONS, '%allocate')}{as_flag}")
+        raise SpmdError(f"{unknown_option(key, known, magic)}{as_flag}")
     return name
 
 

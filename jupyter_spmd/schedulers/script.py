@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass
 from shlex import quote
 
@@ -36,7 +37,7 @@ class Plan:
     step: Step | None = None
 
 
-def sbatch_command(plan: Plan) -> list[str]:
+def sbatch_command(plan: Plan, on_restart: Sequence[str] = ("--no-requeue",)) -> list[str]:
     """Flags and not #SBATCH lines, which a stray SBATCH_* variable would override."""
     request = plan.request
     asked_for = {
@@ -54,7 +55,7 @@ def sbatch_command(plan: Plan) -> list[str]:
         "--parsable",
         f"--job-name={JOB_NAME_PREFIX}{plan.id}",
         f"--output={plan.folder.replace('%', '%%')}/{records.LOG}",
-        "--no-requeue",
+        *on_restart,
         f"--nodes={request.nodes}",
         f"--ntasks-per-node={request.ranks_per_node}",
         *(f"--{flag}={value}" for flag, value in asked_for.items() if value),
@@ -106,11 +107,11 @@ def choose_python(plan: Plan) -> str:
 
 
 def job_script(plan: Plan) -> str:
-    sections = (_preamble, _leave_outer_step, _working_folder, _setup, _agents)
+    sections = (_preamble, _leave_outer_step, working_folder, setup, _agents)
     return "\n".join(filter(None, (section(plan) for section in sections)))
 
 
-def _preamble(plan: Plan) -> str:
+def opening(plan: Plan) -> str:
     # A login shell, because many sites define `module` only in one.
     return f"""\
 {"#!/usr/bin/env bash" if plan.local else "#!/bin/bash -l"}
@@ -118,6 +119,11 @@ spmd_folder={quote(plan.folder)}
 spmd_bundle={quote(plan.bundle)}
 spmd_stage() {{ echo "$1" >"$spmd_folder/{records.STAGE}"; }}
 spmd_fail() {{ printf '%s\\n' "$1" >"$spmd_folder/{records.ERROR_PREFIX}script"; exit 1; }}
+"""
+
+
+def _preamble(plan: Plan) -> str:
+    return f"""{opening(plan)}\
 trap 'rm -f "$spmd_folder/{records.SECRETS}"; : >"$spmd_folder/{records.ENDED}"' EXIT
 {node_script.IGNORE_WARNINGS}
 """
@@ -147,7 +153,7 @@ def _require_variables(*paths: str | None) -> list[str]:
     ]
 
 
-def _working_folder(plan: Plan) -> str:
+def working_folder(plan: Plan) -> str:
     if not (cwd := plan.request.cwd):
         return f"cd {quote(plan.notebook_cwd)} 2>/dev/null || cd\n"
     if node_script.is_contained(plan.request):  # it may exist only inside
@@ -164,7 +170,7 @@ cd -- "$cwd" ||
     return "\n".join([*_require_variables(cwd), enter])
 
 
-def _setup(plan: Plan) -> str:
+def setup(plan: Plan) -> str:
     if not plan.request.setup:
         return ""
     return f"""\
@@ -180,15 +186,23 @@ trap - ERR
 """
 
 
-def _agents(plan: Plan) -> str:
+def before_tasks(plan: Plan, program: node_script.Program) -> str:
     request = plan.request
     lines = [
         'spmd_stage "the start of the ranks"',
         *_require_variables(request.python, request.container, *request.mounts, *request.wrap),
         *["cwd=${spmd_cwd:-$PWD}"] * node_script.is_contained(request),
         choose_python(plan),
-        node_script.definitions(request),
-        _launch_here(request) if plan.local else _launch_with_srun(plan),
+        node_script.definitions(request, program),
+    ]
+    return "\n".join(lines)
+
+
+def _agents(plan: Plan) -> str:
+    request = plan.request
+    lines = [
+        before_tasks(plan, node_script.AGENT),
+        _launch_here(request) if plan.local else launch_with_srun(plan),
         *[node_script.explain_container_failure()] * bool(request.container),
     ]
     return "\n".join(lines) + "\n"
@@ -203,22 +217,29 @@ done
 wait"""
 
 
-def _launch_with_srun(plan: Plan) -> str:
+def launch_with_srun(plan: Plan, per_node: int = 1, ends_together: bool = False) -> str:
     request, nodes, nodes_file = plan.request, plan.request.nodes, f'"$spmd_folder/{records.NODES}"'
     if step := plan.step:
         before = f"printf '%s\\n' {shlex.join(step.nodes)} >{nodes_file}"
         flags = _step_flags(plan, step, step.nodes)
         shape = [shlex.join(flags[:4]), shlex.join(flags[4:])]
     else:
+        sharing = (
+            "One task per node holds all of the job's CPUs there, and divides them among its ranks"
+            if per_node == 1
+            else "A node's tasks have equal shares of the job's CPUs there"
+        )
         before = f"""\
 scontrol show hostnames "$SLURM_JOB_NODELIST" >{nodes_file}
-# One task per node holds all of the job's CPUs there, and divides them among its ranks.
+# {sharing}.
 cpus=$(tr , '\\n' <<<"$SLURM_JOB_CPUS_PER_NODE" | cut -d'(' -f1 | sort -n | head -n 1)
 unset SLURM_CPUS_PER_TASK SLURM_TRES_PER_TASK"""
-        shape = [f'--nodes={nodes} --ntasks={nodes} --ntasks-per-node=1 --cpus-per-task="$cpus"']
+        cpus = "$cpus" if per_node == 1 else f"$((cpus < {per_node} ? 1 : cpus / {per_node}))"
+        tasks = f"--ntasks={nodes * per_node} --ntasks-per-node={per_node}"
+        shape = [f'--nodes={nodes} {tasks} --cpus-per-task="{cpus}"']
     rows = [
         *shape,
-        "--export=ALL --kill-on-bad-exit=0 --wait=0",
+        f"--export=ALL --kill-on-bad-exit={ends_together:d} --wait=0",
         " ".join(node_script.container_flags(request)),
         node_script.command(request),
     ]

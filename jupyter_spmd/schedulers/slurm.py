@@ -77,6 +77,10 @@ def cluster_name(shell: Shell) -> str:
 
 
 class Slurm:
+    _IF_UNSURE = (
+        "Run the same line again: if the job was queued, it is found and not submitted twice."
+    )
+
     def __init__(self, shell: Shell) -> None:
         self._shell = shell
 
@@ -102,8 +106,7 @@ class Slurm:
         if queue.status:
             raise SpmdError(
                 f"SLURM on {host} did not say whether it took the job:\n{answer.output.strip()}\n"
-                f"{queue.output.strip()}\nRun the same line again: if the job was queued, it is "
-                "found and not submitted twice."
+                f"{queue.output.strip()}\n{self._IF_UNSURE}"
             )
         raise SpmdError(
             f"SLURM on {host} refused the job:\n{answer.output.strip()}\n"

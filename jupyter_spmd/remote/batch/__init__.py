@@ -1,0 +1,1 @@
+"""What a batch job runs on its nodes. It needs the standard library alone."""

@@ -204,7 +204,8 @@ class Agent:
             return ScriptPrepared()
         with as_refusal():
             await self._scripts.prepare(order, self._environment)
-            return ScriptPrepared(self._start_store(self._scripts), self._usage.most_gpu_memory())
+            port = self._start_store(self._scripts)
+            return ScriptPrepared(port, await self._usage.most_gpu_memory())
 
     async def _launch_script(self, launch: LaunchScript) -> messages.Launched:
         if self._node < launch.nodes:

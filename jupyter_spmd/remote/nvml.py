@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 _LIBRARY = "libnvidia-ml.so.1"
 _PATIENCE_S = 0.05  # a driver that is starting or in trouble can take many seconds
+_LONG_PATIENCE_S = 1.0
 
 
 class GpuUse(NamedTuple):
@@ -34,10 +35,23 @@ class GpuMeter:
     def read(self, gpus: set[str]) -> dict[str, GpuUse]:
         """The latest figures of these GPUs, named as in CUDA_VISIBLE_DEVICES."""
         if gpus and not (self._asking and self._asking.is_alive()):
-            self._asking = threading.Thread(target=self._measure, args=(gpus,), daemon=True)
-            self._asking.start()
-            self._asking.join(_PATIENCE_S)
+            asking = threading.Thread(target=self._measure, args=(gpus,), daemon=True)
+            asking.start()
+            self._asking = asking
+            asking.join(_PATIENCE_S)
         return self._latest
+
+    def read_anew(self, gpus: set[str]) -> dict[str, GpuUse]:
+        """Figures from after this call, or none. It blocks for a while."""
+        self._wait()
+        self._latest = {}
+        self.read(gpus)
+        self._wait()
+        return self._latest
+
+    def _wait(self) -> None:
+        if asking := self._asking:
+            asking.join(_LONG_PATIENCE_S)
 
     @cached_property
     def _nvml(self) -> ctypes.CDLL | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Iterable, Mapping
 
 from ..protocol.events import RankState
@@ -24,8 +25,9 @@ class Usage:
                 visible = request.env.get("CUDA_VISIBLE_DEVICES")
                 self._gpu_names[local_rank] = visible.split(",")[gpu] if visible else str(gpu)
 
-    def most_gpu_memory(self) -> int:
-        gpus = self._meter.read(set(self._gpu_names.values()))
+    async def most_gpu_memory(self) -> int:
+        """The latest figures will not do, as they may be from while the last script ran."""
+        gpus = await asyncio.to_thread(self._meter.read_anew, set(self._gpu_names.values()))
         return max((memory or 0 for _, memory in gpus.values()), default=0)
 
     def report(self, engines: Mapping[int, EngineHandle]) -> StatusReport:

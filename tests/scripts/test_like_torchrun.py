@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 
 TRAIN = """
     import atexit, builtins, json, logging, os, sys, threading, time
@@ -72,18 +73,22 @@ def test_the_result_equals_torchruns(project):
 def test_each_run_starts_clean_and_sees_edits(project):
     project.script(
         """
-        import comm, json, random, tempfile, numpy, torch
+        sys.dont_write_bytecode = False
+        import comm
+        sys.dont_write_bytecode = True
+        import json, random, tempfile, numpy, torch
         print(comm.VALUE, hasattr(json, "mark"), os.environ.get("MARK"), "total" in globals())
         json.mark = os.environ["MARK"] = "left"
         draws = random.random(), numpy.random.rand(), torch.rand(1).item()
         open("draws", "a").write("%r %r %r " % draws)
         """
     )
+    one_second = time.time() + 3600  # for both versions, however long the first run takes
     project.write("comm.py", "VALUE = 1")  # the name of a module that ipykernel has
+    os.utime(project.home / "comm.py", (one_second, one_second))
     assert project.run("%spmd_run env.MARK=$WORLD_SIZE s.py").text == "[0-3] 1 False 4 False"
-    before = (project.home / "comm.py").stat()
     project.write("comm.py", "VALUE = 2")
-    os.utime(project.home / "comm.py", ns=(before.st_atime_ns, before.st_mtime_ns))
+    os.utime(project.home / "comm.py", (one_second, one_second))
     assert project.run("%spmd_run s.py").text == "[0-3] 2 False None False"
     assert len(set((project.home / "draws").read_text().split())) == 2 * 4 * 3
 

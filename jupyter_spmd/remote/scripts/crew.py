@@ -27,10 +27,10 @@ _VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 @contextlib.contextmanager
 def as_refusal() -> Iterator[None]:
-    """Running out of processes or files for a script must not end the agent."""
+    """Running out of processes, threads or files for a script must not end the agent."""
     try:
         yield
-    except OSError as error:
+    except (OSError, RuntimeError) as error:
         raise SpmdError(str(error)) from None
 
 

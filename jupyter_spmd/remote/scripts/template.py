@@ -28,7 +28,7 @@ class ScriptTemplate(Template):
     engine_main: Callable[..., None] = staticmethod(engine.main)
 
     def warm_up(self) -> Warm:
-        if (warm := super().warm_up()).torch_version:
+        if (warm := super().warm_up()).torch_version and not self.starts_afresh:
             _import_more()
         return warm
 

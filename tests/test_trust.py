@@ -16,6 +16,7 @@ from zmq.utils.monitor import recv_monitor_message
 from jupyter_spmd.client.connection import HubConnection, LinkLost
 from jupyter_spmd.protocol import link, messages
 from jupyter_spmd.protocol.codec import decode, encode
+from jupyter_spmd.transport.base import Route
 
 from .harness.waiting import eventually
 
@@ -41,11 +42,11 @@ def secret(folder):
 
 
 def test_the_secret_opens_the_hub_and_another_does_not(address, secret):
-    connection = HubConnection(address, secret)
+    connection = HubConnection(Route(address), secret)
     assert len(connection.call(messages.GetStatus(), messages.StatusReport).ranks) == 8
     connection.close()
     with pytest.raises(LinkLost):
-        HubConnection(address, "0" * 64).call(messages.GetStatus(), messages.StatusReport)
+        HubConnection(Route(address), "0" * 64).call(messages.GetStatus(), messages.StatusReport)
 
 
 @pytest.mark.parametrize("knows_the_hubs_key", [False, True])

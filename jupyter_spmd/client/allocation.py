@@ -255,6 +255,7 @@ class Allocation:
         )
 
     def status(self) -> reports.Status:
+        self._attachment.refresh_state()
         with self._attachment.connected() as connection:
             report = connection.call(messages.GetStatus(), messages.StatusReport)
         left, heading = self._attachment.time_left, reports.heading(self._attachment)

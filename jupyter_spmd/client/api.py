@@ -67,6 +67,8 @@ class _Held:
     request: Request
 
 
+_FURTHER_TRIES = 2
+
 _held: _Held | None = None
 
 
@@ -180,8 +182,18 @@ def _acquire(request: Request) -> tuple[_Held, bool]:
     if owner is None:  # nothing could ever re-attach to it
         atexit.register(_release_at_exit, held.allocation, os.getpid())
     with _ended_on_failure(job, held.attachment):
-        held.attachment.take_control()
+        _take_control(held.attachment)
     return held, False
+
+
+def _take_control(attachment: Attachment) -> None:
+    """There is no link yet that could be resumed, so a drop means starting over."""
+    for _ in range(_FURTHER_TRIES):
+        try:
+            return attachment.take_control()
+        except TransportError:
+            wait_until_ready(attachment.job, frontend.active.progress)  # which outwaits a cut
+    return attachment.take_control()
 
 
 def _tell_of_ending(job: Job, request: Request) -> None:
@@ -199,11 +211,11 @@ def _reattach(held: _Held, request: Request) -> tuple[_Held, bool]:
     job = held.attachment.job
     _check_same(held, request)
     if started := bool(held.attachment.nodes) or job.progress().ready:
-        held.attachment.take_control()
+        _take_control(held.attachment)
     else:
         with _ended_on_failure(job, held.attachment):
             wait_until_ready(job, frontend.active.progress)
-            held.attachment.take_control()
+            _take_control(held.attachment)
     return held, started
 
 

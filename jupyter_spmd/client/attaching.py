@@ -52,6 +52,10 @@ def debug(connection: HubConnection, rank: int | None) -> None:
             transcript.apply(event)
         session.begin(reply)
     except KeyboardInterrupt:
+        if not connection.is_up:
+            raise Interrupted(
+                "Left the debugger. The rank goes on once the link is back."
+            ) from None
         raise Interrupted("The debugger was not opened, and no rank was stopped.") from None
     finally:
         with contextlib.suppress(LinkLost):

@@ -16,10 +16,10 @@ from ..transport.base import TransportError
 from .connection import HubConnection, LinkLost
 from .keeper import Keeper
 from .reaching import Reach
+from .releasing import ask_hub_to_end
 from .time_limit import TimeLimit
 
-_RELEASE_TIMEOUT_S = 30
-_WAKE_S = 0.2
+_FRESH_STATE_S = 2.0
 _LAST_WORD_S = 1.0  # for the nodes to write down why the hub went, if it did
 
 
@@ -32,6 +32,7 @@ class Attachment:
         self.released = False  # whether the user asked for that
         self.nodes: tuple[messages.NodeInfo, ...] = ()
         self.procs = job.record.procs
+        self._shape_is_stale = False
         self._revision = 0
         self.state = JobState(Phase.UNKNOWN)
         self.limit = TimeLimit()
@@ -55,12 +56,15 @@ class Attachment:
         try:
             connection = self._connect()
             with self._keeper.attended():
+                if self._shape_is_stale:
+                    self._note_shape(connection.call(messages.GetShape(), messages.Attached))
                 yield connection
         except LinkLost:
             self.check_alive()
-            raise SpmdError(
-                self.ended
-                or f"The connection was lost. {self.job.title} keeps its variables, and a cell "
+            if self.ended:
+                raise SpmdError(self.ended) from None
+            raise TransportError(
+                f"The connection was lost. {self.job.title} keeps its variables, and a cell "
                 "that was running carries on. Run %spmd_status to reconnect."
             ) from None
 
@@ -118,8 +122,19 @@ class Attachment:
             connection = self._connection
             if connection and not (connection.lost or connection.line.is_dialled):
                 self._look_for_ending()
-                if not self.ended:
+                if not (self.ended or self.is_suspended):
                     connection.line.dial(self.reach.address_of(self._hub))
+
+    @property
+    def is_suspended(self) -> bool:
+        return self.state.name in ("SUSPENDED", "STOPPED")
+
+    def refresh_state(self) -> None:
+        """The time limit may have been changed. A slow controller holds nobody up."""
+        if not self.job.record.local:
+            asking = threading.Thread(target=self.ask_state, name="spmd-state", daemon=True)
+            asking.start()
+            asking.join(_FRESH_STATE_S)
 
     def ask_state(self) -> None:
         """If it can be had. Where a site allows one session, the relay may hold that."""
@@ -145,16 +160,22 @@ class Attachment:
 
     def restart(self, request: messages.Restart) -> None:
         with self.connected() as connection:
+            self._shape_is_stale = True  # after a failure or an interrupt too, it may be new
             try:
                 # The hub gives up by itself, and says why.
-                connection.call(request, messages.Attached, 3 * self.job.record.start_timeout)
-            except KeyboardInterrupt:
-                raise Interrupted("The restart carries on by itself.") from None
-            finally:  # after a failure or an interrupt too, the shape may be the new one
+                timeout = 3 * self.job.record.start_timeout
+                self._note_shape(connection.call(request, messages.Attached, timeout))
+            except Interrupted:  # the link is down, and the connection has said what became of it
+                raise
+            except (KeyboardInterrupt, SpmdError) as error:
                 self._note_shape(connection.call(messages.GetShape(), messages.Attached))
+                if isinstance(error, SpmdError):
+                    raise
+                raise Interrupted("The restart carries on by itself.") from None
 
     def _note_shape(self, attached: messages.Attached) -> None:
         self.nodes, self.procs = attached.nodes, attached.procs
+        self._shape_is_stale = False
 
     @property
     def world_size(self) -> int:
@@ -184,6 +205,8 @@ class Attachment:
             ending = how_it_ended(self.job, state, reason)
             self.job.forget()
             self._note_ending(*ending)
+        elif state.phase is Phase.RUNNING:
+            self._note_state(state)
 
     def _note_ending(self, cause: str, log: str) -> None:
         """The login stays, since reading the output would otherwise cost another."""
@@ -198,31 +221,43 @@ class Attachment:
         if self.ended:
             self.job.site.close()
             return
-        self.is_releasing = True
+        self.is_releasing, connection = True, self._connection
         try:
-            orderly = self._ask_hub_to_end()
-            with self._lock, contextlib.closing(self.job.site):
-                try:
-                    self.job.end(hub_is_ending_it=orderly)
-                except TransportError as error:
-                    if not orderly:
-                        raise SpmdError(f"{self.job.title} was not released. {error}") from error
-                self.released = True
-                self.ended = f"{self.job.title} was released. Run %allocate for new ranks."
+            orderly = bool(
+                connection and ask_hub_to_end(connection, self.job.title, self._dial_anew)
+            )
+            self._end_job(orderly)
+        except TransportError as error:
+            raise SpmdError(f"{self.job.title} was not released. {error}") from error
         finally:
             self.is_releasing = False
 
-    def _ask_hub_to_end(self) -> bool:
-        """Returns whether it has. It refuses if another notebook is in control."""
-        if not (connection := self._connection):
-            return False
-        with contextlib.suppress(LinkLost), connection.exchange() as exchange:
-            exchange.send(messages.Release())
-            deadline = time.monotonic() + _RELEASE_TIMEOUT_S
-            while (connection.is_up or connection.ending) and time.monotonic() < deadline:
-                exchange.poll(_WAKE_S)
-        connection.close()
-        return connection.ending is not None
+    def _dial_anew(self) -> bool:
+        """False if the hub is out of reach. Raises `TransportError` if the whole cluster is."""
+        assert self._connection
+        with self._lock, contextlib.closing(self.job.site.shell):
+            self._connection.line.hang_up()
+            if self.job.state().phase is Phase.ENDED:
+                return False
+            try:
+                self._connection.line.dial(self.reach.address_of(self._hub))
+            except TransportError:
+                return False
+            return True
+
+    def _end_job(self, hub_is_ending_it: bool) -> None:
+        with self._lock, contextlib.closing(self.job.site):
+            if self._connection:
+                self._connection.line.hang_up()  # the relay may hold the site's one session
+            try:
+                self.job.end(hub_is_ending_it)
+            except TransportError:
+                if not hub_is_ending_it:
+                    raise
+            self.released = True
+            self.ended = f"{self.job.title} was released. Run %allocate for new ranks."
+            if self._connection:
+                self._connection.close()
 
     def detach(self) -> None:
         if self._connection:

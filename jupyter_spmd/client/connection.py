@@ -10,13 +10,15 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 from ..protocol.codec import Frame, Message, decode, encode
-from ..protocol.errors import SpmdError
+from ..protocol.errors import Interrupted, SpmdError
 from ..protocol.events import Event
-from ..protocol.messages import Ending, Refused, Restart, Run
+from ..protocol.messages import Attached, Ending, GetShape, Refused, Release, Restart, Run
+from ..transport.base import Route
 from .line import Line
 
 _WAKE_S = 0.2  # Windows delivers an interrupt only between waits
 _REPLY_TIMEOUT_S = 60
+_DEEDS = (Run, Restart, Release)  # must not happen hours after the user has stopped waiting
 
 Reply = TypeVar("Reply", bound=Message)
 
@@ -109,13 +111,13 @@ class Exchange:
 class HubConnection:
     """While its minder dials again after a drop, replies merely take longer."""
 
-    def __init__(self, address: tuple[str, int], secret: str, resumes: bool = True) -> None:
+    def __init__(self, route: Route, secret: str, resumes: bool = True) -> None:
         self.ending: str | None = None  # why the hub said that it was ending
         self.minder = Minder()
         self._numbers = itertools.count(1)
         self._exchanges: dict[int, Exchange] = {}
         self.line = Line(secret, resumes, self)
-        self.line.dial(address)
+        self.line.dial(route)
 
     @property
     def lost(self) -> bool:
@@ -140,11 +142,30 @@ class HubConnection:
     def call(
         self, request: Message, expected: type[Reply], timeout: float = _REPLY_TIMEOUT_S
     ) -> Reply:
+        if isinstance(request, _DEEDS):
+            self.confirm()
         with self.exchange() as exchange:
             exchange.send(request)
-            reply = exchange.receive(timeout).message
+            try:
+                reply = exchange.receive(timeout).message
+            except KeyboardInterrupt:
+                if isinstance(request, _DEEDS) and not self.is_up:
+                    raise Interrupted(
+                        "No longer waiting. The link dropped after the request was sent, so it "
+                        "may yet be carried out. %spmd_status will tell."
+                    ) from None
+                raise
         assert isinstance(reply, expected)
         return reply
+
+    def confirm(self) -> None:
+        """Wait for a round trip. What is sent into an unnoticed cut cannot be taken back."""
+        try:
+            self.call(GetShape(), Attached)
+        except KeyboardInterrupt:
+            raise Interrupted(
+                "No longer waiting. Nothing was done, and the ranks run on."
+            ) from None
 
     def close(self) -> None:
         self.line.close()
@@ -157,9 +178,8 @@ class HubConnection:
             exchange.inbox.put(frame)
 
     def still_means(self, data: bytes) -> bool:
-        """A cell or a restart that the user has stopped waiting for must not start hours later."""
         message, number, _ = decode(data)
-        return number in self._exchanges or not isinstance(message, Run | Restart)
+        return number in self._exchanges or not isinstance(message, _DEEDS)
 
     def dropped(self) -> bool:
         return self.minder.note_drop() and not self.ending

@@ -114,13 +114,20 @@ class Keeper(Minder):
             if not self._shown_since:
                 self._shown_since, self._last_word = time.time(), ""
                 self._wake.set()
-            frontend.active.progress(
-                f"{job.title}: reconnecting… The ranks run on. Interrupt to stop waiting."
-                + (f"\n{self._problem}" if isinstance(self._problem, TransportError) else "")
-            )
+            frontend.active.progress(self._why_waiting())
         if self._problem and not isinstance(self._problem, TransportError):
             self._try_with_user()
         return True
+
+    def _why_waiting(self) -> str:
+        title, out = self._attachment.job.title, "Interrupt to stop waiting."
+        if isinstance(self._problem, TransportError):
+            out += f"\n{self._problem}"
+        elif self._attachment.is_suspended:
+            return (
+                f"SLURM has suspended {title[0].lower()}{title[1:]}. It keeps its variables. {out}"
+            )
+        return f"{title}: reconnecting… The ranks run on. {out}"
 
     def _try_with_user(self) -> None:
         with interrupts_raise():
@@ -136,7 +143,8 @@ class Keeper(Minder):
         return self._shown_since is not None
 
     def warning(self) -> str:
-        return self._attachment.limit.warning(self._attachment.job.title)
+        attachment = self._attachment
+        return "" if self._connection.ending else attachment.limit.warning(attachment.job.title)
 
     def wait_for_last_word(self) -> None:
         # SLURM signals each process by itself, so ranks may go before the hub has heard.

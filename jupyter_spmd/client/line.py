@@ -16,9 +16,12 @@ import zmq
 
 from ..protocol import link
 from ..protocol.resuming import Conversation, Parts, read_stamp
+from ..transport.base import Route
 
 _SILENT_AFTER_S = 5  # the hub sends something every second
-_FRAME, _DIAL, _CLOSE = b"f", b"d", b"c"
+_LOST_AFTER_S = 15  # short, because a notebook loses nothing by connecting again
+_WATCH_MS = 2_000
+_FRAME, _DIAL, _HANG_UP, _CLOSE = b"f", b"d", b"h", b"c"
 
 
 class Listener(Protocol):
@@ -42,7 +45,8 @@ class Line:
         self._conversation = Conversation(secrets.token_bytes(16)) if resumes else None
         self.is_closed = self.is_dialled = False
         self._heard_at = time.monotonic()
-        self._unanswered_dials = 0
+        self._has_heard = True  # on this connection; the first has the benefit of the doubt
+        self._has_hung_up = threading.Event()
         self._sending = threading.Lock()
         self._context = zmq.Context()
         self._orders, self._taken = self._context.socket(zmq.PAIR), self._context.socket(zmq.PAIR)
@@ -57,15 +61,27 @@ class Line:
 
     @property
     def is_up(self) -> bool:
-        heard = not self._conversation or time.monotonic() - self._heard_at < _SILENT_AFTER_S
-        return heard and self.is_dialled and not self.is_closed
+        if self.is_closed or not self.is_dialled:
+            return False
+        return not self._conversation or (self._has_heard and self._silence < _SILENT_AFTER_S)
+
+    @property
+    def _silence(self) -> float:
+        """Bytes count too, as one frame can take minutes on a slow link."""
+        return time.monotonic() - max(self._heard_at, self._route.heard_at)
 
     def send(self, frame: bytes) -> bool:
         return self._order(_FRAME + frame)
 
-    def dial(self, address: tuple[str, int]) -> None:
-        self._address, self.is_dialled = address, True
+    def dial(self, route: Route) -> None:
+        self._route, self._heard_at, self.is_dialled = route, time.monotonic(), True
         self._order(_DIAL)
+
+    def hang_up(self) -> None:
+        """As if the link had dropped."""
+        self._has_hung_up.clear()
+        if self._order(_HANG_UP):
+            self._has_hung_up.wait()
 
     def close(self) -> None:
         self._order(_CLOSE)
@@ -85,18 +101,20 @@ class Line:
             with self._sending:
                 self.is_closed, self.is_dialled = True, False
                 self._context.destroy(linger=0)
+            self._has_hung_up.set()
             self._listener.closed()
 
     def _step(self) -> bool:
-        readable = dict(self._poller.poll())
+        readable = dict(self._poller.poll(_WATCH_MS if self._socket else None))
         if self._taken in readable and not self._obey(self._taken.recv()):
             return False
         if self._socket in readable:
             assert self._socket
             return self._hear(*self._socket.recv_multipart())
-        if self._socket and self._monitor in readable and not self._socket.poll(0):
-            self._hang_up()
-            return self._listener.dropped() and self._conversation is not None
+        if self._socket and not self._socket.poll(0):
+            is_dead = self._conversation and self._silence > _LOST_AFTER_S
+            if is_dead or self._monitor in readable:
+                return self._drop()
         return True
 
     def _obey(self, order: bytes) -> bool:
@@ -105,14 +123,16 @@ class Line:
             self._write(self._conversation.say(content) if self._conversation else [content])
         elif kind == _DIAL:
             self._connect()
+        elif kind == _HANG_UP:
+            goes_on = not self._socket or self._drop()
+            self._has_hung_up.set()
+            return goes_on
         return kind != _CLOSE
 
     def _connect(self) -> None:
         self._socket = self._context.socket(zmq.DEALER)
-        # One large frame on a slow link is as silent as a dead link, so each try waits longer.
-        patience = link.NOTEBOOK_PATIENCE_S * 2**self._unanswered_dials
-        self._unanswered_dials += patience < link.NODE_PATIENCE_S
-        self._monitor = link.connect(self._socket, self._address, self._secret, patience)
+        patience = link.NODE_PATIENCE_S if self._conversation else _LOST_AFTER_S
+        self._monitor = link.connect(self._socket, self._route, self._secret, patience)
         for socket in (self._socket, self._monitor):
             self._poller.register(socket, zmq.POLLIN)
         if self._conversation:
@@ -120,17 +140,17 @@ class Line:
             for parts in self._conversation.repeat(self._listener.still_means):
                 self._write(parts)
 
-    def _hang_up(self) -> None:
+    def _drop(self) -> bool:
         assert self._socket
         self._socket.disable_monitor()
         for socket in (self._socket, self._monitor):
             self._poller.unregister(socket)
             socket.close(linger=0)
-        self._socket, self.is_dialled = None, False
-        self._heard_at = time.monotonic() - _SILENT_AFTER_S
+        self._socket, self._has_heard, self.is_dialled = None, False, False
+        return self._listener.dropped() and self._conversation is not None
 
     def _hear(self, frame: bytes, *rest: bytes) -> bool:
-        self._heard_at, self._unanswered_dials = time.monotonic(), 0
+        self._heard_at, self._has_heard = time.monotonic(), True
         if self._conversation:
             if not (stamp := read_stamp(rest)):
                 return False  # the hub has forgotten us

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ..protocol.records import HubAddress
 from ..schedulers.job import Job
 from ..schedulers.relay import relay
-from ..transport.base import TransportError
+from ..transport.base import Route, TransportError
 
 _RELAY = "srun"
 _TRIES_OF_THE_KNOWN_WAY = 10  # each other way costs a timeout, which delays news of a failed node
@@ -21,7 +21,7 @@ class Reach:
     def is_relayed(self) -> bool:
         return self._known == _RELAY
 
-    def address_of(self, hub: HubAddress) -> tuple[str, int]:
+    def address_of(self, hub: HubAddress) -> Route:
         job, problems = self._job, []
         ways = [*hub.hosts, *[_RELAY] * (not job.record.local)]
         if self._known and (self._failures + 1) % _TRIES_OF_THE_KNOWN_WAY:
@@ -40,6 +40,6 @@ class Reach:
             "It may have failed, which SLURM takes some minutes to confirm."
         )
 
-    def _open(self, way: str, port: int) -> tuple[str, int]:
+    def _open(self, way: str, port: int) -> Route:
         transport = self._job.site.shell.transport
         return relay(self._job, port) if way == _RELAY else transport.route(way, port)

@@ -1,4 +1,4 @@
-"""Counting down to a job's time limit, with no calls to SLURM but one before the warning."""
+"""Counting down to a job's time limit, with no calls to SLURM until the end is near."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ from ..schedulers.base import JobState
 _LONGEST_NOTICE_S = 600
 _SHARE_OF_LIMIT = 0.25
 _CHECK_AHEAD_S = 10
-_CHECK_GAP_S = 120
+_SHORTEST_GAP_S = 20
 
 
 class TimeLimit:
     def __init__(self) -> None:
         self.deadline: float | None = None  # by `time.time()`, which goes on while a laptop sleeps
         self._notice = 0.0
-        self._checked_at = -math.inf
+        self._next_check = -math.inf
 
     def note(self, state: JobState) -> None:
         self.deadline = None if state.left is None else time.time() + state.left
@@ -31,9 +31,11 @@ class TimeLimit:
 
     def check(self, ask_again: Callable[[], None]) -> None:
         """Near the end, since the limit may have been raised."""
-        is_near = self.left is not None and self.left < self._notice + _CHECK_AHEAD_S
-        if is_near and time.monotonic() > self._checked_at + _CHECK_GAP_S:
-            self._checked_at = time.monotonic()
+        left = self.left
+        if left is None or left > self._notice + _CHECK_AHEAD_S:
+            return
+        if time.monotonic() > self._next_check:
+            self._next_check = time.monotonic() + max(_SHORTEST_GAP_S, left / 3)
             ask_again()
 
     def warning(self, title: str) -> str:

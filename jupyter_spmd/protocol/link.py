@@ -15,8 +15,6 @@ MAX_FRAME_BYTES = 64 * 2**20
 _HEARTBEAT_INTERVAL_MS = 5_000
 # A peer is lost after this much silence. Long, because a lost agent ends its ranks.
 NODE_PATIENCE_S = 300
-# Short, because a notebook loses nothing by connecting again.
-NOTEBOOK_PATIENCE_S = 15
 
 
 def client_public_key(secret: str) -> bytes:

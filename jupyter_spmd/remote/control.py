@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 
 from ..protocol.codec import encode
@@ -10,6 +11,7 @@ from .debugger.holders import Holders
 from .switchboard import Switchboard
 
 _PROMPT_GRACE_S = 300  # prompts wait this long for a notebook that may be reconnecting
+_SUSPENDED_AFTER_S = 10
 
 
 class Control:
@@ -18,6 +20,7 @@ class Control:
         self._grace = 0 if is_local else _PROMPT_GRACE_S
         self.notebook: bytes | None = None  # it stays so while away, if it can resume
         self.used_at = time.monotonic()
+        self._looked_at = math.inf
 
     @property
     def is_attended(self) -> bool:
@@ -47,7 +50,11 @@ class Control:
             board.send(peer, encode(Ping()))
         if self.notebook and not self.is_attended:
             self._leave_prompts(self.notebook)
-        return bool(holders) or (self.notebook is not None and board.absence(self.notebook) is None)
+        # Nobody could use a job that was suspended, so that time is not idleness.
+        looked_at, self._looked_at = self._looked_at, time.monotonic()
+        if holders or self._looked_at - looked_at > _SUSPENDED_AFTER_S:
+            return True
+        return self.notebook is not None and board.absence(self.notebook) is None
 
     def _leave_prompts(self, peer: bytes) -> None:
         self._holders.let_go(peer, vanished=True)

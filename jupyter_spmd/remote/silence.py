@@ -17,9 +17,13 @@ class Silence:
     def __init__(self, agents: Mapping[bytes, int], names: Sequence[str]) -> None:
         self._agents, self._names = agents, names
         self._unanswered: dict[bytes, float] = {}  # since when
+        self._asked_at = time.monotonic()
         self._told: dict[int, frozenset[int]] = {}  # by task, the nodes that it knows to be silent
 
     def note_asked(self) -> None:
+        asked_at, self._asked_at = self._asked_at, time.monotonic()
+        if self._asked_at - asked_at > _SILENT_AFTER_S / 2:  # the whole job was suspended
+            self._unanswered.clear()
         for peer in self._agents:
             self._unanswered.setdefault(peer, time.monotonic())
 

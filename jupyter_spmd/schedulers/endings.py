@@ -28,6 +28,7 @@ _BY_LOG = {
     r"CANCELLED AT \S+ DUE TO TIME LIMIT": _TIME_LIMIT,
     r"CANCELLED AT \S+ DUE TO PREEMPTION": _PREEMPTED,
     r"CANCELLED AT \S+ DUE TO NODE FAILURE|Node failure on": _NODE_FAILURE,
+    r"CANCELLED AT \S+ DUE TO JOB REQUEUE": "it was put back in the queue",
     r"CANCELLED AT \S+ (\*\*\*|DUE to SIGNAL)": _CANCELLED,
 }
 _GAPS_S = (0.5, 1, 2, 4, 8, 0)

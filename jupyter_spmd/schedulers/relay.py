@@ -8,7 +8,7 @@ import shlex
 import threading
 
 from ..protocol import records
-from ..transport.base import ByteStream, TransportError
+from ..transport.base import ByteStream, Route, TransportError
 from ..transport.bridge import bridge
 from .job import Job
 from .slurm import CLEAN_ENVIRONMENT, job_flags
@@ -27,7 +27,7 @@ exec 3<>"/dev/tcp/127.0.0.1/$1" || exit; printf %s "$2"
 exec cat <&3"""
 
 
-def relay(job: Job, port: int) -> tuple[str, int]:
+def relay(job: Job, port: int) -> Route:
     """An address for one connection to that port of the job's first node."""
     job.site.shell.close()  # a site may allow only one session
     mark = secrets.token_hex(8)

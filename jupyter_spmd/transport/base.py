@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Protocol
 
 from ..protocol.errors import SpmdError
@@ -37,6 +38,12 @@ class ByteStream(Protocol):
     def close(self) -> None: ...
 
 
+class Route(tuple[str, int]):
+    """An address. One that passes through this process knows when bytes last came back."""
+
+    heard_at = -math.inf  # by `time.monotonic()`
+
+
 class Transport(Protocol):
     name: str
 
@@ -49,7 +56,7 @@ class Transport(Protocol):
     def open_shell(self) -> ByteStream:
         """A bash that reads commands from the stream and writes both of its outputs to it."""
 
-    def route(self, host: str, port: int) -> tuple[str, int]:
+    def route(self, host: str, port: int) -> Route:
         """An address on which one connection from this process reaches `host:port`."""
 
     def close(self) -> None:

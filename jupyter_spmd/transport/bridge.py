@@ -5,25 +5,27 @@ from __future__ import annotations
 import contextlib
 import socket
 import threading
+import time
 
-from .base import ByteStream
+from .base import ByteStream, Route
 
 _ACCEPT_TIMEOUT_S = 30
 _READ_BYTES = 2**18
 
 
-def bridge(stream: ByteStream) -> tuple[str, int]:
+def bridge(stream: ByteStream) -> Route:
     """An address whose first connection is joined to `stream`. When one ends, so does the other.
 
     What crosses it is encrypted end to end, so a stranger who came first would gain nothing.
     """
     listener = socket.create_server(("127.0.0.1", 0))
-    address: tuple[str, int] = listener.getsockname()
-    threading.Thread(target=_join, args=(listener, stream), name="spmd-bridge", daemon=True).start()
-    return address
+    route = Route(listener.getsockname())
+    ends = (listener, stream, route)
+    threading.Thread(target=_join, args=ends, name="spmd-bridge", daemon=True).start()
+    return route
 
 
-def _join(listener: socket.socket, stream: ByteStream) -> None:
+def _join(listener: socket.socket, stream: ByteStream, route: Route) -> None:
     listener.settimeout(_ACCEPT_TIMEOUT_S)
     with contextlib.suppress(OSError, EOFError), contextlib.closing(stream):
         with listener:
@@ -32,16 +34,14 @@ def _join(listener: socket.socket, stream: ByteStream) -> None:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             threading.Thread(target=_send_on, args=(connection, stream), daemon=True).start()
             try:
-                _copy(stream, connection)
+                while data := stream.recv(_READ_BYTES):
+                    route.heard_at = time.monotonic()
+                    connection.sendall(data)
             finally:
                 connection.shutdown(socket.SHUT_RDWR)  # wakes the other thread
 
 
 def _send_on(connection: socket.socket, stream: ByteStream) -> None:
     with contextlib.suppress(OSError, EOFError), contextlib.closing(stream):
-        _copy(connection, stream)
-
-
-def _copy(source: ByteStream, sink: ByteStream) -> None:
-    while data := source.recv(_READ_BYTES):
-        sink.sendall(data)
+        while data := connection.recv(_READ_BYTES):
+            stream.sendall(data)

@@ -7,7 +7,7 @@ import subprocess
 import threading
 from typing import Any
 
-from .base import ByteStream, TransportError
+from .base import ByteStream, Route, TransportError
 from .child import SocketStream
 
 _CONNECT_TIMEOUT_S = 5
@@ -36,12 +36,12 @@ class LocalTransport:
             start_detached(["bash", "--norc"], stdin=theirs, stdout=theirs)
         return SocketStream(ours)
 
-    def route(self, host: str, port: int) -> tuple[str, int]:
+    def route(self, host: str, port: int) -> Route:
         try:
             with socket.socket() as probe:
                 probe.settimeout(_CONNECT_TIMEOUT_S)
                 probe.connect((host, port))
-                return probe.getpeername()[0], port
+                return Route((probe.getpeername()[0], port))
         except OSError as error:
             raise TransportError(f"{host}:{port}: {error.strerror or error}") from error
 

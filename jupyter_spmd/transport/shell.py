@@ -146,7 +146,8 @@ class _Bash:
             if not (data := self._next()):
                 if sending.ends_within(_CLOSE_S) and not sending.result():
                     raise self._lost("it was closed", _NotSent)
-                said = received.decode(errors="replace").replace(mark, "")[-500:].strip()
+                # Not the command's own output, which may be half of a secret.
+                said = received.partition(mark.encode())[0].decode(errors="replace")[-500:].strip()
                 raise self._lost(said or "it was closed")
             received += data
         _, output, status, _ = received.decode(errors="replace").split(mark)

@@ -14,7 +14,7 @@ from typing import Protocol, TypeVar
 
 from ..protocol.errors import Interrupted
 from .attempt import WAKE_S, Attempt
-from .base import ByteStream, TransportError, User
+from .base import ByteStream, Route, TransportError, User
 from .bridge import bridge
 from .conversation import Conversation, needs_user, printable
 from .dialing import check_reachable
@@ -199,7 +199,7 @@ class SshTransport:
             time.sleep(pause)  # the server gives no notice of a free session
             pause = min(2 * pause, 1.0)
 
-    def route(self, host: str, port: int) -> tuple[str, int]:
+    def route(self, host: str, port: int) -> Route:
         login = self._current().login
         attempt = Attempt(lambda: login.open_tunnel(host, port))
         try:

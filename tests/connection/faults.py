@@ -14,6 +14,17 @@ def cut(cluster, host="login"):
         cluster.control("heal", host)
 
 
+@contextmanager
+def slow_link(cluster, rate):
+    """Holds back what the login node sends."""
+    qdisc = "/usr/sbin/tc qdisc {} dev uplink root"
+    cluster.as_root("login", f"{qdisc.format('add')} tbf rate {rate} burst 16kb limit 4mb")
+    try:
+        yield
+    finally:
+        cluster.as_root("login", qdisc.format("del"))
+
+
 def logins(cluster):
     """The processes of the test cluster's sshd that serve its user."""
     init = psutil.Process(int((cluster.state / "login.pid").read_text()))

@@ -3,7 +3,7 @@
 import pytest
 
 from ..harness.waiting import eventually
-from .faults import cut, drop_logins, logins, says_reconnecting
+from .faults import cut, drop_logins, logins, says_reconnecting, slow_link
 
 LINE = "jupyter_spmd.client.api.latest_attachment().last_connection.line"
 
@@ -99,6 +99,68 @@ def test_an_idle_notebook_comes_back_by_itself_but_takes_no_control(
     assert other.by_rank("kept") == [1]
     other.run("%deallocate")
     eventually(lambda: "it was released" in notebook.start("%spmd 1").finish().error)
+
+
+@pytest.mark.parametrize("line", ["%spmd_restart", "%%spmd wait=false\nkept = 2"])
+def test_what_was_given_up_in_a_cut_never_happens(notebook, allocate, cluster, line):
+    notebook.run(f"{allocate()} {cluster.without_torch}\n%spmd kept = 1")
+    with cut(cluster):
+        cell = notebook.start(line).until(says_reconnecting)
+        notebook.interrupt()
+        assert "the ranks run on" in cell.finish().error.lower()
+    assert notebook.by_rank("kept") == [1]
+
+
+def test_a_drop_while_first_attaching_keeps_the_job(notebook, allocate, cluster):
+    notebook.run("""
+        from jupyter_spmd.client.reaching import Reach
+        address_of, drops = Reach.address_of, []
+
+        def drop_once(reach, hub):
+            route = address_of(reach, hub)
+            if not drops:
+                drops.append(reach._job.site.shell.transport.close())
+            return route
+
+        Reach.address_of = drop_once
+    """)
+    notebook.run(f"{allocate()} {cluster.without_torch}")
+    assert (notebook.value("len(drops)"), notebook.by_rank("rank")) == (1, [0])
+
+
+def test_deallocating_with_the_link_down(notebook, open_notebook, allocate, cluster):
+    line = f"{allocate()} name=wanted {cluster.without_torch}"
+    notebook.run(f"{line}\n%spmd kept = 1")
+    with cut(cluster):
+        assert "was not released" in notebook.refuse("%deallocate")
+    eventually(lambda: notebook.value(f"{LINE}.is_up"))
+    assert notebook.by_rank("kept") == [1]
+
+    other = open_notebook("other.ipynb")
+    other.run(line)
+    assert "Another notebook has taken control" in notebook.refuse(f"{LINE}.hang_up()\n%deallocate")
+    assert other.by_rank("kept") == [1]
+    assert "was released" in other.run(f"{LINE}.hang_up()\n%deallocate").text
+
+
+def test_a_slow_link_is_not_a_dead_one(notebook, allocate, cluster):
+    notebook.run(f"{allocate()} {cluster.without_torch}")
+    notebook.run("%spmd import os; data = os.urandom(900_000)")
+    with slow_link(cluster, "400kbit"):  # at which this one frame takes 18 s
+        assert notebook.run("%spmd_pull data rank=0").text.count("econnect") == 0
+    assert notebook.value(f"len(data), {LINE}._conversation.connection") == (900_000, 1)
+
+
+def test_a_suspended_job_is_named_and_carries_on(notebook, allocate, cluster, gate):
+    notebook.run(f"{allocate()} nodes=2 {cluster.without_torch}")
+    cell = notebook.start(f"%%spmd\nprint('in')\n{gate.wait}").until(lambda cell: "in" in cell.live)
+    (job,) = cluster.jobs()
+    cluster.as_root("login", f"scontrol suspend {job}")
+    cell.until(lambda cell: f"SLURM has suspended job {job}" in cell.text)
+    cluster.as_root("login", f"scontrol resume {job}")
+    cell.until(lambda cell: "Reconnected" in cell.text)
+    gate.open()
+    assert (cell.finish().error, "No answer" in cell.text) == ("", False)
 
 
 def test_prompts_outlast_a_dropped_login(notebook, allocate, cluster):

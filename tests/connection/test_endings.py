@@ -60,6 +60,12 @@ def test_the_time_limit_is_announced_and_named(notebook, allocate, cluster):
     assert "Save what you need" in cell.text
 
 
+def test_status_knows_of_a_changed_time_limit(notebook, allocate, cluster):
+    notebook.run(f"{allocate()} time=2h {cluster.without_torch}")
+    cluster.shell(f"scontrol update jobid={cluster.jobs()[0]} timelimit=10")
+    eventually(lambda: notebook.value("jupyter_spmd.current().status().time_left") <= 600)
+
+
 @pytest.mark.parametrize("node", ["node1", "node2"])
 def test_a_node_failure(notebook, allocate, cluster, node):
     notebook.run(f"{allocate()} nodes=2")

@@ -125,3 +125,30 @@ def test_the_command_lists_and_cancels(notebook):
     assert "No allocations" in command("list")
     assert "has ended" in notebook.refuse("%spmd 1")
     notebook.run("%allocate")
+
+
+def test_a_renamed_notebook_keeps_its_ranks_or_is_told_of_them(open_notebook, python_without):
+    line = f"%allocate host=local python={python_without('torch')}"
+    first = open_notebook("Untitled.ipynb")
+    first.run(f"{line}\n%spmd kept = 1")
+    job = first.value("jupyter_spmd.current().job")
+    first.restart()
+    first.run("%env JPY_SESSION_NAME=train.ipynb")
+    assert "variables were kept" in first.run(line).text
+    first.kill()
+
+    later = open_notebook("train.ipynb")
+    text = later.run(line).text
+    assert "still held for Untitled.ipynb" in text
+    assert f"`%allocate job={job} host=local`" in text
+    later.run(f"%deallocate\n%allocate job={job} host=local")
+    assert later.by_rank("kept") == [1]
+
+
+def test_a_copy_of_a_notebook_is_not_told_to_end_the_originals_ranks(open_notebook, python_without):
+    line = f"%allocate host=local name=train python={python_without('torch')}"
+    original, copy = open_notebook(), open_notebook("copy.ipynb")
+    original.run(f"{line}\n%spmd kept = 1")
+    assert "in use by another notebook" in copy.refuse(f"{line} procs=2")
+    assert "Nothing is held" in copy.run("%deallocate").text
+    assert original.by_rank("kept") == [1]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import platform
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path, PurePath
 from types import TracebackType
@@ -22,10 +21,11 @@ from . import (
     code_sync,
     fetching,
     frontend,
+    pulling,
+    pushing,
     reports,
     scripts,
     syncing,
-    transfer,
 )
 from .attachment import Attachment
 from .connection import HubConnection
@@ -173,11 +173,12 @@ class Allocation:
     def pull_many(self, names: list[str], *, rank: int | None = None) -> dict[str, Any]:
         """Like `pull`, for several variables at once."""
         ranks = self._select("all") if rank is None else self._select_one(rank)
-        with self._attachment.connected() as connection:
-            minors = {node.python_version.rpartition(".")[0] for node in self._attachment.nodes}
-            same_python = minors == {".".join(platform.python_version_tuple()[:2])}
-            values = transfer.pull(connection, list(dict.fromkeys(names)), ranks, same_python)
+        values = pulling.pull(self._attachment, list(dict.fromkeys(names)), ranks)
         return values if rank is None else {name: only for name, (only,) in values.items()}
+
+    def push(self, values: Mapping[str, Any], *, ranks: RankSelection = "all") -> None:
+        """Set variables on the ranks, each to a copy of its value. If one fails, none is set."""
+        pushing.push(self._attachment, values, self._select(ranks))
 
     def sync(self, folder: str | os.PathLike[str] = ".", *, quiet: bool = False) -> list[str]:
         """Copy a local folder's changed files to the ranks' working folder, and return their names.

@@ -8,10 +8,11 @@ import os
 import shlex
 import uuid
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, TypedDict
 
 from ..protocol.errors import Interrupted, SpmdError
+from ..protocol.records import NewerRecord
 from ..schedulers.differences import differences, profile_edits
 from ..schedulers.endings import how_it_ended
 from ..schedulers.finding import ended_unnoticed, held_jobs
@@ -24,7 +25,7 @@ from ..transport.base import TransportError
 from . import frontend, reports
 from .allocation import Allocation
 from .attachment import Attachment
-from .owner import lasting_owner
+from .owner import kernel_id, lasting_owner, vanished_notebook
 from .user import USER
 
 if TYPE_CHECKING:
@@ -158,7 +159,32 @@ def _naming_the_profile(request: Request) -> Iterator[None]:
 
 def _find(site: Site, request: Request, owner: str | None) -> Job | None:
     found = held_jobs(site, with_id=request.job) if request.job else []
-    return next(iter(found or (held_jobs(site, owner) if owner else [])), None)
+    found = found or (held_jobs(site, owner) if owner else [])
+    if found or not owner or request.name or request.job:
+        return next(iter(found), None)
+    kernel = kernel_id()
+    try:
+        strays = held_jobs(site, only=lambda it: it.kernel == kernel or vanished_notebook(it))
+    except NewerRecord:  # of some other notebook
+        return None
+    if renamed := [job for job in strays if job.record.kernel == kernel]:
+        return renamed[0]
+    for job in strays:
+        if job.record.options == request.fingerprint():
+            USER.tell(
+                f"{job.title} is still held for {vanished_notebook(job.record)}, which is gone. "
+                f"If that was this notebook, %deallocate and then {_line_for(job, request)}."
+            )
+    return None
+
+
+def _line_for(job: Job, request: Request) -> str:
+    return f"run `{' '.join(['%allocate', f'job={job.id}', *_place_of(request)])}`"
+
+
+def _place_of(request: Request) -> list[str]:
+    given = (name for name in (*PLACE_OPTIONS, "profile") if request.typed.get(name))
+    return [f"{name}={shlex.quote(request.typed[name])}" for name in given]
 
 
 def _acquire(request: Request) -> tuple[_Held, bool]:
@@ -168,10 +194,13 @@ def _acquire(request: Request) -> tuple[_Held, bool]:
     with contextlib.ExitStack() as on_failure:
         site = on_failure.enter_context(contextlib.closing(open_site(request, USER)))
         if found := _find(site, request, owner):
+            _check_not_anothers(found, request)
             on_failure.pop_all()
             # Held before it is compared, so that %deallocate can end one that is not wanted.
             return _reattach(_hold(found, request), request)
         job, plan = plan_job(site, request, owner or f"process {uuid.uuid4().hex}")
+        if not request.name:
+            job.record = replace(job.record, kernel=kernel_id())
         if owner and (earlier := ended_unnoticed(site, owner)):
             _tell_of_ending(earlier, request)
         with _ended_on_failure(job, can_be_found=owner is not None):
@@ -198,11 +227,11 @@ def _take_control(attachment: Attachment) -> None:
 
 def _tell_of_ending(job: Job, request: Request) -> None:
     cause, _ = how_it_ended(job, job.state(), job.progress().reason)
-    given = (name for name in (*PLACE_OPTIONS, "profile") if request.typed.get(name))
-    flags = [f"--{name.replace('_', '-')}={request.typed[name]}" for name in given]
+    places = (word.partition("=") for word in _place_of(request))
+    flags = "".join(f" --{name.replace('_', '-')}={value}" for name, _, value in places)
     USER.tell(
         f"{job.title} has ended since it was last used{cause and ': '}{cause}. These will be new "
-        f"ranks. `{shlex.join(['jupyter', 'spmd', 'output', job.id, *flags])}` shows its last cell."
+        f"ranks. `jupyter spmd output {job.id}{flags}` shows its last cell."
     )
     job.forget()
 
@@ -228,10 +257,25 @@ def _hold(job: Job, request: Request) -> _Held:
     return _held
 
 
+def _check_not_anothers(job: Job, request: Request) -> None:
+    """Or the advice to %deallocate would end ranks that another notebook is working with."""
+    if not ((changes := differences(job.record, request, request)) and job.progress().ready):
+        return
+    onlooker = Attachment(job, in_control=False)
+    with contextlib.suppress(SpmdError), onlooker.connected() as connection:
+        connection.close()
+    if onlooker.is_attended:
+        raise SpmdError(
+            f"{job.title} is in use by another notebook, and this request differs: "
+            f"{'; '.join(changes)}. Nothing was changed. For ranks of your own, use another name= "
+            f"or job=. To take these over, {_line_for(job, request)}."
+        )
+
+
 def _check_same(held: _Held, request: Request) -> None:
     job = held.attachment.job
     if changes := differences(job.record, held.request, request):
-        keep = f" To carry on with it, run `%allocate job={job.id}`." * bool(job.id)
+        keep = f" To carry on with it, {_line_for(job, held.request)}." * bool(job.id)
         raise SpmdError(
             f"{job.title} is still held, and this request differs: {'; '.join(changes)}. "
             f"Nothing was changed. To replace it, run %deallocate first.{keep}"

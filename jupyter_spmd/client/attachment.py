@@ -32,8 +32,9 @@ class Attachment:
         self.released = False  # whether the user asked for that
         self.nodes: tuple[messages.NodeInfo, ...] = ()
         self.procs = job.record.procs
+        self.is_attended = False  # whether a notebook was in control when it was last asked
         self._shape_is_stale = False
-        self._revision = 0
+        self.revision = 0
         self.state = JobState(Phase.UNKNOWN)
         self.limit = TimeLimit()
         self.reach = Reach(job)
@@ -107,8 +108,8 @@ class Attachment:
                 f"{'upgrade jupyter_spmd here' if newer else 'use that version'}. "
                 "Otherwise, %deallocate and %allocate again."
             )
-        self._revision = self._hub.revision
-        connection = HubConnection(self.reach.address_of(self._hub), key, self._revision >= 1)
+        self.revision = self._hub.revision
+        connection = HubConnection(self.reach.address_of(self._hub), key, self.revision >= 1)
         try:
             self._note_shape(connection.call(self._greeting, messages.Attached))
         except BaseException:
@@ -148,7 +149,7 @@ class Attachment:
 
     def require(self, revision: int, feature: str) -> None:
         """Call while connected, before sending what an older hub would not know."""
-        if self._revision < revision:
+        if self.revision < revision:
             raise SpmdError(
                 f"{self.job.title} was started by an older jupyter_spmd, which has no {feature}. "
                 "All else works on. To use it, %deallocate and %allocate again."
@@ -175,6 +176,7 @@ class Attachment:
 
     def _note_shape(self, attached: messages.Attached) -> None:
         self.nodes, self.procs = attached.nodes, attached.procs
+        self.is_attended = attached.attended
         self._shape_is_stale = False
 
     @property

@@ -17,6 +17,7 @@ OPTION_NAMES = {
     "allocate": (*OPTIONS, ENV_PREFIX),
     "spmd": ("ranks", "wait", "view"),
     "spmd_pull": ("rank",),
+    "spmd_push": ("ranks",),
     "spmd_fetch": ("rank",),
     "spmd_forward": ("rank", "stop"),
     "spmd_output": ("ranks", "cell", "wait"),

@@ -13,8 +13,9 @@ from IPython.core.inputtransformer2 import TransformerManager
 from .file_magics import FileMagics
 from .magics import SpmdMagics
 from .script_magics import ScriptMagics
+from .variable_magics import VariableMagics
 
-MAGICS = (SpmdMagics, FileMagics, ScriptMagics)
+MAGICS = (SpmdMagics, FileMagics, ScriptMagics, VariableMagics)
 OUR_LINE_MAGICS = frozenset({"spmd_auto", *(name for m in MAGICS for name in m.magics["line"])})
 OUR_CELL_MAGICS = frozenset({*SpmdMagics.magics["cell"], "local"})
 _OURS = OUR_LINE_MAGICS | OUR_CELL_MAGICS

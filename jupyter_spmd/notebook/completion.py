@@ -83,7 +83,7 @@ class Typing:
     def _offer(self, before: str) -> Offer | None:
         """None leaves it to the notebook's own completer."""
         target = self._rank_code(before)
-        options = _offer_options(line := before.rpartition("\n")[2])
+        options = _offer_options(line := before.rpartition("\n")[2], self._shell.user_ns)
         if target is None:
             return options and _with_paths(options, line)
         offer = _offer_code(before[target.start :], target)
@@ -124,7 +124,7 @@ def _ends_in_option(rest: str) -> bool:
     return bool(re.fullmatch(r"(\s+(--)?(ranks?|wait|view)=\S*)+", rest))
 
 
-def _offer_options(line: str) -> Offer | None:
+def _offer_options(line: str, variables: Iterable[str]) -> Offer | None:
     magic = _MAGIC_LINE.fullmatch(line)
     if not magic or not magic["rest"] or re.search(r"\{\w*\Z", line):  # the notebook's variable
         return None
@@ -147,6 +147,8 @@ def _offer_options(line: str) -> Offer | None:
     matches = _starting(word, choices, "param")
     if name == "spmd_pull" and not at["key"]:
         matches += look_up(Question(Topic.VARIABLES, word), "all").matches
+    elif name == "spmd_push" and not at["key"]:
+        matches += _starting(word, sorted(v for v in variables if v[:1] != "_"), "instance")
     return Offer(word, matches) if matches else nothing
 
 

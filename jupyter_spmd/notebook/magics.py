@@ -15,7 +15,6 @@ from ..schedulers.batch.request import OPTIONS as BATCH_OPTIONS
 from ..schedulers.request import ENV_PREFIX, OPTIONS, Option
 from .arguments import (
     MagicsWithOptions,
-    names_of,
     read_count,
     read_number,
     read_request,
@@ -128,26 +127,6 @@ class SpmdMagics(MagicsWithOptions):
         if len(words) > 1 or keys - {"rank", "ranks"}:
             raise SpmdError("%debug_rank takes one rank, as in `%debug_rank 3`.")
         api.current().debug(read_number("rank", words[0].value(self._namespace)) if words else None)
-
-    @no_var_expand
-    @line_magic
-    def spmd_pull(self, line: str) -> None:
-        """Copy variables from the ranks into the notebook, under the same names.
-
-          %spmd_pull NAME... [rank=N]
-
-        Each becomes a list by rank or, with rank=N, that rank's value. Tensors arrive on the CPU.
-        """
-        names, rank = list[str](), None
-        for word in split_words(line):
-            value = word.value(self._namespace)
-            if word.key:
-                rank = read_number(names_of("spmd_pull")(word.key), value)
-            else:
-                names += filter(None, value.split(","))
-        if not names:
-            raise SpmdError("%spmd_pull needs a variable's name, as in `%spmd_pull loss rank=0`.")
-        self._namespace.update(api.current().pull_many(names, rank=rank))
 
     @no_var_expand
     @line_magic

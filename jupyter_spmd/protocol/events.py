@@ -1,6 +1,6 @@
 """What happens on the ranks. Events are journalled, so their names and fields are a stored format.
 
-A task is one piece of work for a set of ranks: a cell, a debugger, a pull or a healing.
+A task is one piece of work for a set of ranks: a cell, a debugger, a pull or push, or a healing.
 """
 
 from __future__ import annotations

@@ -9,10 +9,11 @@ from .codec import Message
 from .errands import SyncFolder
 from .events import RankState, TaskKind
 from .ranks import Ranks
+from .transfers import Transfer
 
 PROTOCOL_VERSION = 1  # ends with different ones cannot talk
 # Counts additions, which a notebook uses only if its hub has them.
-# 1: resuming, files and ports. 2: scripts.
+# 1: resuming, files and ports. 2: scripts, pushes and parcels.
 REVISION = 2
 # Reasons for a hub's ending, which its folder also stores.
 RELEASED = "it was released"
@@ -70,6 +71,7 @@ class GetShape(Message):
 class Attached(Message):
     nodes: tuple[NodeInfo, ...]  # those that have ranks
     procs: int
+    attended: bool = False  # whether the notebook in control is connected
 
 
 @dataclass(frozen=True)
@@ -111,7 +113,7 @@ class SyncCode(SyncFolder):
 
 @dataclass(frozen=True)
 class Run(Message):
-    """Start a task and follow it. `source` is code, a pull's names or a healing's plan."""
+    """Start a task and follow it. `source` is code, variables' names or a healing's plan."""
 
     kind: TaskKind
     ranks: Ranks
@@ -120,6 +122,7 @@ class Run(Message):
     same_python: bool = True  # whether bytecode can travel to the notebook
     background: bool = False  # answered by `Begun`, and not followed
     script: Script | None = None  # in place of code, and `source` then only describes it
+    transfer: Transfer | None = None  # a pull without it wants plain pickles
 
 
 @dataclass(frozen=True)

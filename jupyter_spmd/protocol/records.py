@@ -52,6 +52,7 @@ class Record:
     profile: str = ""
     profile_files: tuple[str, ...] = ()
     profile_options: dict[str, str] = field(default_factory=dict)  # as `options`, of it alone
+    kernel: str = ""  # the id of its notebook's, which outlasts renaming the notebook
 
     @property
     def world_size(self) -> int:
@@ -77,10 +78,14 @@ class HubAddress:
     version: int = RECORD_VERSION
 
 
+class NewerRecord(SpmdError):
+    pass
+
+
 def load(cls: type[T], text: str) -> T:
     fields = json.loads(text)
     if fields["version"] > (STEP_RECORD_VERSION if cls is Record else RECORD_VERSION):
-        raise SpmdError(
+        raise NewerRecord(
             f"An allocation's record has format {fields['version']}, which a newer jupyter_spmd "
             "wrote. Upgrade jupyter_spmd, or pass another state_dir=."
         )

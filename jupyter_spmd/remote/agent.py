@@ -27,6 +27,7 @@ from ..protocol.errors import SpmdError
 from ..protocol.events import Event
 from ..protocol.lookups import Lookup
 from ..protocol.records import HubAddress, Record
+from ..protocol.transfers import DropPush, PushChunk
 from . import network, pinning, processes
 from .channel import ForkEngine
 from .crew import Crew
@@ -41,6 +42,7 @@ from .scripts.crew import ScriptCrew, as_refusal
 from .scripts.orders import EndScript, KillScript, LaunchScript, PrepareScript, ScriptPrepared
 from .uplink import Uplink
 from .usage import Usage
+from .variables.depot import Depot
 
 _HUB_POLL_S = 0.05  # the shared folder is the only meeting point, and NFS has no notifications
 _HUB_EXIT_GRACE_S = 10
@@ -72,6 +74,7 @@ class Agent:
         self._has_launched = False
         self._rank_envs: dict[int, dict[str, str]] = {}
         self._usage = Usage(self._name)
+        self._depot = Depot(self._name)
 
     async def run(self) -> None:
         self._stopping, self._changing = asyncio.Event(), asyncio.Lock()
@@ -250,6 +253,7 @@ class Agent:
                 for rank in message.run.ranks & self._on_stage.keys():
                     self._on_stage[rank].start(message)
             case messages.Task():
+                message = self._depot.addressed(message)
                 for rank in message.run.ranks & self._engines.keys():
                     self._engines[rank].start(self._errands.noting_syncs(rank, message))
             case messages.Interrupt():
@@ -261,6 +265,11 @@ class Agent:
                     engines[rank].send_aside(message, number)
             case messages.ReadChunk():
                 self._engines[message.rank].send_aside(message, number)
+            case PushChunk():
+                ranks_here = len(message.ranks & self._engines.keys())
+                self._uplink.send(self._depot.store(message, payload, ranks_here), number)
+            case DropPush():
+                self._depot.drop()
             case Errand():
                 self._errands.receive(message, payload)
             case Free():

@@ -30,6 +30,10 @@ class Control:
         absence = self._board.absence(self.notebook)
         return absence is None or absence < self._grace
 
+    @property
+    def is_connected(self) -> bool:
+        return self.notebook is not None and self._board.absence(self.notebook) is None
+
     def hand_to(self, peer: bytes) -> None:
         if self.notebook and self.notebook != peer:
             self._holders.let_go(self.notebook, vanished=True)
@@ -52,9 +56,8 @@ class Control:
             self._leave_prompts(self.notebook)
         # Nobody could use a job that was suspended, so that time is not idleness.
         looked_at, self._looked_at = self._looked_at, time.monotonic()
-        if holders or self._looked_at - looked_at > _SUSPENDED_AFTER_S:
-            return True
-        return self.notebook is not None and board.absence(self.notebook) is None
+        was_suspended = self._looked_at - looked_at > _SUSPENDED_AFTER_S
+        return bool(holders) or was_suspended or self.is_connected
 
     def _leave_prompts(self, peer: bytes) -> None:
         self._holders.let_go(peer, vanished=True)

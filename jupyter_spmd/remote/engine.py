@@ -21,7 +21,7 @@ from ..protocol.errors import SpmdError
 from ..protocol.events import Display, Event, Failure, Finished, RankState, TaskKind
 from ..protocol.lookups import Lookup
 from ..protocol.messages import Answer, Chunk, Halt, Interrupt, ReadChunk, Refused, Run, Task
-from . import packing, processes, streams
+from . import processes, streams
 from .channel import Channel, EngineReady, Published
 from .debugger.stops import Stops
 from .environment import READ_ON_IMPORT
@@ -36,6 +36,7 @@ from .rendezvous import Rendezvous
 from .shell import RankShell, is_interrupt
 from .stacks import Stack, dump_stacks_to
 from .tracebacks import being_handled
+from .variables.rank import Variables
 
 
 def main(
@@ -63,7 +64,6 @@ class Engine:
         self._publishing = threading.Lock()
         self._published = threading.Semaphore(0)
         self._error: BaseException | None = None
-        self._packed: dict[int, memoryview] = {}  # by task
         self._rendezvous = Rendezvous()
         self._recovery = NoRecovery()
         self._reported = Ledger()
@@ -81,6 +81,7 @@ class Engine:
             device=device,
         )
         self._import_settings = {name: os.environ.get(name) for name in READ_ON_IMPORT}
+        self._variables = Variables(self._rank, self._shell.user_ns)
         self._answerer = Answerer(self._shell, side.send)
         self._prompts = Prompts(self._publish)
         self._stops = Stops(
@@ -133,13 +134,14 @@ class Engine:
                 self._tasks.send(finished)
 
     def _run_task(self, task: Task) -> Finished:
-        self._packed.clear()
         streams.reopen_closed()
         self._rendezvous.begin_task(task.task)
         self._recovery.begin_task(task.task)
         try:
             if isinstance(task, TaskAfterSync):
                 self._shell.expect_edits()
+            if self._variables.begin_task(task.run):
+                return Finished(RankState.DONE)
             if task.run.kind is TaskKind.HEAL:  # which no interrupt may leave half done
                 plan = from_fields(HealPlan, json.loads(task.run.source))
                 self._tasks.send(self._recovery.heal(self._rank, plan, self._shell.user_ns))
@@ -167,9 +169,7 @@ class Engine:
             assert self._error is not None
             self._stops.post_mortem(self._error)
             return Finished(RankState.DONE)
-        names = run.source.split()
-        self._packed[task], sizes = packing.pack(self._shell.user_ns, names, run.same_python)
-        return Finished(RankState.DONE, sizes=sizes)
+        return Finished(RankState.DONE, sizes=self._variables.perform(task, run))
 
     def _run_cell(self, code: str, cell: int) -> Finished:
         if self._error is not None:
@@ -253,14 +253,8 @@ class Engine:
         return self._recovery.look(seen, busy, in_detail)
 
     def _send_chunk(self, request: ReadChunk, number: int) -> None:
-        packed, end = self._packed.get(request.task), request.start + request.size
-        if packed is None:
-            self._side.send(
-                Refused(f"Rank {self._rank} has run other work since. Pull again."), number
-            )
-            return
-        if end >= len(packed):
-            self._packed.pop(request.task, None)
-        self._side.send(
-            Chunk(self._rank, request.start), number, bytes(packed[request.start : end])
-        )
+        if (data := self._variables.read(request.task, request.start, request.size)) is None:
+            refusal = Refused(f"Rank {self._rank} has run other work since. Pull again.")
+            self._side.send(refusal, number)
+        else:
+            self._side.send(Chunk(self._rank, request.start), number, data)

@@ -24,6 +24,7 @@ from ..protocol.errors import SpmdError
 from ..protocol.events import RankState, TaskKind
 from ..protocol.lookups import Lookup
 from ..protocol.records import Record
+from ..protocol.transfers import DropPush, PushChunk, PushStored
 from . import network
 from .admission import start_authenticator
 from .control import Control
@@ -42,6 +43,7 @@ from .scripts.stage import Stage
 from .silence import Silence
 from .status import gather_status
 from .switchboard import Switchboard
+from .variables.spreading import Spreader
 from .world import TaskRecord, World
 
 _TICK_S = 1.0
@@ -61,6 +63,7 @@ class Hub:
         self._fleet = Fleet(folder, self._send)
         self._holders = Holders(self._world, self._fleet, self._on_event)
         self._errands = Router(self._fleet.nodes, self._send)
+        self._spreader = Spreader(self._fleet, self._send)
         self._silence = Silence(self._fleet.nodes, folder.node_names)
         self._chunk_requests: dict[int, set[int]] = {}  # by rank; all are the controller's
         self._reason: str | None = None
@@ -150,6 +153,7 @@ class Hub:
         self._control.note_gone(peer)
         if peer in self._fleet.nodes:
             node = self._fleet.remove(peer)
+            self._spreader.note_lost(peer)
             self._errands.node_lost(node, self._folder.node_names[node])
             if not self._ending.is_set() and node < self._fleet.shape.nodes:
                 cause = f"was lost with the agent on {self._folder.node_names[node]}"
@@ -201,6 +205,8 @@ class Hub:
                     self._send(self._control.notebook, *frame)
             case Errand():
                 self._errands.from_agent(frame)
+            case PushStored():
+                self._spreader.note_stored(peer, message, frame.number)
             case messages.Credit():
                 self._spawn(self._grant_credit(peer))
             case messages.Ping():
@@ -246,7 +252,8 @@ class Hub:
                 self._hand_control_to(peer)
                 self._send(peer, self._fleet.attached, number)
             case messages.GetShape():
-                self._send(peer, self._fleet.attached, number)
+                attended = self._control.is_connected
+                self._send(peer, replace(self._fleet.attached, attended=attended), number)
             case messages.GetStatus():
                 report = gather_status(message, self._world, self._fleet, self._supervisor)
                 self._spawn(self._reply(peer, number, report))
@@ -298,6 +305,10 @@ class Hub:
                 self._spawn(self._restart(peer, number, shape, message.cold))
             case messages.ReadChunk() if self._world.aside:
                 raise SpmdError("A script has started since. Pull again.")
+            case PushChunk():
+                self._spreader.spread(peer, message, frame)
+            case DropPush():
+                self._fleet.broadcast(message)
             case messages.ReadChunk():
                 if self._world.ranks[message.rank].state is RankState.DEAD:
                     raise SpmdError(self._cannot_pull(message.rank))

@@ -56,7 +56,11 @@ class TaskRecord:
 
     @property
     def title(self) -> str:
-        others = {TaskKind.DEBUG: "a debugger", TaskKind.PULL: "a pull", TaskKind.HEAL: "healing"}
+        others = {
+            TaskKind.DEBUG: "a debugger",
+            TaskKind.PULL: "a pull or push",
+            TaskKind.HEAL: "healing",
+        }
         return others.get(self.kind, f"cell {self.cell}")
 
 

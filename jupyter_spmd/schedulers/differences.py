@@ -29,6 +29,7 @@ def differences(record: Record, found_by: Request, request: Request) -> list[str
     asked |= {"name": request.name or "", "job": request.job or ""}
     typed = {name for name, text in request.typed.items() if text.strip()}
     only_locates = all(name in OPTIONS and OPTIONS[name].locates for name in typed)
+    asked = {name: request.typed[name] for name in typed & had.keys()} | asked  # as the default
     if request.job:
         return _compare(had, asked, typed | {"job"})
     if "name" in typed and only_locates:  # a name alone re-attaches

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from ..protocol import records
 from ..protocol.messages import RELEASED
 from ..protocol.records import Record
@@ -14,13 +16,18 @@ from .site import Site
 _NEWEST_SEARCHED = 200
 
 
-def held_jobs(site: Site, owner: str | None = None, with_id: str | None = None) -> list[Job]:
+def held_jobs(
+    site: Site,
+    owner: str | None = None,
+    with_id: str | None = None,
+    only: Callable[[Record], object] = bool,
+) -> list[Job]:
     """Jobs that are queued or running. Clears away the secrets of any that ended unnoticed."""
     tag = f"{owner_tag(owner)}-" if owner else ""
     listing = f"ls {tag}*/{records.SECRETS} 2>/dev/null | sed s/{records.SECRETS}/{records.RECORD}/"
     held = []
     for job in _jobs(site, listing):
-        if with_id and not is_job(job.record, with_id):
+        if (with_id and not is_job(job.record, with_id)) or not only(job.record):
             continue
         if (state := job.state()).phase is not Phase.ENDED:
             if owner and state.job and not job.record.job:  # sbatch's answer was lost

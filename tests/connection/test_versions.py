@@ -40,3 +40,11 @@ def test_another_protocol_says_what_to_do_and_can_still_be_ended(started_by):
     assert "To keep its variables, upgrade jupyter_spmd" in notebook.refuse("%allocate host=local")
     assert "was released" in notebook.run("%deallocate").text
     assert not list(notebook.home.rglob("secrets.json"))
+
+
+def test_without_parcels_a_pull_is_plain_pickles(started_by):
+    notebook = started_by(revision=1)
+    notebook.run("%allocate host=local\n%spmd import torch; ones = torch.ones(300_000)")
+    notebook.run("%spmd_pull ones kept rank=0")
+    assert notebook.value("ones.sum().item(), kept") == (300_000, 1)
+    assert "which has no %spmd_push" in notebook.refuse("%spmd_push kept")

@@ -34,3 +34,35 @@ def test_a_failed_pull_names_the_variable_and_changes_nothing(eight):
     assert "not a variable's name" in eight.refuse("%spmd_pull model.weight")
     assert "needs a variable's name" in eight.refuse("%spmd_pull")
     assert eight.value("fine") == "untouched"
+
+
+def test_variables_that_share_objects_still_do(eight):
+    eight.run("""
+        %%spmd ranks=0
+        import torch
+        net = torch.nn.Linear(2, 2)
+        optimizer, flat = torch.optim.SGD(net.parameters()), torch.arange(4.0)
+        square = flat.view(2, 2)
+    """)
+    eight.run("%spmd_pull net optimizer flat square rank=0\nflat += 1")
+    assert eight.value("optimizer.param_groups[0]['params'][0] is net.weight")
+    assert eight.value("square.tolist()") == [[1, 2], [3, 4]]
+    eight.run("flat.resize_(100)\n%spmd ranks=0 flat.untyped_storage().resize_(0)")
+
+
+def test_a_value_that_the_notebook_cannot_rebuild(eight):
+    eight.run("""
+        %%spmd ranks=0
+        import sys, types
+        sys.modules["only_there"] = module = types.ModuleType("only_there")
+        exec("class Thing: pass", vars(module))
+        thing = module.Thing()
+    """)
+    refusal = eight.refuse("%spmd_pull thing rank=0")
+    assert "in the notebook, `thing` cannot be rebuilt (ModuleNotFoundError" in refusal
+
+
+def test_a_pull_past_the_limit(eight):
+    eight.run("%spmd ranks=0 import torch; vast = torch.UntypedStorage(17 * 2**30)")  # untouched
+    assert "`vast` comes to 17" in eight.refuse("%spmd_pull vast rank=0")
+    eight.run("%spmd ranks=0 del vast")

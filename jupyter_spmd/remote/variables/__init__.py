@@ -1,0 +1,1 @@
+"""Pulls and pushes: the parts of a rank, an agent and the hub."""

@@ -1,0 +1,81 @@
+"""Where an agent keeps the one copy of a push that all of its ranks read."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tempfile
+from dataclasses import replace
+
+import psutil
+
+from ...output.wording import size
+from ...protocol.codec import Message
+from ...protocol.events import TaskKind
+from ...protocol.messages import Refused, Task
+from ...protocol.transfers import PushChunk, PushStored, Step
+
+_ALWAYS_FITS = 64 * 2**20
+
+
+class Depot:
+    def __init__(self, node_name: str) -> None:
+        self._node_name = node_name
+        self._held = contextlib.ExitStack()
+        self._path = ""
+
+    def store(self, chunk: PushChunk, data: bytes, ranks_here: int) -> Message:
+        needed = chunk.total * (1 + ranks_here)
+        if chunk.start == 0:
+            self.drop()
+            # Running out of memory would kill ranks, and with them their variables.
+            if needed > _ALWAYS_FITS and needed > (room := _room()):
+                return Refused(
+                    f"A copy for each rank and one in transit take {size(needed)} on "
+                    f"{self._node_name}, where the job has {size(max(room, 0))} free. "
+                    "Push to fewer ranks=, or have each rank read its part from a file."
+                )
+        try:
+            if chunk.start == 0:
+                self._open()
+            if not self._path:
+                return Refused(f"{self._node_name} no longer has the start of it. Push again.")
+            self._file.write(data)
+            self._file.flush()
+        except OSError as error:
+            self.drop()
+            return Refused(f"{self._node_name} cannot hold it: {error}.")
+        return PushStored(chunk.start)
+
+    def _open(self) -> None:
+        if hasattr(os, "memfd_create"):  # needs no disk, and goes with the agent
+            self._file = self._held.enter_context(open(os.memfd_create("spmd-push"), "wb"))  # noqa: SIM115
+            self._path = f"/proc/{os.getpid()}/fd/{self._file.fileno()}"
+        else:
+            folder = self._held.enter_context(tempfile.TemporaryDirectory(prefix="spmd-push-"))
+            self._path = f"{folder}/parcel"
+            self._file = self._held.enter_context(open(self._path, "wb"))  # noqa: SIM115
+
+    def drop(self) -> None:
+        self._path = ""
+        with contextlib.suppress(OSError):  # closing flushes, which may have failed before
+            self._held.close()
+
+    def addressed(self, task: Task) -> Task:
+        """With the path, if it needs that. A cell means that the push has been given up."""
+        if task.run.kind is TaskKind.CELL:
+            self.drop()
+        if not ((transfer := task.run.transfer) and transfer.step is Step.UNPACK):
+            return task
+        return replace(task, run=replace(task.run, transfer=replace(transfer, path=self._path)))
+
+
+def _room() -> int:
+    env, free = os.environ, int(psutil.virtual_memory().available)
+    per_cpu = int(env.get("SLURM_MEM_PER_CPU", 0)) * int(env.get("SLURM_CPUS_ON_NODE", 0))
+    if not (granted := 2**20 * (int(env.get("SLURM_MEM_PER_NODE", 0)) or per_cpu)):
+        return free
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            granted -= process.memory_full_info().pss
+    return min(free, granted)

@@ -1,0 +1,85 @@
+"""A rank's part in pulls and pushes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from ...output.wording import size
+from ...protocol import parcels
+from ...protocol.errors import SpmdError
+from ...protocol.messages import Run
+from ...protocol.parcels import Packing, Parcel
+from ...protocol.ranks import Ranks
+from ...protocol.transfers import MAX_TRANSFER_BYTES, Step
+
+
+class Variables:
+    def __init__(self, rank: int, namespace: dict[str, Any]) -> None:
+        self._rank, self._namespace = rank, namespace
+        self._packed: dict[int, Parcel] = {}  # by task
+        self._unpacked: dict[str, Any] = {}
+
+    def begin_task(self, run: Run) -> bool:
+        """Returns whether that was all of it. An assignment must not be open to interrupts."""
+        self._packed.clear()
+        unpacked, self._unpacked = self._unpacked, {}
+        if not (run.transfer and run.transfer.step is Step.ASSIGN):
+            return False
+        if list(unpacked) != run.source.split():
+            raise SpmdError("other work has run since the values arrived. Push again")
+        self._namespace.update(unpacked)
+        return True
+
+    def perform(self, task: int, run: Run) -> tuple[int, ...]:
+        """Returns the sizes of what there is to read."""
+        names, transfer = run.source.split(), run.transfer
+        if transfer is None:
+            self._packed[task], sizes = parcels.pack_plainly(self._values(names), run.same_python)
+            return sizes
+        if transfer.step is Step.CHECK:
+            return ()
+        if transfer.step is Step.UNPACK:
+            with open(transfer.path, "rb") as file:
+                header = parcels.read_header(file)
+                self._unpacked = parcels.unpack(file, header, names, self._namespace)
+            return ()
+        values = self._values(names)
+        packing = Packing(values, run.same_python)
+        if transfer.step is Step.GATHER:
+            wholes = list(self._gather(packing, transfer.keepers))
+            if self._rank not in transfer.keepers:
+                return ()
+            packing = Packing(values, run.same_python, iter(wholes))
+        if transfer.step is Step.SURVEY or packing.sharded:
+            parcel = packing.survey()
+        elif packing.size > MAX_TRANSFER_BYTES:  # before a GPU's tensors fill the node's memory
+            raise SpmdError(
+                f"`{'`, `'.join(names)}` comes to {size(packing.size)}, and a pull is limited to "
+                f"{size(MAX_TRANSFER_BYTES)}. Save it to a file"
+            )
+        else:
+            parcel = packing.parcel()
+        self._packed[task] = parcel
+        return (parcel.size,)
+
+    def read(self, task: int, start: int, length: int) -> bytes | None:
+        """None if the rank has run other work since."""
+        if (parcel := self._packed.get(task)) is None:
+            return None
+        if start + length >= parcel.size:
+            self._packed.pop(task, None)
+        return parcel.read(start, length)
+
+    def _values(self, names: list[str]) -> dict[str, Any]:
+        if missing := [name for name in names if name not in self._namespace]:
+            raise SpmdError(f"`{'`, `'.join(missing)}` is not defined")
+        return {name: self._namespace[name] for name in names}
+
+    def _gather(self, packing: Packing, keepers: Ranks) -> Iterator[Any]:
+        """One at a time, so that a GPU never holds more than one whole tensor."""
+        for sharded, tensor in packing.sharded:
+            if sharded.mesh & keepers:
+                whole = tensor.detach().full_tensor()
+                if self._rank in keepers:
+                    yield whole.cpu()

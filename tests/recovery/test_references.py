@@ -14,3 +14,21 @@ def test_every_holder_is_repointed(each_python):
     """)
     found = each_python.by_rank("alone, holder.direct, single[0], nested['a'][0][1][0], enclosed()")
     assert found == [("new",) * 5]
+
+
+def test_a_collection_at_any_moment_hides_no_holder(each_python):
+    each_python.run("""
+        %%spmd
+        import gc
+        from jupyter_spmd.remote.recovery.references import replace_everywhere
+        usual, found = gc.get_threshold(), set()
+        for threshold in range(1, 60, 4):
+            gc.collect()
+            gc.set_threshold(threshold)
+            pairs = [(object(), "new")]
+            single = (pairs[0][0],)
+            replace_everywhere(pairs, [globals()])
+            found.add(str(single[0]))
+        gc.set_threshold(*usual)
+    """)
+    assert each_python.by_rank("found, gc.isenabled()") == [({"new"}, True)]

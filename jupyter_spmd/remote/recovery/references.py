@@ -26,6 +26,19 @@ def instances(base: type) -> list[Any]:
     return [found for found in gc.get_referrers(*classes) if type(found) in classes]
 
 
+@contextlib.contextmanager
+def _no_collections() -> Iterator[None]:
+    """One would stop tracking a tuple after the untracked ones had been listed."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_no_collections()
 def replace_everywhere(pairs: Sequence[tuple[Any, Any]], frozen: Iterable[dict[str, Any]]) -> None:
     """`frozen` are namespaces from before the fork, which the collector no longer lists."""
     roots = list(frozen)

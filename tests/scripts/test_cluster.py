@@ -33,6 +33,10 @@ def test_the_script_beside_the_notebook_is_the_one_that_runs(cluster, notebook, 
         assert notebook.run("%spmd_run there.py").text == "[0-3] only there"
         assert notebook.by_rank("kept") == [0, 1, 2, 3]
 
+        limit = "jupyter_spmd.client.code_sync.MAX_FILES_SEEN"
+        assert "has more than 3 files" in notebook.refuse(f"{limit} = 3\n%spmd_run train.py")
+        notebook.run(f"{limit} = 100")
+
         write(here, {"sleep.py": "import time; time.sleep(3600)"})
         notebook.run("%spmd_run wait=false sleep.py")
         notebook.run("%spmd_restart")

@@ -4,9 +4,11 @@ import threading
 from pathlib import Path
 
 # On a crowded machine, importing torch can take up all of a start on the short partition.
-_HURRY = """squeue -h -t PENDING -O JobID,Reason,RestartCnt,Name:60 |
-while read -r job reason restarts name; do
-    [ "$reason" = BeginTime ] || continue
+_HURRY = """
+SLURM_TIME_FORMAT=%s squeue -h -t PENDING -O JobID,Reason,RestartCnt,SubmitTime,Name:60 |
+while read -r job reason restarts requeued name; do
+    # A node refuses a job that starts in the second in which it ended there.
+    [ "$reason" = BeginTime ] && (($(date +%s) > requeued + 2)) || continue
     longer=
     if ((restarts > 1)) && [ -e "/home/spmd/.jupyter_spmd/runs/${name#spmd-}/checkpoint.pt" ]; then
         longer="Partition=gpu TimeLimit=10"

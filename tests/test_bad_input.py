@@ -44,6 +44,8 @@ def test_a_start_that_fails_says_why_and_leaves_nothing(notebook, python_without
         f"%allocate python={bare} setup=true": f"local0: {bare} has no ipykernel.",
         "%allocate python=/no/python": "there is no Python at /no/python",
         "%allocate cwd=/no/folder": "The working folder /no/folder cannot be entered",
+        "%allocate cwd=~/nope": "The working folder ~/nope cannot be entered",
+        "%%allocate\ntrue\ngrep -q x /dev/null\ntrue": "status 1, at: grep -q x /dev/null",
         "%allocate state_dir=/proc/nowhere": "pass another state_dir=",
         "%allocate nodes=100": "One machine runs at most 16 nodes",
     }.items():

@@ -60,6 +60,22 @@ def test_each_failure_comes_with_its_fix(examine, tmp_path):
     assert (status, verdicts(text)["Login"], "Widget" in verdicts(text)) == (1, "FAILED", True)
 
 
+@pytest.mark.parametrize(
+    ("setting", "said"),
+    [
+        ('setup = "source ~/nope/bin/activate"', "at: source ~/nope/bin/activate"),
+        ('cwd = "~/nope"', "/home/spmd/nope cannot be entered"),
+        ('time = "3d"', "the partition allows 1-00:00:00"),
+        ('wrap = "apptainer exec x.sif"', "There is no command apptainer"),
+        ('setup = [". <(echo \'false; true\')", "[ -f ~/nope ] && . ~/nope"]', None),
+    ],
+)
+def test_what_would_fail_only_after_the_queue(examine, tmp_path, setting, said):
+    (profile := tmp_path / "spmd.toml").write_text(f"[profiles.default]\n{setting}")
+    status, text = examine("testbed", env=os.environ | {FILES_VARIABLE: str(profile)})
+    assert (status, (said or "") in text) == (int(bool(said)), True), text
+
+
 def test_this_machine(tmp_path):
     status, text = jupyter_spmd("doctor", "local", "--state-dir", tmp_path)
     assert (status, verdicts(text)["SLURM"], verdicts(text)["Python"]) == (0, "note", "ok")

@@ -69,6 +69,10 @@ class _Held:
 
 
 _FURTHER_TRIES = 2
+_SIGNS_OF_A_BAD_WRAP = ("ended during the start", "cannot be reached", "cannot connect to")
+_WHAT_WRAP_MUST_DO = (
+    "Check wrap=. It has to run the words after it as a command, and to share the node's network."
+)
 
 _held: _Held | None = None
 
@@ -152,6 +156,8 @@ def _naming_the_profile(request: Request) -> Iterator[None]:
     try:
         yield
     except SpmdError as error:
+        if request.wrap and any(sign in str(error) for sign in _SIGNS_OF_A_BAD_WRAP):
+            error.args = (f"{error}\n{_WHAT_WRAP_MUST_DO}",)
         if request.origin:
             error.args = (f"{error}\nThis request uses the profile {request.origin}.",)
         raise

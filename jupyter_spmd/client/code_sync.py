@@ -12,7 +12,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
-from ..protocol.errands.code import CodeStored, CodeTarget
+from ..protocol.errands.code import CodeTarget
 from ..protocol.errands.files import Entry, EntryKind, FileListing, FilesWanted
 from ..protocol.errors import Interrupted, SpmdError
 from ..protocol.expansion import expand, literal
@@ -144,15 +144,12 @@ class _CodeSync(syncing.Sync):
             for number, node in self._writers.items()
         }
         self._send(wanted)
-        endings = [step for step in self._finish(wanted) if isinstance(step, CodeStored)]
+        endings = self._finish(wanted)
         lines = []
         if copied := syncing.files_among([entry for each in wanted.values() for entry in each]):
             where = next(iter(self._writers.values())).target.path
             lines.append(f"Copied to {where}: {some(sorted(copied))}")
-        if kept := [ending for ending in endings if ending.replaced]:
-            names = sorted({name for ending in kept for name in ending.replaced})
-            folders = some([ending.kept_in for ending in kept])
-            lines.append(f"What was there before is kept in {folders}: {some(names)}")
+        lines += syncing.originals_kept(endings)
         if code.left_out:
             lines.append(f"Left out: {some(sorted(code.left_out))}")
         self._meter.result = "\n".join(lines)

@@ -17,11 +17,12 @@ from jupyter_core.paths import jupyter_path
 
 from ..protocol.errors import SpmdError
 from ..protocol.expansion import shell_word
+from ..schedulers import values
 from ..schedulers.files import write_files
 from ..schedulers.job import plan_job
 from ..schedulers.node_script import is_contained
 from ..schedulers.request import Request
-from ..schedulers.script import Plan, choose_python, sbatch_command
+from ..schedulers.script import Plan, choose_python, sbatch_command, setup, working_folder
 from ..schedulers.site import Site, open_site
 from ..schedulers.slurm import CLEAN_ENVIRONMENT
 from ..transport.base import TransportError
@@ -117,7 +118,27 @@ def _slurm(site: Site, plan: Plan) -> _Outcome:
                 else "Its controller does not answer. Try again later, or ask the site."
             )
         )
+    _check_time(site, plan.request)
     return Verdict.OK, f"{number[0] if number else 'it'} would accept the job"
+
+
+def _check_time(site: Site, request: Request) -> None:
+    """SLURM accepts too long a job, and leaves it pending. A QOS may lift the limit."""
+    if request.qos or not (request.time or "")[:1].isdigit():
+        return
+    listing = site.shell.run("timeout 10 sinfo --noheader --format='spmd|%P|%l'").output
+    wanted = (request.partition or "").split(",")
+    limits = [
+        limit
+        for name, limit in re.findall(r"^spmd\|(.*)\|(\S+)", listing, re.MULTILINE)
+        if (name.rstrip("*") in wanted if request.partition else name.endswith("*"))
+    ]
+    asked = values.seconds(str(request.time))
+    if limits and all(each[0].isdigit() and values.seconds(each) < asked for each in limits):
+        raise SpmdError(
+            f"the job would wait for ever, as the partition allows {limits[0]}. "
+            "Set less time, or another partition."
+        )
 
 
 def _state_folder(site: Site) -> _Outcome:
@@ -135,11 +156,15 @@ def _state_folder(site: Site) -> _Outcome:
 def _python(site: Site, plan: Plan) -> _Outcome:
     request = plan.request
     if is_contained(request):
+        if request.wrap:
+            runner = shell_word(request.wrap[0])
+            missing = (
+                f'spmd_fail "There is no command "{runner}". Correct wrap, or load it in setup."'
+            )
+            _as_the_job_would(site, plan, f"command -v {runner} >/dev/null || {missing}")
         return Verdict.NOTE, "not checked, as it is in a container. It needs ipykernel."
-    folder = shell_word(request.cwd) if request.cwd else shlex.quote(plan.notebook_cwd)
-    script = [f"cd -- {folder} 2>/dev/null", f"eval {shlex.quote(request.setup)}"]
-    script += [choose_python(plan), f'"$python" -c {shlex.quote(_DESCRIBE_PYTHON)}']
-    output = site.shell.run("\n".join(script)).output
+    describe = f'{choose_python(plan)}\n"$python" -c {shlex.quote(_DESCRIBE_PYTHON)}'
+    output = _as_the_job_would(site, plan, describe)
     if not (found := re.search(r"^spmd-python\|(.*)", output, re.MULTILINE)):
         said = "\n".join(output.strip().splitlines()[-5:])
         raise SpmdError(
@@ -157,6 +182,19 @@ def _python(site: Site, plan: Plan) -> _Outcome:
     if not torch:
         return Verdict.NOTE, f"{path} ({version}) has no torch. Install it there, if you use it."
     return Verdict.OK, f"{path} ({version}, torch {torch})"
+
+
+def _as_the_job_would(site: Site, plan: Plan, command: str) -> str:
+    """In its folder and after its set-up, which has to run from a file to tell its own lines."""
+    helpers = 'spmd_stage() { :; }; spmd_fail() { echo "spmd-failed|$1"; exit; }'
+    script = "\n".join([helpers, working_folder(plan), setup(plan), command])
+    output = site.shell.run(f". <(printf %s {shlex.quote(script)})").output
+    before, failed, problem = output.partition("spmd-failed|")
+    if failed:
+        said = "".join(f"{line}\n" for line in before.strip().splitlines()[-5:])
+        elsewhere = "" if site.local else "\nThis was tried on the login node; nodes may differ."
+        raise SpmdError(f"{said}{problem.strip()}{elsewhere}")
+    return output
 
 
 def _forwarding(site: Site) -> _Outcome:

@@ -24,12 +24,12 @@ from ..protocol.errands.files import (
 )
 from ..protocol.errors import Interrupted, SpmdError
 from .errands import Errands
+from .fetched import Fetched
 from .landing import Landing, local_parts, refusal
 from .meter import Meter, size, some
 
 _GROWING_S = 60
 
-_files: dict[Path, tuple[str, str]] = {}  # each copy's own stamp, and its original's
 _folders: set[tuple[str, Path]] = set()  # originals and their copies
 
 
@@ -37,10 +37,6 @@ def local_path(text: str) -> Path:
     if "\0" in text:
         raise SpmdError("A path cannot hold a NUL character.")
     return Path(os.path.expanduser(text)).absolute()
-
-
-def is_as_fetched(path: Path, status: os.stat_result) -> bool:
-    return path in _files and _files[path][0] == disk.stamp(status)
 
 
 def fetch(errands: Errands, path: str, dest: str, rank: int, quiet: bool) -> Path:
@@ -65,7 +61,12 @@ def receive(talk: Conversation, asked: str, dest: str, node: str, meter: Meter) 
     listing = talk.hear(FileListing)
     copy, places = _plan(listing, asked, dest)
     files = [n for n, entry in enumerate(listing.entries) if entry.kind is EntryKind.FILE]
-    wanted = [n for n in files if _is_needed(places[n], listing.entries[n])]
+    fetched = Fetched()
+    wanted = [n for n in files if _is_needed(places[n], listing.entries[n], fetched)]
+    kept = set[int]()
+    if listing.is_pattern or listing.entries[0].kind is EntryKind.FOLDER:
+        kept = {n for n in wanted if _is_newer_work(places[n], listing.entries[n], fetched)}
+        wanted = [n for n in wanted if n not in kept]
     _check_room(copy, total := sum(listing.entries[n].size for n in wanted))
     for entry, place in zip(listing.entries, places, strict=True):
         (place if entry.kind is EntryKind.FOLDER else place.parent).mkdir(
@@ -75,18 +76,25 @@ def receive(talk: Conversation, asked: str, dest: str, node: str, meter: Meter) 
     talk.say(FilesWanted(tuple(wanted)))
     meter.begin(f"Fetching from {node}", total)
     unread = []
-    for n in wanted:
-        if (follows := talk.hear(FileFollows)).problem:
-            unread.append(f"{listing.entries[n].path} ({follows.problem})")
-        else:
-            _write(talk, follows, places[n], listing.entries[n])
+    try:
+        for n in wanted:
+            if (follows := talk.hear(FileFollows)).problem:
+                unread.append(f"{listing.entries[n].path} ({follows.problem})")
+            else:
+                _write(talk, follows, places[n], listing.entries[n], fetched)
+    finally:
+        fetched.save()
     if unread:
         raise SpmdError(
             f"{node} could not read {some(unread)}. "
             f"{count(len(wanted) - len(unread), 'other file')} arrived in {copy}."
         )
     origin = f"{listing.source} on {node}"
-    meter.result = "\n".join(_report(listing, origin, copy, len(files), len(wanted), total))
+    lines = _report(listing, origin, copy, len(files) - len(kept), len(wanted), total)
+    meter.result = "\n".join(lines)
+    if kept:
+        names = some([listing.entries[n].path for n in sorted(kept)])
+        meter.result += f"\nKept, as yours is newer (fetch one by name to replace it): {names}"
     return copy
 
 
@@ -151,7 +159,7 @@ def _goes_inside(listing: FileListing, dest: str, named: Path) -> bool:
     return named.is_dir() and not (top.kind is EntryKind.FOLDER and is_copy)
 
 
-def _is_needed(place: Path, entry: Entry) -> bool:
+def _is_needed(place: Path, entry: Entry, fetched: Fetched) -> bool:
     try:
         status = place.stat()
     except OSError:
@@ -161,7 +169,15 @@ def _is_needed(place: Path, entry: Entry) -> bool:
     is_growing = time.time() - status.st_mtime < _GROWING_S and status.st_size >= entry.size
     if str(status.st_ino) == inode and (str(status.st_mtime_ns) == modified or is_growing):
         return False
-    return not (host and _files.get(place) == (disk.stamp(status), entry.version))
+    return not (host and fetched.original_of(place, status) == entry.version)
+
+
+def _is_newer_work(place: Path, entry: Entry, fetched: Fetched) -> bool:
+    """As is code that has been edited since it was synced, and the notebook itself."""
+    if place.is_symlink() or not place.exists():
+        return False
+    status, modified = place.stat(), int(entry.version.split(":")[2])
+    return status.st_mtime_ns > modified and not fetched.original_of(place, status)
 
 
 def _check_room(copy: Path, needed: int) -> None:
@@ -175,11 +191,13 @@ def _check_room(copy: Path, needed: int) -> None:
             )
 
 
-def _write(talk: Conversation, follows: FileFollows, place: Path, entry: Entry) -> None:
+def _write(
+    talk: Conversation, follows: FileFollows, place: Path, entry: Entry, fetched: Fetched
+) -> None:
     try:
         with disk.replacing(place) as draft:
             disk.create(draft, talk.contents(follows), entry.mode)
-        _files[place] = disk.stamp(place.stat()), entry.version
+        fetched.note(place, entry.version)
     except OSError as error:
         raise SpmdError(
             f"{place} cannot be written ({why(error)}), and is as it was. "

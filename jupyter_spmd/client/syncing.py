@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ..output.wording import count
 from ..protocol.errands import SyncFolder, disk
+from ..protocol.errands.code import CodeStored
 from ..protocol.errands.files import (
     Conversation,
     Entry,
@@ -23,7 +24,8 @@ from ..protocol.errands.files import (
 )
 from ..protocol.errors import Interrupted, SpmdError
 from .errands import Dispatcher, Errands
-from .fetching import is_as_fetched, local_path
+from .fetched import Fetched
+from .fetching import local_path
 from .meter import Meter, size, some
 from .project import Project
 
@@ -115,13 +117,16 @@ class Sync:
         answers = {number: node.talk.hear(FilesWanted) for number, node in self._writers.items()}
         wanted = {n: [entries[index] for index in answer.indexes] for n, answer in answers.items()}
         self._send(wanted)
-        self._finish(wanted)
+        endings = self._finish(wanted)
         copied = files_among([entry for some_entries in wanted.values() for entry in some_entries])
         kept = sorted({path for answer in answers.values() for path in answer.kept})
-        self._meter.result = "\n".join(self._report(project, entries, copied, kept))
+        self._meter.result = "\n".join(
+            [*self._report(project, entries, copied, kept), *originals_kept(endings)]
+        )
         return sorted(copied)
 
     def _with_digests(self, project: Project) -> Iterator[Entry]:
+        fetched = Fetched()
         for number, (entry, status) in enumerate(sorted(project.found, key=lambda f: f[0].path)):
             if entry.kind is not EntryKind.FILE:
                 yield entry
@@ -133,7 +138,7 @@ class Sync:
             except OSError as error:
                 project.left_out.append(f"{entry.path} ({why(error)})")
                 continue
-            yield replace(entry, version=version, yields=is_as_fetched(path, status))
+            yield replace(entry, version=version, yields=bool(fetched.original_of(path, status)))
 
     def _send(self, wanted: dict[int, list[Entry]]) -> None:
         total = sum(entry.size for entries in wanted.values() for entry in entries)
@@ -183,6 +188,13 @@ class Sync:
             yield f"Kept as they are there, having changed since you fetched them: {some(kept)}"
         if project.left_out:
             yield f"Left out: {some(sorted(project.left_out))}"
+
+
+def originals_kept(endings: Sequence[SyncStep]) -> Iterator[str]:
+    if kept := [each for each in endings if isinstance(each, CodeStored) and each.replaced]:
+        names = sorted({name for ending in kept for name in ending.replaced})
+        folders = some([ending.kept_in for ending in kept])
+        yield f"What was there before is kept in {folders}: {some(names)}"
 
 
 def files_among(entries: Sequence[Entry]) -> dict[str, int]:

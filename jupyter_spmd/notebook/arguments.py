@@ -57,6 +57,9 @@ def read_request(line: str, setup: str, namespace: dict[str, Any]) -> request.Re
         is_switch=lambda name: name == "dry_run",
         expands=lambda name: name not in OPTIONS or OPTIONS[name].expands,
     )
+    for name in re.findall(r"^[ \t]*([a-z_]+)=\S*[ \t\r]*$", setup, re.MULTILINE):
+        if name in OPTIONS and not re.search(rf"\$\{{?{name}\b", setup):
+            print(f"Warning: {name}= in the cell's body is shell. Options go on the first line.")
     if setup.strip():
         options["setup"] = f"{options.get('setup', '')}\n{setup}"
     return request.make_request(options)

@@ -53,6 +53,13 @@ class Word:
 
     def value(self, namespace: Mapping[str, Any], expands: bool = False) -> str:
         """With `expands`, a template in which only what the user left unquoted will expand."""
+        text = "".join(piece.text for piece in self.pieces if piece.quote != "single")
+        for found in _EXPRESSION.finditer(text):
+            if found["name"] in namespace:
+                raise SpmdError(
+                    f"{found[0][:40]} is an expression, and only a plain {{name}} is filled in. "
+                    "Assign it to a variable first, or single-quote it for the text itself."
+                )
         return "".join(_render(piece, namespace, expands) for piece in self.pieces)
 
 
@@ -87,15 +94,7 @@ def _arguments(typed: str, namespace: Mapping[str, Any]) -> list[str]:
         items := namespace.get(alone["name"] or ""), list | tuple
     ):
         return [literal(str(item)) for item in items]
-    word = Word(None, (*_split(typed)[0],))
-    for text in (piece.text for piece in word.pieces if piece.quote != "single"):
-        for found in _EXPRESSION.finditer(text):
-            if found["name"] in namespace:
-                raise SpmdError(
-                    f"{found[0][:40]} is an expression, and only a plain {{name}} is filled in. "
-                    "Assign it to a variable first, or single-quote it for the text itself."
-                )
-    return [word.value(namespace, True)]
+    return [Word(None, (*_split(typed)[0],)).value(namespace, True)]
 
 
 def split_words(line: str) -> list[Word]:

@@ -38,11 +38,12 @@ from .errands.running import Errands
 from .folder import Folder
 from .lifetime import running_until
 from .recovery.reports import Free, Probe, Sightings
-from .scripts.crew import ScriptCrew, as_refusal
+from .scripts.crew import ScriptCrew
 from .scripts.orders import EndScript, KillScript, LaunchScript, PrepareScript, ScriptPrepared
 from .uplink import Uplink
 from .usage import Usage
 from .variables.depot import Depot
+from .workplace import Workplace
 
 _HUB_POLL_S = 0.05  # the shared folder is the only meeting point, and NFS has no notifications
 _HUB_EXIT_GRACE_S = 10
@@ -75,6 +76,7 @@ class Agent:
         self._rank_envs: dict[int, dict[str, str]] = {}
         self._usage = Usage(self._name)
         self._depot = Depot(self._name)
+        self._workplace = Workplace()
 
     async def run(self) -> None:
         self._stopping, self._changing = asyncio.Event(), asyncio.Lock()
@@ -83,7 +85,9 @@ class Agent:
         context = zmq.asyncio.Context()
         self._socket = context.socket(zmq.DEALER)
         self._uplink = uplink = Uplink(self._socket, self._all_engines)
-        self._errands = Errands(self._name, self._folder.path, uplink.send, self._viewpoint)
+        self._errands = Errands(
+            self._name, self._folder.path, self._workplace.path, uplink.send, self._viewpoint
+        )
         async with running_until(self._stopping) as self._spawn:
             self._crew = Crew(self._name, self._engines, self._on_event, uplink.relay, self._spawn)
             self._scripts = ScriptCrew(self._name, {}, self._on_event, uplink.relay, self._spawn)
@@ -108,7 +112,7 @@ class Agent:
         async with self._changing:
             try:
                 self._uplink.send(await step, number)
-            except SpmdError as error:
+            except (SpmdError, OSError, RuntimeError) as error:  # out of files or threads, say
                 if self._has_launched:
                     self._uplink.send(messages.NotRestarted(f"{self._name}: {error}"), number)
                 else:
@@ -146,6 +150,7 @@ class Agent:
 
     async def _join(self, cold: bool) -> messages.Join:
         env = self._environment.for_template()
+        self._workplace.enter()
         await self._scripts.end(cold)
         self._warm = await self._crew.warm_up(env, cold)
         self._uplink.flush()
@@ -154,7 +159,7 @@ class Agent:
             sys.executable,
             platform.python_version(),
             self._warm.torch_version,
-            os.getcwd(),
+            str(self._workplace.path),
             self._plan_gpus(self._record).description,
             other_active_environment(),
             answers_lookups=True,
@@ -205,15 +210,14 @@ class Agent:
         if self._node >= order.nodes:
             await self._scripts.end()
             return ScriptPrepared()
-        with as_refusal():
-            await self._scripts.prepare(order, self._environment)
-            port = self._start_store(self._scripts)
-            return ScriptPrepared(port, await self._usage.most_gpu_memory())
+        self._workplace.enter()
+        await self._scripts.prepare(order, self._environment)
+        port = self._start_store(self._scripts)
+        return ScriptPrepared(port, await self._usage.most_gpu_memory())
 
     async def _launch_script(self, launch: LaunchScript) -> messages.Launched:
         if self._node < launch.nodes:
-            with as_refusal():
-                await self._scripts.launch(self._plan_ranks(launch, self._scripts.environment))
+            await self._scripts.launch(self._plan_ranks(launch, self._scripts.environment))
         return messages.Launched()
 
     async def _end_script(self) -> messages.Launched:

@@ -23,6 +23,7 @@ from ..protocol.codec import Message, to_json
 from . import engine, processes, rendezvous
 from .channel import Channel, EndChildren, EngineExited, ForkEngine, ForkStore, Warm
 from .shell import RankShell
+from .workplace import Workplace
 
 _EXIT_GRACE_S = 3.0  # for engines to close their files and run their atexit handlers
 _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
@@ -45,6 +46,7 @@ class Template:
         self._handover = socket.socket(fileno=handover_fd)
         self._signals, self._signal_writer = socket.socketpair()
         self._ranks: dict[int, int] = {}  # by pid
+        self._workplace = Workplace()
 
     def serve(self) -> Callable[[], None] | None:
         """Returns in each child with what it should run, and in the template once it is done."""
@@ -95,6 +97,7 @@ class Template:
             with socket.socket(fileno=os.dup(fds[0])) as listener:
                 return partial(rendezvous.host_store, fds[0], listener.getsockname()[1])
         assert isinstance(request, ForkEngine)
+        self._workplace.enter()
         arguments = _become_engine(request, *fds)
         if self.starts_afresh or os.environ.get("JUPYTER_SPMD_FORK") == "0":
             for fd in fds[1:]:

@@ -14,6 +14,7 @@ from shlex import quote
 from ..protocol import records
 from ..protocol.codec import to_json
 from ..protocol.errors import SpmdError
+from ..protocol.expansion import shell_word
 from ..protocol.records import HubAddress, Record, Secrets
 from . import held_job, values
 from .base import JobState, Scheduler
@@ -120,6 +121,7 @@ class Job:
         self.site.shell.run(f"cd {quote(self.folder)} || exit; rm -f {records.SECRETS}*{mark}")
 
     def submit(self, plan: Plan) -> None:
+        _check_folder(self.site, plan.request)
         ship(self.site, plan, AGENT)
         keys = Secrets(secrets.token_hex(32), dict(plan.request.env))
         texts = {
@@ -153,6 +155,18 @@ def ship(site: Site, plan: Plan, program: Program) -> None:
     answer = site.shell.run(check)
     if answer.status == UNFIT_PYTHON:
         raise SpmdError(f"On {site.name}, {answer.output.strip().splitlines()[-1]}")
+
+
+def _check_folder(site: Site, request: Request) -> None:
+    """Before the queue, but only within home: any other may exist on the nodes alone."""
+    cwd = request.cwd or ""
+    if not cwd.startswith("~/") or "$" in cwd or is_contained(request):
+        return
+    if site.shell.run(f"[ ! -d ~ ] || cd -- {shell_word(cwd)}").status:
+        raise SpmdError(
+            f"The working folder {cwd} cannot be entered on {site.name}. "
+            "Create it, or pass another cwd=."
+        )
 
 
 def bundle_path(site: Site) -> str:

@@ -50,7 +50,8 @@ def read_profile_file(path: Path) -> ProfileFile:
     try:
         return _interpret(path, _parse(path))
     except SpmdError as error:
-        raise SpmdError(f"{path}: {error}") from None
+        way_round = " Until then, profile=none ignores the file." * ("=none" not in str(error))
+        raise SpmdError(f"{path}: {error}{way_round}") from None
 
 
 def nearest(word: str, known: Iterable[str], kind: str) -> str:
@@ -160,6 +161,11 @@ def _entries(table: dict[str, Any]) -> Iterator[tuple[str, Any]]:
         elif name == "env":
             if not isinstance(value, dict):
                 raise SpmdError('env is a table. Write env.NAME = "value".')
+            if stray := next((variable for variable in value if variable in _KEYS), None):
+                raise SpmdError(
+                    f"{stray} is under env, where it would be a variable and not the option. "
+                    "Move it above the env table."
+                )
             yield from ((ENV_PREFIX + variable, each) for variable, each in value.items())
         elif name in _KEYS:
             yield name, value

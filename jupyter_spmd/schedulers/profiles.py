@@ -35,6 +35,8 @@ def with_profile(
     typed = request.typed
     files = [] if _is_none(request.profile) else _read_files(warn)
     name = _chosen(request, files, warn)
+    if not (place_only or request.profile):
+        _tell_of_unused(name, request, files, warn)
     sources = [file for file in files if name in file.profiles]
     settings: dict[str, str] = {}
     for file in sources:
@@ -134,6 +136,28 @@ def _chosen(request: Request, files: list[ProfileFile], warn: Warn) -> str | Non
             f"Pass profile={name} to use it all the same."
         )
     return None
+
+
+def _tell_of_unused(
+    name: str | None, request: Request, files: list[ProfileFile], warn: Warn
+) -> None:
+    if (request.host or "").lower() == "local" or not files:
+        return
+    says_nothing = all(file.default is None and "default" not in file.profiles for file in files)
+    if says_nothing and (known := [each for file in files for each in file.profiles]):
+        warn(
+            f"No profile is used, since {files[-1].path} names no default. Pass "
+            f'profile={known[-1]} or profile=none, or put default = "{known[-1]}" at its top.'
+        )
+    elif (
+        name not in (None, "default")
+        and files[-1].default is None
+        and "default" in files[-1].profiles
+    ):
+        warn(
+            f"[profiles.default] in {files[-1].path} is not used, since your default is "
+            f"{name}. To add to that one, call it [profiles.{name}]."
+        )
 
 
 def _known(name: str, known: list[str], files: list[ProfileFile], where: str) -> str:

@@ -173,15 +173,17 @@ cd -- "$cwd" ||
 def setup(plan: Plan) -> str:
     if not plan.request.setup:
         return ""
+    lines = f"{plan.request.setup}\n\n:"  # or a last `[ -f x ] && . x` would make eval itself fail
     return f"""\
 spmd_stage set-up
 # The first of these lines to fail ends the job. Files that they source may hold failing commands.
 spmd_check() {{
     ((${{#BASH_SOURCE[@]}} > 2)) ||
-        spmd_fail "The set-up failed with status $1. Correct it and run the cell again."
+        spmd_fail "The set-up failed with status $1, at: $2
+Correct it and run the cell again."
 }}
-trap 'spmd_check $?' ERR
-eval {quote(plan.request.setup)}
+trap 'spmd_check $? "$BASH_COMMAND"' ERR
+eval {quote(lines)}
 trap - ERR
 """
 

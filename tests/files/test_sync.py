@@ -135,11 +135,34 @@ def test_a_fetched_file_does_not_replace_a_newer_result(site):
     write(site.there, {"model.pt": "epoch 1"})
     site.notebook.run("%spmd_fetch model.pt")
     write(site.there, {"model.pt": "epoch 2"})
+    remembered = "open(jupyter_spmd.client.fetched.Fetched()._file).read()"  # for later kernels
+    assert str(site.here / "model.pt") in site.notebook.value(remembered)
     assert site.notebook.run("%spmd_sync").text.endswith("since you fetched them: model.pt")
     assert read(site.there) == {"model.pt": "epoch 2"}
     write(site.here, {"model.pt": "edited"})
     site.notebook.run("%spmd_sync")
     assert read(site.there) == {"model.pt": "edited"}
+
+
+def test_fetching_everything_keeps_what_was_edited_here(site):
+    write(site.here, {"model.py": "first"})
+    site.notebook.run("%spmd_sync")
+    write(site.there, {"loss.txt": "1"})
+    os.utime(site.there / "model.py", (0, 0))
+    write(site.here, {"model.py": "edited"})
+    assert site.notebook.run("%spmd_fetch *").text.endswith("to replace it): model.py")
+    assert read(site.here) == {"model.py": "edited", "loss.txt": "1"}
+    site.notebook.run("%spmd_fetch model.py")
+    assert read(site.here)["model.py"] == "first"
+
+
+def test_another_projects_file_in_the_home_folder_is_kept(notebook, tmp_path):
+    write(tmp_path, {"train.py": "another project's", "project/train.py": "mine"})
+    notebook.run("%allocate host=local cwd=~\n%cd project")
+    assert "What was there before is kept in" in notebook.run("%spmd_sync").text
+    assert [path.read_text() for path in tmp_path.rglob("replaced/*/*")] == ["another project's"]
+    write(tmp_path, {"project/train.py": "edited"})
+    assert "kept in" not in notebook.run("%spmd_sync").text
 
 
 def test_a_large_folder_is_refused_with_its_largest_files(site):

@@ -15,11 +15,14 @@ spmd_stage set-up
 # The first of these lines to fail ends the job. Files that they source may hold failing commands.
 spmd_check() {
     ((${#BASH_SOURCE[@]} > 2)) ||
-        spmd_fail "The set-up failed with status $1. Correct it and run the cell again."
+        spmd_fail "The set-up failed with status $1, at: $2
+Correct it and run the cell again."
 }
-trap 'spmd_check $?' ERR
+trap 'spmd_check $? "$BASH_COMMAND"' ERR
 eval 'module load cuda
-export A='"'"'it is'"'"''
+export A='"'"'it is'"'"'
+
+:'
 trap - ERR
 
 spmd_stage "the start of the ranks"

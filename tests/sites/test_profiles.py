@@ -262,3 +262,27 @@ def test_a_default_profile_from_first_use_to_an_edit(tidy, open_notebook, cluste
         text=True,
     )
     assert listed.startswith(f"{job}  running")
+
+
+def test_a_profile_that_is_not_in_use_is_mentioned(files):
+    files.user.write_text('[profiles.lab]\nhost = "lab"')
+    for line in ("profile=none", "host=local", "profile=lab", "gpus=1"):
+        files.request(line)
+    (warning,) = files.warnings
+    assert "Pass profile=lab or profile=none" in warning
+    files.user.write_text('default = "lab"\n[profiles.lab]\nhost = "lab"')
+    files.project.write_text('[profiles.default]\ntime = "2h"')
+    files.request()
+    assert "call it [profiles.lab]" in files.warnings[1]
+
+
+def test_an_option_that_was_appended_under_env(files):
+    files.user.write_text('[profiles.default.env]\nA = "1"\ntime = "8h"')
+    assert "time is under env" in files.refusal()
+
+
+def test_an_expression_and_options_in_the_body(capsys):
+    with pytest.raises(SpmdError, match="is an expression"):
+        read_request('account={cfg["account"]}', "", {"cfg": {}})
+    read_request("", "nodes=2\nmem=1\necho $mem", {})
+    assert capsys.readouterr().out.split(" in ")[::2] == ["Warning: nodes="]

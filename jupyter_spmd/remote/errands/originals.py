@@ -1,4 +1,4 @@
-"""Nobody asks for the sync before a script, so it keeps what may be the only copy of an edit."""
+"""Keeping files that a sync replaces, if it was not asked for or is into the home folder."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class Originals:
             except OSError as error:
                 raise SpmdError(
                     f"{root / name} differs from yours, and cannot be kept in {folder} "
-                    f"({why(error)}), so nothing was copied or run. %spmd_sync replaces it."
+                    f"({why(error)}), so nothing was copied or run. Move it away, or make room."
                 ) from None
         return CodeStored(names, str(folder))
 

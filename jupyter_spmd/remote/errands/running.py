@@ -33,6 +33,7 @@ class Errands:
         self,
         node_name: str,
         folder: Path,
+        workplace: Path,
         send: Callable[[Message, int, bytes], object],
         viewpoint: Callable[[int], Viewpoint],
     ) -> None:
@@ -40,6 +41,7 @@ class Errands:
         self._loop = asyncio.get_running_loop()
         self._pipes = Pipes(self._send_soon)
         self._threads: set[threading.Thread] = set()
+        self._workplace = workplace
         self._originals = Originals(folder, node_name)
         self._syncs = 0
         self._syncs_seen: dict[int, int] = {}  # by rank
@@ -79,7 +81,7 @@ class Errands:
         try:
             match request:
                 case SyncFolder():
-                    storing.store(request, pipe, self._note_sync, self._originals)
+                    storing.store(request, self._workplace, pipe, self._note_sync, self._originals)
                 case FetchPath():
                     offering.offer(request.path, self._viewpoint(request.rank), pipe)
                 case DialPort():

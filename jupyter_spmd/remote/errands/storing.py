@@ -29,25 +29,27 @@ from .originals import Originals
 
 
 def store(
-    request: SyncFolder, pipe: Pipe, on_change: Callable[[], None], originals: Originals
+    request: SyncFolder,
+    workplace: Path,
+    pipe: Pipe,
+    on_change: Callable[[], None],
+    originals: Originals,
 ) -> None:
     talk, ending = Conversation(pipe), SyncStep()
-    try:
-        root = Path.cwd() / request.folder
-    except FileNotFoundError:
-        raise SpmdError(
-            "the ranks' working folder was deleted. %deallocate and %allocate again."
-        ) from None
+    root, is_home = (
+        workplace / request.folder,
+        os.path.realpath(os.path.expanduser("~")) == str(workplace),
+    )
     nearest = next(folder for folder in (root, *root.parents) if folder.is_dir())
     with disk.marker(nearest / disk.marker_name(request.token, request.node)):
         talk.say(SyncStep())
         talk.hear(SyncStep)
-        talk.say(_locate(request, root, nearest))
+        talk.say(_locate(request, root, nearest, is_home))
         message = talk.hear_any()  # by now, every node has looked
     try:
         if isinstance(message, FileListing):
             wanted = _choose(talk, root, message.entries)
-            if isinstance(request, SyncCode):
+            if isinstance(request, SyncCode) or is_home:  # where files belong to other projects
                 ending = originals.keep(root, wanted)
             _receive(talk, root, wanted)
             originals.note(root, message.entries)
@@ -58,14 +60,13 @@ def store(
     talk.say(ending)
 
 
-def _locate(request: SyncFolder, root: Path, nearest: Path) -> SyncTarget:
+def _locate(request: SyncFolder, root: Path, nearest: Path, is_home: bool) -> SyncTarget:
     def has_marker(folder: Path, node: int | None = None) -> bool:
         return os.path.exists(folder / disk.marker_name(request.token, node))
 
     writer = next((node for node in range(request.node) if has_marker(nearest, node)), request.node)
     real = root.resolve()
     source = next(filter(has_marker, (real, *real.parents)), None)
-    is_home = os.path.realpath(os.path.expanduser("~")) == os.getcwd()
     within = str(real.relative_to(source)) if source else None
     if not isinstance(request, SyncCode):
         return SyncTarget(str(root), is_home, writer, within)

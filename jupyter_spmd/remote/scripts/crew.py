@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import signal
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from ...protocol.codec import Frame
-from ...protocol.errors import SpmdError
 from ...protocol.events import Died, Failure, Finished, RankState
 from ...protocol.expansion import expand
 from ...protocol.messages import Task
@@ -23,15 +21,6 @@ from .orders import PrepareScript
 
 _FOR_THE_TEMPLATE = (*READ_ON_IMPORT, "PYTHON", "TORCH", "PYTORCH", "OMP_", "KMP_", "MKL_", "LD_")
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
-
-
-@contextlib.contextmanager
-def as_refusal() -> Iterator[None]:
-    """Running out of processes, threads or files for a script must not end the agent."""
-    try:
-        yield
-    except (OSError, RuntimeError) as error:
-        raise SpmdError(str(error)) from None
 
 
 class ScriptHandle(EngineHandle):

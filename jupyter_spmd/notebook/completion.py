@@ -154,9 +154,15 @@ def _offer_options(line: str, variables: Iterable[str]) -> Offer | None:
 
 def _with_paths(options: Offer, line: str) -> Offer:
     magic = _MAGIC_LINE.fullmatch(line)
-    if not magic or magic["name"] not in ("spmd_sync", "spmd_fetch"):
+    if not magic or magic["name"] not in ("spmd_sync", "spmd_fetch", "spmd_run"):
         return options
     prefix, matches = paths.offer(magic["name"], magic["rest"])
+    if magic["name"] == "spmd_run" and not re.fullmatch(
+        r"(\s+(cold|\S+=\S*))*\s+\S*", magic["rest"]
+    ):
+        return Offer(prefix, matches)  # what follows the script is its own
+    if magic["name"] == "spmd_run" and "=" in prefix:
+        return options
     return Offer(prefix, matches + (options.matches if options.prefix == prefix else []))
 
 

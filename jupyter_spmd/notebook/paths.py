@@ -1,4 +1,4 @@
-"""Tab for the paths of `%spmd_sync` and `%spmd_fetch`."""
+"""Tab for the paths of `%spmd_sync`, `%spmd_fetch` and `%spmd_run`."""
 
 from __future__ import annotations
 
@@ -24,19 +24,22 @@ def offer(magic: str, line: str) -> tuple[str, list[Match]]:
     if (magic, position) == ("spmd_fetch", 0):
         found = look_up(Question(Topic.PATHS, prefix), ranks[0] if ranks else "0").matches
         paths = [match.text for match in found]
+    elif magic == "spmd_run":
+        paths = _local_paths(prefix, with_files=True)
     else:
         is_local = (magic, position) in (("spmd_fetch", 1), ("spmd_sync", 0))
-        paths = _local_folders(prefix) if is_local else []
+        paths = _local_paths(prefix) if is_local else []
     endings = (path[len(prefix) :] for path in paths)
     escaped = (end if quote else re.sub(r"""[\s'"$]""", r"\\\g<0>", end) for end in endings)
     return typed, [Match(typed + end, "path") for end in escaped]
 
 
-def _local_folders(prefix: str) -> list[str]:
+def _local_paths(prefix: str, with_files: bool = False) -> list[str]:
     folder, start = os.path.split(prefix)
     try:
         with os.scandir(os.path.expanduser(folder) or ".") as entries:
-            names = [e.name for e in entries if e.name.startswith(start) and os.path.isdir(e)]
+            found = [e.name + "/" * os.path.isdir(e) for e in entries if e.name.startswith(start)]
     except (OSError, ValueError):  # what was typed is no folder that can be read
         return []
-    return [f"{prefix}{name[len(start) :]}/" for name in sorted(names) if start or name[0] != "."]
+    names = sorted(name for name in found if with_files or name[-1] == "/")
+    return [prefix + name[len(start) :] for name in names if start or name[0] != "."]

@@ -243,4 +243,8 @@ def test_paths_and_options_complete(site):
     assert eventually(lambda: complete("%spmd_fetch runs/")) == ["runs/a\\ b.png"]
     assert complete("%spmd_fetch runs m") == ["my\\ src/"]
     assert complete("%spmd_fetch runs ra") == ["rank="]
+    (site.here / "conf.py").touch()
+    assert sorted(complete("%spmd_run procs=2 co")) == ["cold", "conf.py"]
+    assert complete("%spmd_run train.py co") == ["conf.py"]
+    assert complete("%spmd_run wait=f") == ["false"]
     assert complete("%spmd_forward 6006 ") == ["rank=", "stop"]

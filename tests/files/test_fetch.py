@@ -84,7 +84,7 @@ def test_a_second_fetch_takes_only_what_changed(site):
     write(site.there, RESULTS)
     eventually(lambda: "Nothing to fetch" in site.notebook.run("%spmd_fetch results").text)
     write(site.there, {"results/a/log": "C"})
-    write(site.here, {"results/b/log": "D"})
+    (site.here / "results/b/log").unlink()
     assert site.notebook.run("%spmd_fetch results").text.endswith("1 more had not changed.")
     assert read(site.here / "results") == FOLDER | {"a/log": "C"}
 

@@ -109,6 +109,11 @@ def latest_attachment() -> Attachment | None:
     return _held.attachment if _held else None
 
 
+def latest_request() -> Request | None:
+    """What the latest allocation was asked for with, also once it has ended, if SLURM gave it."""
+    return _held.request if _held and not _held.attachment.job.record.local else None
+
+
 def release_current() -> str:
     """Returns what happened, as a sentence."""
     if _held is None or _held.attachment.ended:
@@ -125,7 +130,7 @@ def release_current() -> str:
 
 def dry_run(request: Request) -> str:
     request = with_profile(request, USER.tell)
-    with _naming_the_profile(request), contextlib.closing(open_site(request, USER)) as site:
+    with naming_the_profile(request), contextlib.closing(open_site(request, USER)) as site:
         if request.job and (found := held_jobs(site, with_id=request.job)):
             return f"{found[0].title} has ranks already, so this would re-attach to them."
         return describe_plan(*plan_job(site, request, "dry run"))
@@ -137,7 +142,7 @@ def allocate_request(request: Request) -> Allocation:
         _held.attachment.check_alive()
     banner = ""
     try:
-        with _naming_the_profile(request):
+        with naming_the_profile(request):
             if _held and not _held.attachment.ended:
                 held, reattached = _reattach(_held, request)
             else:
@@ -151,7 +156,7 @@ def allocate_request(request: Request) -> Allocation:
 
 
 @contextlib.contextmanager
-def _naming_the_profile(request: Request) -> Iterator[None]:
+def naming_the_profile(request: Request) -> Iterator[None]:
     """The cause of a failure may be in a file that the user has not looked at for months."""
     try:
         yield

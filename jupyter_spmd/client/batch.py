@@ -18,7 +18,7 @@ from ..schedulers.batch.submitting import describe_run, plan_run, queue_run
 from ..schedulers.profiles import with_profile
 from ..schedulers.request import MAX_VALUE_CHARS, PLACE_OPTIONS, Request, make_request
 from ..schedulers.site import Site, open_site
-from . import api, held
+from . import api
 from .batch_job import BatchJob
 from .freezing import Frozen, as_typed, freeze
 from .meter import Meter
@@ -67,14 +67,14 @@ def submitted(
     """Your batch jobs with that name or job id, or all, ended ones too. The oldest is first."""
     place = {"host": host, "ssh_config": ssh_config, "ssh": ssh, "state_dir": state_dir}
     typed = make_request(place | {"profile": profile}).typed
-    request = make_request({**inherit(typed, held.latest_request()), **typed})
+    request = make_request({**inherit(typed, api.latest_request()), **typed})
     with _visiting(with_profile(request, USER.tell, True, without=("job",))) as site:
         wanted = None if name is None else str(name)
         return [BatchJob(run) for run in find_runs(site, wanted, ended=True)]
 
 
 def read_request(options: Mapping[str, Any]) -> BatchRequest:
-    return make_batch_request(options, held.latest_request(), USER.tell)
+    return make_batch_request(options, api.latest_request(), USER.tell)
 
 
 def dry_run(batch: BatchRequest, script: str, is_module: bool, arguments: Sequence[str]) -> str:
@@ -115,7 +115,7 @@ def _check_words(script: str, arguments: Sequence[str]) -> None:
 def _visiting(request: Request) -> Iterator[Site]:
     """Afterwards no shell stays on the login node."""
     place = tuple(getattr(request, name) for name in PLACE_OPTIONS)
-    with api._naming_the_profile(request):
+    with api.naming_the_profile(request):
         if not (site := _sites.get(place)):
             if (site := open_site(request, USER)).local:
                 site.close()

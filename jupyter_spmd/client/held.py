@@ -8,7 +8,6 @@ import time
 from ..protocol.errors import SpmdError
 from ..protocol.lookups import Found, Lookup, Question
 from ..protocol.ranks import select_ranks
-from ..schedulers.request import Request
 from . import api
 from .attachment import Attachment
 from .connection import LinkLost
@@ -34,12 +33,6 @@ def holding() -> Holding:
     if not attachment.ended:
         return Holding.RANKS
     return Holding.NOTHING if attachment.released or attachment is _given_up else Holding.ENDED
-
-
-def latest_request() -> Request | None:
-    """What the latest allocation was asked for with, also once it has ended, if SLURM gave it."""
-    latest = api._held
-    return latest.request if latest and not latest.attachment.job.record.local else None
 
 
 def give_up() -> None:

@@ -10,6 +10,7 @@ from IPython.core.magic import Magics
 
 from ..protocol.errors import SpmdError
 from ..schedulers import request, values
+from ..schedulers.batch.request import OPTIONS as BATCH_OPTIONS
 from ..schedulers.request import ENV_PREFIX, OPTIONS
 from .options import read_options
 
@@ -22,6 +23,7 @@ OPTION_NAMES = {
     "spmd_forward": ("rank", "stop"),
     "spmd_output": ("ranks", "cell", "wait"),
     "spmd_run": ("cold", "nodes", "procs", "wait", "view", ENV_PREFIX),
+    "spmd_submit": (*BATCH_OPTIONS, ENV_PREFIX),
     "spmd_restart": ("cold", "nodes", "procs"),
 }
 _SWITCHES = {"cold": False, "wait": True}  # and their defaults

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from ..protocol.errors import SpmdError
 
-_PYTHON = re.compile(r"!?(\S*/)?python[0-9.]*")
-_TORCHRUN = re.compile(r"!?(\S*/)?torchrun")
+_PYTHON = re.compile(r"!?([^\s=]*/)?python[0-9.]*")
+_TORCHRUN = re.compile(r"!?([^\s=]*/)?torchrun")
 _OTHER_LAUNCHER = re.compile(r"!?(srun|sbatch|mpirun|mpiexec|accelerate|deepspeed|bash|sh|uv)")
 _ASSIGNMENT = re.compile(r"-{0,2}[A-Za-z_][\w.-]*=")
 _VARIABLE = re.compile(r"!?([A-Z_][A-Z0-9_]*=.*)", re.DOTALL)

@@ -5,6 +5,9 @@ The bytes of tensors stay out of the pickle, which spares copying them at both e
 
 from __future__ import annotations
 
+import linecache
+import marshal
+import os
 import pickle
 import sys
 import types
@@ -22,6 +25,13 @@ def _storage(index: int, dtype: Any) -> None:
 
 def _cell_globals() -> None:
     pass
+
+
+def _code(marshalled: bytes, lines: list[str]) -> types.CodeType:
+    code: types.CodeType = marshal.loads(marshalled)
+    if lines:  # with no time, so that the cache does not look for the file
+        linecache.cache[code.co_filename] = (sum(map(len, lines)), None, lines, code.co_filename)
+    return code
 
 
 class CellGlobals(dict[str, Any]):
@@ -60,6 +70,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 f"it holds the code of `{value.co_name}`, and the notebook and the ranks run "
                 "different versions of Python. Define it in a cell on each side"
             )
+        if isinstance(value, types.CodeType):
+            return self._reduce_code(value)
         if not (torch := sys.modules.get("torch")):
             return super().reducer_override(value)
         if isinstance(value, torch.nn.parallel.DistributedDataParallel):
@@ -78,6 +90,14 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, torch.TypedStorage | torch.UntypedStorage):
             return self._reduce_storage(value, getattr(value, "_untyped_storage", value))
         return super().reducer_override(value)
+
+    def _reduce_code(self, code: types.CodeType) -> Any:
+        """With its cell's lines, for tracebacks and pdb."""
+        name = code.co_filename
+        return _code, (
+            marshal.dumps(code),
+            [] if os.path.exists(name) else linecache.getlines(name),
+        )
 
     def _reduce_sharded(self, tensor: Any) -> Any:
         if self._wholes is None:
@@ -101,6 +121,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 class PlainPickler(Pickler):
     """For a notebook of a version that reads nothing but pickles."""
+
+    def _reduce_code(self, code: types.CodeType) -> Any:
+        return NotImplemented
 
     def _reduce_sharded(self, tensor: Any) -> Any:
         raise TypeError("it is sharded. Upgrade jupyter_spmd, or pull its full_tensor()")

@@ -21,7 +21,7 @@ from ..protocol.errors import SpmdError
 from ..protocol.events import Display, Event, Failure, Finished, RankState, TaskKind
 from ..protocol.lookups import Lookup
 from ..protocol.messages import Answer, Chunk, Halt, Interrupt, ReadChunk, Refused, Run, Task
-from . import processes, streams
+from . import frameworks, processes, streams
 from .channel import Channel, EngineReady, Published
 from .debugger.stops import Stops
 from .environment import READ_ON_IMPORT
@@ -71,6 +71,7 @@ class Engine:
         device = self._prepare_torch(gpu) if find_spec("torch") else "cpu"
         if "numpy.random" in sys.modules:
             sys.modules["numpy.random"].seed()  # forked ranks would all draw the same numbers
+        frameworks.install(on_cpu=str(device) == "cpu")
         self._shell = RankShell.create()
         self._shell.publish = self._publish
         self._shell.was_released = lambda error: self._recovery.was_released(error)

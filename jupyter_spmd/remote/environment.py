@@ -27,7 +27,7 @@ READ_ON_IMPORT = (
     "TORCH_LOGS",
 )
 # A container's hooks work these out from SLURM's tasks, of which we have one per node.
-_SET_BY_HOOKS = re.compile(r"(LOCAL_|NODE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)")
+SET_BY_HOOKS = re.compile(r"(LOCAL_|NODE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)")
 _JAX_PORTS = range(61001, 65536)  # above those that Linux hands out by itself
 
 
@@ -36,7 +36,7 @@ def other_active_environment() -> str:
     return "" if os.path.realpath(prefix) == os.path.realpath(sys.prefix) else prefix
 
 
-def _account() -> dict[str, str]:
+def account_variables() -> dict[str, str]:
     """For `$USER` and `~` in `env`, where a container has cleared the environment."""
     with contextlib.suppress(KeyError):
         entry = pwd.getpwuid(os.getuid())
@@ -77,8 +77,8 @@ class NodeEnvironment:
             "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
             "TORCH_NCCL_ENABLE_MONITORING": "0",
             "MPLBACKEND": "module://matplotlib_inline.backend_inline",
-            **_account(),
-            **{k: v for k, v in self.inherited.items() if not _SET_BY_HOOKS.fullmatch(k)},
+            **account_variables(),
+            **{k: v for k, v in self.inherited.items() if not SET_BY_HOOKS.fullmatch(k)},
             "PAGER": "cat",
             "GIT_PAGER": "cat",
         }

@@ -29,7 +29,7 @@ from traitlets.config import Config
 
 from ..output.wording import size, without_colour
 from ..protocol.events import Cleared, Display, Event, Failure
-from . import frameworks, workers
+from . import workers
 from .processes import send_signal
 from .stacks import Stack
 from .tracebacks import chain_of, drop_our_frames, users_frames
@@ -115,7 +115,6 @@ class RankShell(InteractiveShell):
     def predefine(self, **variables: object) -> None:
         self._predefined = variables
         self.user_ns.update(variables)
-        frameworks.install(on_cpu=str(variables["device"]) == "cpu")
 
     def init_user_ns(self) -> None:
         super().init_user_ns()

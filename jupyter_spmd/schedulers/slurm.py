@@ -131,10 +131,10 @@ class Slurm:
             "" if reason == "None" else reason,
             "" if start in ("N/A", "Unknown") else start.replace("T", " "),
             nodes,
-            _seconds(limit),
-            _seconds(left),
+            read_seconds(limit),
+            read_seconds(left),
             # With several partitions, the reason is only one partition's.
-            _remedy(reason) if phase is Phase.PENDING and "," not in partitions else "",
+            remedy_for(reason) if phase is Phase.PENDING and "," not in partitions else "",
             found,
         )
 
@@ -152,7 +152,7 @@ class Slurm:
         return self._shell.run(CLEAN_ENVIRONMENT + before + shlex.join(command))
 
 
-def _remedy(reason: str) -> str:
+def remedy_for(reason: str) -> str:
     if _TOO_LITTLE.fullmatch(reason):
         return "Ask for more, such as gpus=, or for another partition= or qos=."
     return "Ask for less." if _TOO_MUCH.fullmatch(reason) else _HOPELESS.get(reason, "")
@@ -179,5 +179,5 @@ def _rows(answer: Result) -> list[list[str]]:
     return [line.strip().split("|", 8)[1:] for line in lines if line.startswith("spmd-job|")]
 
 
-def _seconds(text: str) -> int | None:
+def read_seconds(text: str) -> int | None:
     return values.seconds(text) if text[:1].isdigit() else None

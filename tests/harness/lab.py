@@ -69,8 +69,9 @@ class Lab:
 
     def start(self, index):
         """Runs a cell, and returns its output area."""
-        self.select(index)
-        self.command("notebook:run-cell")
+        # In one step: a prompt that has just closed takes the focus back to its own cell.
+        run = "jupyterapp.commands.execute('notebook:run-cell')"
+        self.page.evaluate(f"i => {{ {_NOTEBOOK}.content.activeCellIndex = i; {run}; }}", index)
         return self.output(index)
 
     def wait_for_kernel(self, status="idle"):

@@ -19,6 +19,7 @@ def split(line: str) -> ScriptLine:
         ("t.py", ""),
         ("cold wait=false t.py", "cold wait=false"),
         ("--dry-run --time 2h -N2 nodes = 2 t.py", "--dry-run --time 2h -N2 nodes = 2"),
+        ("python=/env/bin/python t.py", "python=/env/bin/python"),
         ("setup='module load x' t.py", "setup='module load x'"),
         ("torchrun --standalone --nproc-per-node=4 t.py", "procs=4"),
         ("!torchrun --nnodes 1:1 --nproc_per_node {n} --rdzv_id=$ID t.py", "nodes=1 procs={n}"),

@@ -65,6 +65,12 @@ def test_a_function_brings_its_globals_and_finds_the_rest_on_the_rank(eight):
     assert eight.value("shifted()") == 212
 
 
+def test_a_traceback_shows_the_lines_of_a_pushed_function(eight):
+    eight.run("def halve(n):\n    return n / 0  # the very line\n%spmd_push halve")
+    cell = eight.fail("%spmd ranks=0 halve(1)")
+    assert "the very line" in cell.text + cell.error
+
+
 def test_a_failed_push_names_the_variable_and_changes_nothing(eight):
     eight.run(f"""
         import threading, torch

@@ -14,11 +14,12 @@ from ...protocol.errors import SpmdError
 from ...protocol.expansion import expand
 from ...protocol.runs import Launcher, RunRecord
 from .. import network
-from ..environment import _SET_BY_HOOKS, _account
+from ..environment import SET_BY_HOOKS, account_variables
 from . import imports, meeting, rank, warning
 from .failure import ending, fail
 
 _LATE_HANDLER_GAP_S = 1.0
+_ACCELERATORS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dri/renderD128", "/dev/accel", "/dev/accel0")
 
 
 def main(run_folder: str, node: str) -> None:
@@ -64,13 +65,17 @@ class _Task:
 
     def _environment(self) -> dict[str, str]:
         record, folder = self._record, self._folder
-        env = _account() | {k: v for k, v in os.environ.items() if not _SET_BY_HOOKS.fullmatch(k)}
+        env = account_variables() | {
+            k: v for k, v in os.environ.items() if not SET_BY_HOOKS.fullmatch(k)
+        }
         path, programs = env.get("PATH", os.defpath), os.path.dirname(sys.executable)
         if programs not in path.split(os.pathsep):  # as on the notebook's ranks
             env["PATH"] = programs + os.pathsep + path
         env[runs.FOLDER_VARIABLE] = str(folder)
         if record.procs > 1:
             env.setdefault("OMP_NUM_THREADS", "1")
+        if record.world_size > 1 and not any(map(os.path.exists, _ACCELERATORS)):
+            env.setdefault("ACCELERATE_USE_CPU", "true")  # or each rank would train alone
         if self._is_rank:
             env |= _rank_variables(record, self._node, env)
         env |= rank.requested(folder, env, of_the_rank=False)

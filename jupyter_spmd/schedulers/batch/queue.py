@@ -10,7 +10,7 @@ from ...protocol.errors import SpmdError
 from ...protocol.runs import RunRecord
 from ...transport.shell import Result, Shell
 from ..script import JOB_NAME_PREFIX, Plan
-from ..slurm import Slurm, _remedy, _seconds, split_id
+from ..slurm import Slurm, read_seconds, remedy_for, split_id
 from .request import BatchRequest
 from .script import sbatch_command
 
@@ -62,9 +62,9 @@ class Queue(Slurm):
                     found[name.removeprefix(JOB_NAME_PREFIX)] = Row(
                         job,
                         state,
-                        _seconds(left),
+                        read_seconds(left),
                         "" if reason == "None" else reason,
-                        _remedy(reason) if is_certain else "",
+                        remedy_for(reason) if is_certain else "",
                     )
         return found
 

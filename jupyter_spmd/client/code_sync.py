@@ -12,6 +12,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
+from ..protocol.errands import disk
 from ..protocol.errands.code import CodeTarget
 from ..protocol.errands.files import Entry, EntryKind, FileListing, FilesWanted
 from ..protocol.errors import Interrupted, SpmdError
@@ -31,6 +32,10 @@ def send_code(errands: Errands, script: Script, quiet: bool) -> Script:
     """Returns the script as the ranks will find it."""
     here = Path.cwd().resolve()
     file, settings = _local_file(script, here), _named_settings(script, here)
+    edited, removed = _since_synced(errands.synced)
+    if removed:
+        gone = some([os.path.relpath(path, here) for path in removed])
+        print(f"Warning: gone from here, but still on the cluster, where it can run: {gone}")
     if not (file or settings):
         return script
     source = Path(os.path.commonpath([here, file or here]))  # as in `../train.py`
@@ -42,7 +47,8 @@ def send_code(errands: Errands, script: Script, quiet: bool) -> Script:
                 nodes = syncing.meet(dispatcher, pipes, names, source, request, meter)
                 sync = _CodeSync(source, here, nodes, meter)
                 state_dir = Path(errands.attachment.job.site.state_dir).resolve()
-                sync.send({*settings, *filter(None, [file])}, bool(file), state_dir)
+                sync.send({*settings, *edited, *filter(None, [file])}, bool(file), state_dir)
+                errands.synced |= sync.stamps
         except KeyboardInterrupt:
             raise Interrupted("The script was not run.") from None
     beside_notebook = here.relative_to(source).as_posix()
@@ -56,6 +62,18 @@ def send_code(errands: Errands, script: Script, quiet: bool) -> Script:
     if script.is_module:
         return script
     return replace(script, target=literal(file.relative_to(source).as_posix()))
+
+
+def _since_synced(synced: dict[Path, str]) -> tuple[list[Path], list[Path]]:
+    """Files of any kind that have been edited, and code that is gone, which is then forgotten."""
+    edited, removed = [], []
+    for path, stamp in list(synced.items()):
+        try:
+            edited += [path] * (disk.stamp(path.stat()) != stamp)
+        except OSError:
+            del synced[path]
+            removed += [path] * (path.suffix == ".py")
+    return edited, removed
 
 
 def _local_file(script: Script, here: Path) -> Path | None:

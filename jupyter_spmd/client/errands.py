@@ -7,6 +7,7 @@ import secrets
 import threading
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 
 from ..protocol.errands import Errand, PipeOpened
 from ..protocol.errands.pipes import Pipe, PipeBroken, Pipes
@@ -57,6 +58,7 @@ class Dispatcher:
 class Errands:
     def __init__(self, attachment: Attachment) -> None:
         self.attachment = attachment
+        self.synced: dict[Path, str] = {}  # local files that the ranks have, with their stamps
         self._latest: Dispatcher | None = None
         self._lock = threading.Lock()
 

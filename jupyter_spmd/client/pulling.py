@@ -18,6 +18,7 @@ from ..protocol.events import RankState
 from ..protocol.parcels import Sharded
 from ..protocol.ranks import Ranks, name_ranks
 from ..protocol.transfers import MAX_TRANSFER_BYTES, Step, Transfer
+from ..protocol.unpickling import Arrival
 from .attachment import Attachment
 from .connection import HubConnection
 from .meter import Meter
@@ -88,7 +89,7 @@ class _Pull:
         self._check_size(sum(sizes.values()), frozenset(sizes))
         self._meter.begin(f"Pulling {self._steps.quoted}", sum(sizes.values()))
         chunks = _chunks(self._steps.connection, packed.task, sizes, self._meter)
-        values, survey = {}, {}
+        values, survey, arrivals = {}, {}, []
         for rank, total in sizes.items():
             source = _Source(islice(chunks, math.ceil(total / CHUNK_BYTES)))
             stream = io.BufferedReader(source)
@@ -96,13 +97,16 @@ class _Pull:
             if header and not header.storages:
                 survey[rank] = header.sharded
                 continue
+            arrivals.append(Arrival({}, {}))
             try:
-                values[rank] = parcels.unpack(stream, header, self._steps.names, {})
+                values[rank] = parcels.unpack(stream, header, self._steps.names, arrivals[-1])
             except parcels.NotRebuilt as error:
                 raise source.failure or SpmdError(
                     f"Nothing was pulled: in the notebook, {error}. "
                     "Install what it needs here, or convert it to plain data on the ranks."
                 ) from error.__cause__
+        for arrival in arrivals:
+            arrival.commit()
         return values, survey
 
 

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import math
-import sys
 from collections.abc import Mapping
 from itertools import islice
 from typing import Any
 
+from ..output.transcript import Transcript
 from ..output.wording import size
 from ..protocol.errors import Interrupted, SpmdError
+from ..protocol.messages import ReadChunk
 from ..protocol.parcels import Packing, Parcel
+from ..protocol.pickling import PushPickler
 from ..protocol.ranks import Ranks
-from ..protocol.transfers import MAX_TRANSFER_BYTES, DropPush, PushChunk, Step, Transfer
+from ..protocol.transfers import MAX_TRANSFER_BYTES, PREDEFINED, DropPush, PushChunk, Step, Transfer
 from .attachment import Attachment
 from .connection import LinkLost
 from .meter import Meter
@@ -37,6 +39,11 @@ def push(attachment: Attachment, values: Mapping[str, Any], ranks: Ranks) -> Non
     if not (isinstance(values, Mapping) and values):
         raise SpmdError('push takes names with their values, as in push({"lr": 0.1}).')
     check_names(values, "Assign it to one, and push that.")
+    if taken := sorted(PREDEFINED.intersection(values)):
+        raise SpmdError(
+            f"Nothing was pushed: each rank has its own `{'`, `'.join(taken)}`. "
+            "Leave that out, or push it under another name."
+        )
     with attachment.connected() as connection, Meter(quiet=False) as meter:
         attachment.require(2, "%spmd_push")
         steps = Steps(connection, "push", list(values), is_same_python(attachment.nodes))
@@ -54,13 +61,27 @@ def push(attachment: Attachment, values: Mapping[str, Any], ranks: Ranks) -> Non
             with contextlib.suppress(LinkLost):
                 connection.send(DropPush())
         steps.check(unpacked, _NO_MODULE * ("ModuleNotFound" in describe_problems(unpacked)))
+        note = _note_on_globals(steps, unpacked)
         if problems := describe_problems(steps.run(ranks, Transfer(Step.ASSIGN))):
             raise SpmdError(f"{steps.quoted} did not reach every rank. {problems}")
+        meter.result = note
+
+
+def _note_on_globals(steps: Steps, unpacked: Transcript) -> str:
+    if not (noting := [rank for rank, sizes in unpacked.sizes.items() if any(sizes)]):
+        return ""
+    with steps.connection.exchange() as exchange:
+        exchange.send(ReadChunk(min(noting), unpacked.task, 0, CHUNK_BYTES))
+        names = exchange.receive().payload.decode().split()
+    return (
+        f"The pushed code uses the ranks' own `{'`, `'.join(names)}`. "
+        "Name a variable in the push to replace it."
+    )
 
 
 def _pack(steps: Steps, values: Mapping[str, Any]) -> Parcel:
     try:
-        packing = Packing(values, steps.same_python, cell_globals=vars(sys.modules["__main__"]))
+        packing = Packing(values, steps.same_python, kind=PushPickler)
     except SpmdError as error:
         raise SpmdError(f"Nothing was pushed: {error}.") from error.__cause__
     if packing.sharded:

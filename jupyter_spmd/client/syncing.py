@@ -49,7 +49,10 @@ def sync(errands: Errands, folder: str, quiet: bool) -> list[str]:
                 request = SyncFolder(node=0, folder=_place_of(folder, source, here), token="")
                 nodes = meet(dispatcher, pipes, names, source, request, meter)
                 state = Path(errands.attachment.job.site.state_dir)
-                return Sync(source, here, nodes, meter).run(state.resolve())
+                copying = Sync(source, here, nodes, meter)
+                copied = copying.run(state.resolve())
+                errands.synced |= copying.stamps
+                return copied
         except KeyboardInterrupt:
             raise Interrupted(
                 "Each file is whole, but some may be old. %spmd_sync again copies the rest."
@@ -93,6 +96,7 @@ def meet(
 class Sync:
     def __init__(self, source: Path, here: Path, nodes: list[Node], meter: Meter) -> None:
         self._source, self._nodes, self._meter = source, nodes, meter
+        self.stamps: dict[Path, str] = {}
         # Ranks that work in this very folder, or beside the notebook within it, have it already.
         own = {".", here.relative_to(source).as_posix() if here.is_relative_to(source) else "."}
         self._writers = {
@@ -138,6 +142,7 @@ class Sync:
             except OSError as error:
                 project.left_out.append(f"{entry.path} ({why(error)})")
                 continue
+            self.stamps[path] = disk.stamp(status)
             yield replace(entry, version=version, yields=bool(fetched.original_of(path, status)))
 
     def _send(self, wanted: dict[int, list[Entry]]) -> None:

@@ -19,8 +19,9 @@ from typing import Any
 
 from .codec import from_fields, to_json
 from .errors import SpmdError
-from .pickling import Pickler, PlainPickler, Unpickler
+from .pickling import Pickler, PlainPickler
 from .ranks import Ranks
+from .unpickling import Arrival, Unpickler
 
 
 @dataclass(frozen=True)
@@ -88,12 +89,10 @@ class Packing:
         values: Mapping[str, Any],
         same_python: bool,
         wholes: Iterator[Any] | None = None,
-        cell_globals: Mapping[str, Any] | None = None,
+        kind: type[Pickler] = Pickler,
     ) -> None:
         collector = _Collector()
-        pickler = Pickler(collector, same_python, wholes)
-        if cell_globals is not None:
-            pickler.mark_cell_globals(cell_globals)
+        pickler = kind(collector, same_python, wholes)
         self._parts: list[tuple[list[Any], list[memoryview]]] = []
         self.sharded: list[tuple[Sharded, Any]] = []
         for name, value in values.items():
@@ -151,13 +150,13 @@ def unpack(
     stream: io.BufferedIOBase,
     header: Header | None,
     names: Sequence[str],
-    namespace: Mapping[str, Any],
+    arrival: Arrival,
 ) -> dict[str, Any]:
-    """With no header, of `pack_plainly`. `namespace` is what pushed functions fall back on."""
-    unpickler, values = Unpickler(stream, namespace), {}
+    """With no header, of `pack_plainly`."""
+    unpickler, values = Unpickler(stream, arrival), {}
     for name, sizes in zip(names, header.storages if header else (), strict=False):
         with _rebuilding(name):
-            unpickler.storages += [_read_storage(stream, size) for size in sizes]
+            arrival.storages += [_read_storage(stream, size) for size in sizes]
     for name in names:
         with _rebuilding(name):
             values[name] = unpickler.load() if header else pickle.load(stream)

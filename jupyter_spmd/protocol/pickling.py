@@ -8,48 +8,21 @@ from __future__ import annotations
 import linecache
 import marshal
 import os
-import pickle
 import sys
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator
 from typing import Any
 
 import cloudpickle
 
+from . import unpickling
+
 _PULL_THE_STATE = "Take its weights instead, as in `state = model.state_dict()`"
 
 
-def _storage(index: int, dtype: Any) -> None:
-    """Only a name in the pickle, for which `Unpickler` has a method. So is the next."""
-
-
-def _cell_globals() -> None:
-    pass
-
-
-def _code(marshalled: bytes, lines: list[str]) -> types.CodeType:
-    code: types.CodeType = marshal.loads(marshalled)
-    if lines:  # with no time, so that the cache does not look for the file
-        linecache.cache[code.co_filename] = (sum(map(len, lines)), None, lines, code.co_filename)
-    return code
-
-
-class CellGlobals(dict[str, Any]):
-    """Of a pushed function: what it took from the notebook, and behind that the rank's own."""
-
-    def __init__(self, behind: Mapping[str, Any]) -> None:
-        self._behind = behind
-
-    def __missing__(self, name: str) -> Any:
-        return self._behind[name]
-
-    def __contains__(self, name: object) -> bool:
-        return super().__contains__(name) or name in self._behind
-
-
-class _NotebookGlobals(dict[str, Any]):
+class _CellGlobals(dict[str, Any]):
     def __reduce__(self) -> Any:
-        return _cell_globals, (), None, None, iter(self.items())
+        return unpickling.cell_globals, ()
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -61,9 +34,6 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._indexes: dict[int, int] = {}
         self._same_python, self._wholes = same_python, wholes
 
-    def mark_cell_globals(self, namespace: Mapping[str, Any]) -> None:
-        self.globals_ref[id(namespace)] = _NotebookGlobals()
-
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, types.CodeType) and not self._same_python:
             raise TypeError(
@@ -72,6 +42,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             )
         if isinstance(value, types.CodeType):
             return self._reduce_code(value)
+        if isinstance(value, type) and value not in unpickling.copied_classes:
+            unpickling.own_classes.add(value)
         if not (torch := sys.modules.get("torch")):
             return super().reducer_override(value)
         if isinstance(value, torch.nn.parallel.DistributedDataParallel):
@@ -79,12 +51,14 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 "a DDP model needs its process group. Pull what it wraps, after "
                 "`%spmd inner = model.module`"
             )
-        if type(value).__name__ in ("ProcessGroup", "FSDPState"):
+        # A tensor-parallel model has hooks that would go on expecting DTensors.
+        hooked = type(value).__name__ == "DeviceMesh" and self._wholes is not None
+        if hooked or type(value).__name__ in ("ProcessGroup", "FSDPState"):
             raise TypeError(f"it holds a process group. {_PULL_THE_STATE}")
         if isinstance(value, torch.Tensor) and type(value).__name__ == "DTensor":
             return self._reduce_sharded(value)
         # A slice would bring all of its storage along.
-        if type(value) is torch.Tensor and _is_small_view(value):
+        if type(value) is torch.Tensor and _is_small_view(value, self._indexes):
             return value.detach().clone().requires_grad_(value.requires_grad).__reduce_ex__(5)
         # Every tensor is pickled through its storage, so this reaches those inside models too.
         if isinstance(value, torch.TypedStorage | torch.UntypedStorage):
@@ -94,7 +68,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _reduce_code(self, code: types.CodeType) -> Any:
         """With its cell's lines, for tracebacks and pdb."""
         name = code.co_filename
-        return _code, (
+        return unpickling.code, (
             marshal.dumps(code),
             [] if os.path.exists(name) else linecache.getlines(name),
         )
@@ -116,7 +90,23 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.storages
         ):
             self.storages.append(storage)
-        return _storage, (index, None if value is storage else value.dtype)
+        return unpickling.storage, (index, None if value is storage else value.dtype)
+
+
+class PushPickler(Pickler):
+    """What cells have defined becomes as if a cell on the ranks had."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if (
+            isinstance(value, types.FunctionType)
+            and value.__globals__.get("__name__") == "__main__"
+        ):
+            self.globals_ref.setdefault(id(value.__globals__), _CellGlobals())
+        # It was pulled from one rank, and each has its own.
+        was_pulled = isinstance(value, type) and value in unpickling.copied_classes
+        if was_pulled and value.__module__ == "__main__" and "." not in value.__qualname__:
+            return unpickling.class_named, (value.__name__,)
+        return super().reducer_override(value)
 
 
 class PlainPickler(Pickler):
@@ -133,26 +123,8 @@ class PlainPickler(Pickler):
         return NotImplemented if stays else value.cpu().__reduce__()
 
 
-def _is_small_view(tensor: Any) -> bool:
+def _is_small_view(tensor: Any, packed: Container[int]) -> bool:
     dense = tensor.layout == sys.modules["torch"].strided and not tensor.is_nested
-    return bool(dense and tensor.untyped_storage().nbytes() > 2 * tensor.nbytes)
-
-
-class Unpickler(pickle.Unpickler):
-    def __init__(self, file: Any, namespace: Mapping[str, Any]) -> None:
-        super().__init__(file)
-        storages: list[Any] = []
-
-        # Not methods: the memo keeps them, and a cycle would keep the tensors' memory.
-        def storage(index: int, dtype: Any) -> Any:
-            if dtype is None:
-                return storages[index]
-            typed = sys.modules["torch"].TypedStorage
-            return typed(wrap_storage=storages[index], dtype=dtype, _internal=True)
-
-        self.storages = storages
-        self._ours = {"_storage": storage, "_cell_globals": lambda: CellGlobals(namespace)}
-
-    def find_class(self, module: str, name: str) -> Any:
-        ours = self._ours.get(name) if module == __name__ else None
-        return ours or super().find_class(module, name)
+    if not dense or (storage := tensor.untyped_storage())._cdata in packed:
+        return False
+    return bool(storage.nbytes() > 2 * tensor.nbytes)

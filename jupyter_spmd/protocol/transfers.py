@@ -9,6 +9,7 @@ from .codec import Message
 from .ranks import Ranks
 
 MAX_TRANSFER_BYTES = 16 * 2**30
+PREDEFINED = frozenset({"rank", "local_rank", "world_size", "device"})
 
 
 class Step(enum.Enum):

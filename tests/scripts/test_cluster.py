@@ -33,6 +33,14 @@ def test_the_script_beside_the_notebook_is_the_one_that_runs(cluster, notebook, 
         assert notebook.run("%spmd_run there.py").text == "[0-3] only there"
         assert notebook.by_rank("kept") == [0, 1, 2, 3]
 
+        write(here, {"old.py": ""})
+        notebook.run("%spmd_sync")
+        write(here, {"data.bin": "edited"})
+        (here / "old.py").unlink()
+        warning, _, printed = notebook.run("%spmd_run train.py data.bin").text.splitlines()
+        assert warning.endswith("still on the cluster, where it can run: old.py")
+        assert printed == "[0-3] 2 edited True"
+
         limit = "jupyter_spmd.client.code_sync.MAX_FILES_SEEN"
         assert "has more than 3 files" in notebook.refuse(f"{limit} = 3\n%spmd_run train.py")
         notebook.run(f"{limit} = 100")

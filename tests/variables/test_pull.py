@@ -43,10 +43,11 @@ def test_variables_that_share_objects_still_do(eight):
         net = torch.nn.Linear(2, 2)
         optimizer, flat = torch.optim.SGD(net.parameters()), torch.arange(4.0)
         square = flat.view(2, 2)
+        first = flat[:1]
     """)
-    eight.run("%spmd_pull net optimizer flat square rank=0\nflat += 1")
+    eight.run("%spmd_pull net optimizer flat square first rank=0\nflat += 1")
     assert eight.value("optimizer.param_groups[0]['params'][0] is net.weight")
-    assert eight.value("square.tolist()") == [[1, 2], [3, 4]]
+    assert eight.value("square.tolist(), first.item()") == ([[1, 2], [3, 4]], 1)
     eight.run("flat.resize_(100)\n%spmd ranks=0 flat.untyped_storage().resize_(0)")
 
 

@@ -42,27 +42,73 @@ def test_a_model_with_its_optimizer_trains(four):
         %%spmd
         graphs = []
         torch.compile(net, backend=lambda graph, _: graphs.append(graph) or graph)(torch.ones(1))
-        torch.nn.parallel.DistributedDataParallel(net)(torch.ones(1)).backward()
+        wrapped = torch.nn.parallel.DistributedDataParallel(net)
+        wrapped(torch.ones(1)).backward()
     """)
     four.run("%spmd optimizer.step()")
     assert (
-        four.by_rank("isinstance(net, Net), len(graphs), net.scale.item() < 1")
-        == [(True, 1, True)] * 4
+        four.by_rank("isinstance(net, Net), len(graphs), net.scale.item()") == [(True, 1, -1.5)] * 4
     )
 
 
-def test_a_function_brings_its_globals_and_finds_the_rest_on_the_rank(eight):
-    eight.run("""
-        offset = 100
+def test_a_function_lives_among_the_ranks_variables(eight):
+    cell = eight.run("""
+        rank, offset, calls, scale, seen = 99, 100, 0, 1, []
         def helper(): return offset
-        def shifted(): return helper() + rank + only_there
-        %spmd offset, only_there = 'theirs', 0
+        def shifted():
+            global calls
+            calls += 1
+            seen.append(calls)
+            return helper() + rank * scale
+        %spmd scale = 2
         %spmd_push shifted
-        %spmd only_there = 10
     """)
-    assert eight.by_rank("shifted(), offset") == [(110 + rank, "theirs") for rank in range(8)]
-    eight.run("offset = 200\n%spmd_push shifted\n%spmd_pull shifted rank=2")
-    assert eight.value("shifted()") == 212
+    assert cell.text.startswith("The pushed code uses the ranks' own `scale`.")
+    assert eight.by_rank("shifted(), calls") == [(100 + 2 * rank, 1) for rank in range(8)]
+    # What came along is renewed, unless the ranks may have worked on it.
+    assert "`calls`, `seen`." in eight.run("offset = 200\n%spmd_push shifted scale").text
+    assert eight.by_rank("shifted(), seen")[3] == (203, [1, 2])
+
+
+def test_a_round_trip_changes_no_class(eight):
+    eight.run("""
+        %%spmd
+        class Theirs:
+            def get(self): return rank, level
+        theirs, level = Theirs(), 1
+    """)
+    eight.run("""
+        factor = 1
+        class Ours:
+            def get(self): return factor
+        ours = Ours()
+        %spmd_pull theirs rank=0
+        %spmd_push theirs ours
+        %spmd_pull ours rank=0
+        %spmd level = 2
+        factor = 5
+    """)
+    assert eight.by_rank("theirs.get(), type(theirs) is Theirs") == [
+        ((r, 2), True) for r in range(8)
+    ]
+    assert eight.value("ours.get(), type(ours) is Ours") == (5, True)
+
+
+def test_a_refused_push_changes_no_class_and_leaves_no_global(eight):
+    eight.run("""
+        class Settings:
+            rate = 1
+        class Unwelcome:
+            def __reduce__(self): return eval, ("1 / int(__import__('os').environ['RANK'])",)
+        def needy(): return newcomer
+        newcomer, unwelcome = 1, Unwelcome()
+        %spmd_push Settings
+        Settings.rate = 2
+    """)
+    eight.refuse("%spmd_push Settings needy unwelcome")
+    assert eight.by_rank("Settings.rate, 'newcomer' in globals()") == [(1, False)] * 8
+    eight.run("%spmd_push Settings")
+    assert eight.by_rank("Settings.rate") == [2] * 8
 
 
 def test_a_traceback_shows_the_lines_of_a_pushed_function(eight):
@@ -79,6 +125,7 @@ def test_a_failed_push_names_the_variable_and_changes_nothing(eight):
                 return eval, ("1 / (int(__import__('os').environ['RANK']) - 5)",)
         open("only_here.py", "w").close(); import only_here, os; os.remove("only_here.py")
         fine, lock, picky, vast = 2, threading.Lock(), Picky(), torch.UntypedStorage({17 * 2**30})
+        device = "cpu"
         %spmd fine = 1
     """)
     for names, said in {
@@ -87,6 +134,7 @@ def test_a_failed_push_names_the_variable_and_changes_nothing(eight):
         "fine picky": "On rank 5: `picky` cannot be rebuilt (ZeroDivisionError",
         "fine only_here": "%spmd_sync",
         "fine vast": "`fine`, `vast` comes to 17",
+        "fine device": "each rank has its own `device`",
         "fine.real": "not a variable's name",
         "fine rank=0": "ranks=",
         "": "needs a variable's name",

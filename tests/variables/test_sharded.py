@@ -59,6 +59,22 @@ def test_the_weights_of_a_sharded_model(meshed):
     assert meshed.value("type(weight).__name__, weight.requires_grad") == ("Parameter", True)
 
 
+def test_a_tensor_parallel_model_is_refused_and_weights_can_go_back(meshed):
+    meshed.run("""
+        %%spmd
+        from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
+        from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+        model = parallelize_module(torch.nn.Linear(3, 4), line, ColwiseParallel())
+        state = model.state_dict()
+    """)
+    assert "state = model.state_dict()" in meshed.refuse("%spmd_pull model rank=0")
+    meshed.run("%spmd_pull state rank=0\nstate['bias'].fill_(7)\n%spmd_push state")
+    meshed.run(
+        "%spmd set_model_state_dict(model, state, options=StateDictOptions(full_state_dict=True))"
+    )
+    assert meshed.by_rank("model.bias.to_local().tolist()") == [[7]] * 4
+
+
 def test_holders_that_disagree_or_are_busy(meshed, gate):
     meshed.run("""
         %%spmd

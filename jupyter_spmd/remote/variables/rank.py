@@ -11,7 +11,8 @@ from ...protocol.errors import SpmdError
 from ...protocol.messages import Run
 from ...protocol.parcels import Packing, Parcel
 from ...protocol.ranks import Ranks
-from ...protocol.transfers import MAX_TRANSFER_BYTES, Step
+from ...protocol.transfers import MAX_TRANSFER_BYTES, PREDEFINED, Step
+from ...protocol.unpickling import Arrival
 
 
 class Variables:
@@ -19,16 +20,23 @@ class Variables:
         self._rank, self._namespace = rank, namespace
         self._packed: dict[int, Parcel] = {}  # by task
         self._unpacked: dict[str, Any] = {}
+        self._brought: dict[str, Any] = {}
+        self._arrival = Arrival(namespace, self._brought)
 
     def begin_task(self, run: Run) -> bool:
         """Returns whether that was all of it. An assignment must not be open to interrupts."""
         self._packed.clear()
         unpacked, self._unpacked = self._unpacked, {}
+        arrival, self._arrival = self._arrival, Arrival(self._namespace, self._brought)
         if not (run.transfer and run.transfer.step is Step.ASSIGN):
+            arrival.undo()
             return False
         if list(unpacked) != run.source.split():
             raise SpmdError("other work has run since the values arrived. Push again")
+        arrival.commit()
         self._namespace.update(unpacked)
+        for name in unpacked:
+            self._brought.pop(name, None)
         return True
 
     def perform(self, task: int, run: Run) -> tuple[int, ...]:
@@ -40,10 +48,8 @@ class Variables:
         if transfer.step is Step.CHECK:
             return ()
         if transfer.step is Step.UNPACK:
-            with open(transfer.path, "rb") as file:
-                header = parcels.read_header(file)
-                self._unpacked = parcels.unpack(file, header, names, self._namespace)
-            return ()
+            self._packed[task] = note = self._unpack(transfer.path, names)
+            return (note.size,)
         values = self._values(names)
         packing = Packing(values, run.same_python)
         if transfer.step is Step.GATHER:
@@ -71,6 +77,19 @@ class Variables:
             self._packed.pop(task, None)
         return parcel.read(start, length)
 
+    def _unpack(self, path: str, names: list[str]) -> Parcel:
+        """Returns the names for which the pushed functions will not see the notebook's values."""
+        builtins = self._namespace["__builtins__"]
+        try:
+            with open(path, "rb") as file:
+                self._unpacked = parcels.unpack(
+                    file, parcels.read_header(file), names, self._arrival
+                )
+        finally:
+            self._namespace["__builtins__"] = builtins  # for which cloudpickle puts a dictionary
+        theirs = self._arrival.left_alone.difference(names, PREDEFINED)
+        return Parcel([memoryview(" ".join(sorted(theirs)).encode())])
+
     def _values(self, names: list[str]) -> dict[str, Any]:
         if missing := [name for name in names if name not in self._namespace]:
             raise SpmdError(f"`{'`, `'.join(missing)}` is not defined")
@@ -80,6 +99,9 @@ class Variables:
         """One at a time, so that a GPU never holds more than one whole tensor."""
         for sharded, tensor in packing.sharded:
             if sharded.mesh & keepers:
-                whole = tensor.detach().full_tensor()
+                try:
+                    whole = tensor.detach().full_tensor()
+                except RuntimeError as error:  # as when its group has been destroyed
+                    raise SpmdError(f"`{sharded.name}` cannot be gathered: {error}") from error
                 if self._rank in keepers:
                     yield whole.cpu()

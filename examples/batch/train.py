@@ -16,7 +16,8 @@ parser.add_argument("--steps", type=int, default=320)
 args = parser.parse_args()
 
 warnings = []
-signal.signal(signal.SIGUSR1, lambda *_: warnings.append(True))
+for number in (signal.SIGUSR1, signal.SIGTERM):  # the time limit, and preemption
+    signal.signal(number, lambda *_: warnings.append(True))
 
 has_gpu = torch.cuda.is_available()
 device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if has_gpu else "cpu")
@@ -52,4 +53,7 @@ for step in range(last + 1, args.steps + 1):
                 torch.save((step, model.state_dict()), checkpoint)
             say(f"saved at step {step}")
             break
+else:
+    if rank == 0:
+        torch.save((args.steps, model.state_dict()), checkpoint)
 dist.destroy_process_group()

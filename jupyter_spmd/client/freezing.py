@@ -29,6 +29,7 @@ from .snapshot import Snapshot
 
 _IN_SNAPSHOT = f"${{{runs.FOLDER_VARIABLE}}}/{runs.CODE}/"
 _SAYS_SETTINGS = re.compile("|".join(SETTINGS_WORDS), re.IGNORECASE)
+_SAYS_RESULT = re.compile(r"(?<![a-z])(o|out|output|save|log|results?|dest|dump|resume)(?![a-z])")
 
 
 @dataclass(frozen=True)
@@ -61,18 +62,31 @@ def freeze(site: Site, request: Request, typed: Command, meter: Meter) -> Frozen
     if not (snapshot := _choose(site, request, typed.script, typed.is_module)):
         note = f"No snapshot: the job runs the script as it then is on {site.name}."
         return Frozen(typed, (note,), lambda _: None)
-    arguments, named = [], []
+    arguments, named, unfrozen = [], [], []
     for before, argument in zip(("", *typed.arguments), typed.arguments, strict=False):
         flag, equals, value = argument.rpartition("=")
         is_plain = literal(path := expand(value, {})) == value
         name = snapshot.name_of(path) if path and is_plain else ""
-        is_json = name.endswith(".json") and _SAYS_SETTINGS.search((flag or before) + name)
-        if name.endswith(SETTINGS) or is_json:
+        label = flag or before * before.startswith("-")
+        is_result = _SAYS_RESULT.search(label) and not _SAYS_SETTINGS.search(label)
+        if name.endswith((*SETTINGS, ".json")) and not is_result:
             named.append(name)
             argument = flag + equals + _IN_SNAPSHOT + literal(name)
+        elif is_plain and not is_result and isinstance(snapshot, Snapshot):
+            unfrozen += [path] * (os.path.isfile(path) and not os.path.isabs(path))
         arguments.append(argument)
     script = typed.script if typed.is_module else _IN_SNAPSHOT + literal(snapshot.script)
-    notes = [f"Arguments that now name the snapshot's copy: {some(named)}"] * bool(named)
+    notes = [f"Arguments that now name the snapshot's copy: {some(sorted({*named}))}"] * bool(named)
+    if unfrozen:
+        notes.append(
+            f"Warning: the job reads {some(unfrozen)} from its working folder on {site.name}, as "
+            "that then is, and not from the snapshot."
+        )
+    if isinstance(snapshot, Snapshot) and (stale := {*snapshot.stale(site, request)} - {*named}):
+        notes.append(
+            f"Warning: the working folder on {site.name} has other versions of "
+            f"{some(sorted(stale))}, which a relative path in the code would open."
+        )
     return Frozen(
         Command(typed.title, script, typed.is_module, tuple(arguments), str(snapshot.root)),
         (*snapshot.notes(), *notes),

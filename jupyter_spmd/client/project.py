@@ -70,6 +70,8 @@ class Project:
                     is_folder = child.is_dir(follow_symlinks=False)
                     if rules.ignore(path, is_folder):
                         self.ignored += 1
+                        if is_folder and os.path.exists(path / "__init__.py"):
+                            self.left_out.append(f"{name}/ (a package that is in .gitignore)")
                     elif not self._is_never_sent(path, is_folder) and self._add(path, name):
                         below.append((path, f"{name}/", rules))
         except OSError as error:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import io
 import os
+import re
 import tarfile
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -13,7 +14,9 @@ from shlex import quote
 from ..output.wording import count
 from ..protocol.errands.files import Entry, EntryKind, why
 from ..protocol.errors import SpmdError
+from ..protocol.expansion import shell_word
 from ..schedulers.files import change_files, write_large_file
+from ..schedulers.request import Request
 from ..schedulers.site import Site
 from .meter import Meter, size, some
 from .project import Limits, Project
@@ -26,6 +29,15 @@ _LIMITS = Limits(
     file_bytes=5 * 2**20,
     suffixes=(".ipynb",),
 )
+_PROJECT_SIGNS = (".git", "pyproject.toml", "spmd.toml")
+_MAX_COMPARED = 1000
+
+
+def _root_of(script: Path, here: Path) -> Path:
+    """The project, if it has the notebook in one folder and the script in another."""
+    above = next((folder for folder in script.parents if here.is_relative_to(folder)), None)
+    is_project = above and any((above / sign).exists() for sign in _PROJECT_SIGNS)
+    return above if above and is_project and above != Path.home().resolve() else script.parent
 
 
 class Snapshot:
@@ -33,7 +45,7 @@ class Snapshot:
 
     def __init__(self, script: Path | None, excluded: Collection[Path]) -> None:
         here = Path.cwd().resolve()
-        root = here if not script or script.is_relative_to(here) else script.parent
+        root = here if not script or script.is_relative_to(here) else _root_of(script, here)
         project = Project(root, excluded, _LIMITS)
         folders = {root / entry.path for entry, _ in project.found} | {root}
         if script and script.parent not in folders:
@@ -90,6 +102,19 @@ class Snapshot:
         whole = Path(os.path.normpath(Path.cwd().resolve() / path))
         name = whole.relative_to(self.root).as_posix() if whole.is_relative_to(self.root) else ""
         return name if name in self._contents else ""
+
+    def stale(self, site: Site, request: Request) -> list[str]:
+        """Files that differ in the job's working folder. Imports find the snapshot's first."""
+        sums = [
+            f"{hashlib.sha256(data).hexdigest()}  {name}\n"
+            for name, (entry, data) in self._contents.items()
+            if entry.kind is EntryKind.FILE and not name.endswith(".py") and name.isprintable()
+        ]
+        enter = shell_word(request.cwd) if request.cwd else f"{quote(os.getcwd())} || cd"
+        listing = quote("".join(sums[:_MAX_COMPARED]))
+        check = f"printf %s {listing} | LC_ALL=C timeout 10 sha256sum --check --ignore-missing"
+        answer = site.shell.run(f"{{ cd -- {enter}; }} && {check}") if sums else None
+        return re.findall(r"^(.*): FAILED$", answer.output if answer else "", re.MULTILINE)
 
     def notes(self) -> Iterator[str]:
         files = [data for entry, data in self._contents.values() if entry.kind is EntryKind.FILE]

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 import re
-from collections.abc import Callable
+from collections import ChainMap
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from IPython.core.magic import Magics
@@ -31,10 +33,13 @@ _SWITCHES = {"cold": False, "wait": True}  # and their defaults
 
 class MagicsWithOptions(Magics):
     @property
-    def _namespace(self) -> dict[str, Any]:
+    def _namespace(self) -> Mapping[str, Any]:
+        """In a function, its own variables come first, as with IPython's magics."""
         assert self.shell is not None
-        namespace: dict[str, Any] = self.shell.user_ns
-        return namespace
+        everywhere, frame = self.shell.user_ns, inspect.currentframe()
+        while frame and frame.f_globals is not everywhere:
+            frame = frame.f_back
+        return ChainMap(frame.f_locals if frame else {}, everywhere)
 
     def _options(self, magic: str, line: str) -> dict[str, str]:
         return read_options(line, self._namespace, names_of(magic), _SWITCHES.__contains__)
@@ -51,7 +56,7 @@ def names_of(magic: str) -> Callable[[str], str]:
     return name_of
 
 
-def read_request(line: str, setup: str, namespace: dict[str, Any]) -> request.Request:
+def read_request(line: str, setup: str, namespace: Mapping[str, Any]) -> request.Request:
     options = read_options(
         line,
         namespace,

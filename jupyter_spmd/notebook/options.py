@@ -94,7 +94,13 @@ def _arguments(typed: str, namespace: Mapping[str, Any]) -> list[str]:
         items := namespace.get(alone["name"] or ""), list | tuple
     ):
         return [literal(str(item)) for item in items]
-    return [Word(None, (*_split(typed)[0],)).value(namespace, True)]
+    template = Word(None, (*_split(typed)[0],)).value(namespace, True)
+    for name in filter(namespace.__contains__, filter(None, re.findall(r"\$\$|\$(\w+)", template))):
+        raise SpmdError(
+            f"${name} would be an environment variable of the ranks. Write {{{name}}} for the "
+            f"notebook's variable, or ${{{name}}} if you mean theirs."
+        )
+    return [template]
 
 
 def split_words(line: str) -> list[Word]:

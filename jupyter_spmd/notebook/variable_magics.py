@@ -39,7 +39,8 @@ class VariableMagics(MagicsWithOptions):
         """
         names, text = self._arguments("spmd_pull", line, "loss rank=0")
         rank = None if text is None else read_number("rank", text)
-        self._namespace.update(api.current().pull_many(names, rank=rank))
+        assert self.shell is not None
+        self.shell.user_ns.update(api.current().pull_many(names, rank=rank))
 
     @no_var_expand
     @line_magic

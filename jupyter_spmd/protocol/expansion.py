@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 _REFERENCE = re.compile(r"\A~(?=/|\Z)|\$([$~])|\$([A-Za-z_]\w*)|\$\{([A-Za-z_]\w*)\}", re.ASCII)
 
@@ -19,6 +19,10 @@ def literal(text: str) -> str:
 
 def expand(template: str, env: Mapping[str, str]) -> str:
     return "".join(text + (env.get(name, "") if name else "") for text, name in _parts(template))
+
+
+def unset_in(templates: Iterable[str], env: Mapping[str, str]) -> list[str]:
+    return [name for each in templates for _, name in _parts(each) if name and name not in env]
 
 
 def shell_word(template: str) -> str:

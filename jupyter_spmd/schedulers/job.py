@@ -121,7 +121,6 @@ class Job:
         self.site.shell.run(f"cd {quote(self.folder)} || exit; rm -f {records.SECRETS}*{mark}")
 
     def submit(self, plan: Plan) -> None:
-        _check_folder(self.site, plan.request)
         ship(self.site, plan, AGENT)
         keys = Secrets(secrets.token_hex(32), dict(plan.request.env))
         texts = {
@@ -144,6 +143,7 @@ class Job:
 
 def ship(site: Site, plan: Plan, program: Program) -> None:
     """Also spares a wait in the queue if the login node can tell that it would be in vain."""
+    _check_folder(site, plan.request)
     if site.shell.run(f"test -f {quote(plan.bundle)}").status:
         write_files(site.shell, {plan.bundle: bundle().data})
     request = plan.request

@@ -60,10 +60,10 @@ def test_the_time_limit(laptop, cluster):
     with hurrying(cluster):
         starts = laptop.value("[job.wait().starts for job in (handles, other, ignores, ends)]")
         assert starts == [2, 2, 2, 1]
-        assert "timeout, requeued 1 time. The script had not finished, and requeue=1 is used" in (
+        assert "1 time. The script was stopped or warned before it ended, and requeue=1 is" in (
             laptop.refuse("bounded.wait()")
         )
-    assert "timeout. The script had not finished" in laptop.refuse("once.wait()")
+    assert "timeout. The script was stopped" in laptop.refuse("once.wait()")
     assert laptop.value("handles.logs()").count("resumed, saved on a signal") == 4
     assert re.search(r"2[0-9] s are left(?s:.*)on a signal", laptop.value("other.logs()"))
     before, _, after = ignores().partition("Time is nearly up")

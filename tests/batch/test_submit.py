@@ -88,6 +88,36 @@ def test_srun_gives_a_module_one_task_per_gpu(laptop, cluster):
     assert {saw["library"] for saw in seen} == {"frozen"}
 
 
+def test_what_the_job_will_not_read_from_the_snapshot_is_named(laptop, cluster):
+    files = {"nb/a.txt": "", "nb/p.json": "", "nb/r.json": "", "spmd.toml": "", "tools/t.py": ""}
+    files |= {"words.txt": "new", "pkg/data/__init__.py": "", ".gitignore": "data/"}
+    write(laptop.home / "project", files)
+    cluster.write("other/words.txt", "old")
+    shown = laptop.run("""
+        %cd project/nb
+        lr = 1
+        def plan(lr):
+            %spmd_submit dry_run cwd=other ../tools/t.py a.txt --p p.json --out r.json {lr} gpus=2
+        try:
+            plan(7)
+        finally:
+            %cd ~
+    """).text
+    for said in (
+        "--out r.json 7 gpus=2",
+        "the script gets gpus=2",
+        "the snapshot's copy: nb/p.json\n",
+        "the job reads a.txt from its working folder",
+        "has other versions of words.txt,",
+        "Left out: pkg/data/",
+    ):
+        assert said in shown
+    shutil.rmtree(laptop.home / "project")
+    write(laptop.home, {"empty.py": ""})
+    laptop.run("job = %spmd_submit launcher=srun empty.py runs/$NOPE")
+    assert "$NOPE is not set in the job" in laptop.refuse("job.wait()")
+
+
 def test_a_failure_is_named_and_not_requeued(laptop, cluster):
     fails = "import os, signal; os.environ['RANK'] == '1' and 1 / 0; signal.pause()"
     write(laptop.home, {"fails.py": fails})
@@ -143,6 +173,9 @@ def test_what_cannot_work_is_refused_and_leaves_nothing(laptop, cluster):
         "linger=1h t.py": "linger= is for %allocate",
         "sbatch=--signal=KILL t.py": "takes USR1, USR2 or TERM",
         "-m t.py": "takes a module's name",
+        "t.py --lr 1 dry_run": "go before the script",
+        "cwd=~/nope t.py": "~/nope cannot be entered",
+        "t.py --out runs/$jupyter_spmd": "Write {jupyter_spmd} for the notebook's",
         "job.sh": "not a Python script",
     }.items():
         assert expected in laptop.refuse(f"%spmd_submit {line}"), line
@@ -215,6 +248,6 @@ def test_the_options_of_the_last_allocation_carry_over(laptop, cluster):
     write(laptop.home, {"plain.py": "import helper; helper.report()", "helper.py": REPORT})
     laptop.run(f"%%allocate procs=2 name=mine {cluster.without_torch}\nexport FROM_SETUP=yes")
     laptop.run("%deallocate")
-    banner = laptop.run("job = %spmd_submit launcher=srun plain.py\njob.wait()").text
-    assert "As in %allocate: procs, env.PYTHONPATH, setup" in banner
+    banner = laptop.run("job = %spmd_submit launcher=srun setup=true plain.py\njob.wait()").text
+    assert "As in %allocate: procs=2, env.PYTHONPATH, setup" in banner
     assert [saw["env"]["FROM_SETUP"] for saw in seen_by(cluster, laptop, "job")] == ["yes"] * 2

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ...protocol import records, runs
-from ...protocol.expansion import expand
+from ...protocol.expansion import expand, unset_in
 
 # With a plain -m, the working folder's code would come before the snapshot's.
 _AS_MODULE = """import runpy, sys
@@ -37,6 +37,8 @@ def main(run_folder: str) -> None:
     folder = Path(run_folder)
     record = read_record(folder)
     env = os.environ | requested(folder, os.environ, of_the_rank=True)
+    for name in unset_in((record.script, *record.arguments), env):
+        sys.exit(f"jupyter_spmd: ${name} is not set in the job. Write $$ for a dollar sign.")
     words = [expand(word, env) for word in (record.script, *record.arguments)]
     before = ["-c", _AS_MODULE, str(folder / runs.CODE)] if record.is_module else ["--"]
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and exec keeps that

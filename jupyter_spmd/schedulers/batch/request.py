@@ -19,6 +19,7 @@ REQUEUE_AHEAD_S = 10  # of the time limit
 _DEFAULT_REQUEUES = 5
 _DEFAULT_WARN_S = 120
 _FOR_ALLOCATIONS = ("job", "linger")
+_SHOWN = ("nodes", "gpus", "procs", "time", "partition", "cwd")
 _SIGNALS = {"10": "USR1", "12": "USR2", "15": "TERM"}
 _SIGNAL_FLAG = re.compile(r"(?:[RB]{1,2}:)?(?:SIG)?(\w+)(?:@([0-9]{1,5}))?", re.IGNORECASE)
 
@@ -82,6 +83,8 @@ def make_batch_request(
     typed = make_request(named).typed
     inherited = inherit(typed, allocated)
     merged = {k: v for k, v in {**inherited, **typed}.items() if v or not inherited.get(k)}
+    if typed.get("setup") and inherited.get("setup"):  # they add up, as a profile's does
+        merged["setup"] = f"{inherited['setup']}\n{typed['setup']}"
     wanted = with_profile(make_request(merged), warn, without=(*_FOR_ALLOCATIONS, "name"))
     flags, signal, warn_s = _take_signal(wanted.sbatch)
     return BatchRequest(
@@ -91,7 +94,11 @@ def make_batch_request(
         own.get("warn", warn_s),
         signal,
         frozenset({*own, *typed}),
-        tuple(name for name in inherited if name not in typed),
+        tuple(
+            f"{name}={text}" if name in _SHOWN else name
+            for name, text in inherited.items()
+            if name not in typed or (name == "setup" and typed[name])
+        ),
     )
 
 

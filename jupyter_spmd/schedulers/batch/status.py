@@ -83,7 +83,7 @@ def _detail(record: RunRecord, state: BatchState, row: Row, reports: Mapping[str
         case BatchState.TIMEOUT | BatchState.PREEMPTED:
             is_used_up = int(reports.get(runs.STARTS) or 0) > record.requeue
             why = f"requeue={record.requeue} is used up" if is_used_up else "it was not requeued"
-            return f"The script had not finished, and {why}."
+            return f"The script was stopped or warned before it ended, and {why}."
         case BatchState.FAILED:
             return _why_it_failed(row, reports)
     return ""

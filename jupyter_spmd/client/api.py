@@ -5,27 +5,24 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
-import shlex
 import uuid
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, TypedDict
 
 from ..protocol.errors import Interrupted, SpmdError
-from ..protocol.records import NewerRecord
 from ..schedulers.differences import differences, profile_edits
-from ..schedulers.endings import how_it_ended
 from ..schedulers.finding import ended_unnoticed, held_jobs
 from ..schedulers.job import Job, describe_plan, plan_job
 from ..schedulers.profiles import with_profile
-from ..schedulers.request import PLACE_OPTIONS, Request, make_request
-from ..schedulers.site import Site, open_site
+from ..schedulers.request import Request, make_request
+from ..schedulers.site import open_site
 from ..schedulers.waiting import wait_until_ready
 from ..transport.base import TransportError
-from . import frontend, reports
+from . import earlier, frontend, reports
 from .allocation import Allocation
 from .attachment import Attachment
-from .owner import kernel_id, lasting_owner, vanished_notebook
+from .owner import kernel_id, lasting_owner
 from .user import USER
 
 if TYPE_CHECKING:
@@ -168,52 +165,22 @@ def naming_the_profile(request: Request) -> Iterator[None]:
         raise
 
 
-def _find(site: Site, request: Request, owner: str | None) -> Job | None:
-    found = held_jobs(site, with_id=request.job) if request.job else []
-    found = found or (held_jobs(site, owner) if owner else [])
-    if found or not owner or request.name or request.job:
-        return next(iter(found), None)
-    kernel = kernel_id()
-    try:
-        strays = held_jobs(site, only=lambda it: it.kernel == kernel or vanished_notebook(it))
-    except NewerRecord:  # of some other notebook
-        return None
-    if renamed := [job for job in strays if job.record.kernel == kernel]:
-        return renamed[0]
-    for job in strays:
-        if job.record.options == request.fingerprint():
-            USER.tell(
-                f"{job.title} is still held for {vanished_notebook(job.record)}, which is gone. "
-                f"If that was this notebook, %deallocate and then {_line_for(job, request)}."
-            )
-    return None
-
-
-def _line_for(job: Job, request: Request) -> str:
-    return f"run `{' '.join(['%allocate', f'job={job.id}', *_place_of(request)])}`"
-
-
-def _place_of(request: Request) -> list[str]:
-    given = (name for name in (*PLACE_OPTIONS, "profile") if request.typed.get(name))
-    return [f"{name}={shlex.quote(request.typed[name])}" for name in given]
-
-
 def _acquire(request: Request) -> tuple[_Held, bool]:
     owner = lasting_owner(request.name)
     if request.host and request.host.lower() != "local":
         frontend.active.progress(f"Connecting to {request.host}…")
     with contextlib.ExitStack() as on_failure:
         site = on_failure.enter_context(contextlib.closing(open_site(request, USER)))
-        if found := _find(site, request, owner):
-            _check_not_anothers(found, request)
+        if found := earlier.find(site, request, owner):
+            earlier.check_not_anothers(found, request)
             on_failure.pop_all()
             # Held before it is compared, so that %deallocate can end one that is not wanted.
             return _reattach(_hold(found, request), request)
         job, plan = plan_job(site, request, owner or f"process {uuid.uuid4().hex}")
         if not request.name:
             job.record = replace(job.record, kernel=kernel_id())
-        if owner and (earlier := ended_unnoticed(site, owner)):
-            _tell_of_ending(earlier, request)
+        if owner and (last := ended_unnoticed(site, owner)):
+            earlier.tell_of_ending(last, request)
         with _ended_on_failure(job, can_be_found=owner is not None):
             job.submit(plan)
             wait_until_ready(job, frontend.active.progress)
@@ -234,17 +201,6 @@ def _take_control(attachment: Attachment) -> None:
         except TransportError:
             wait_until_ready(attachment.job, frontend.active.progress)  # which outwaits a cut
     return attachment.take_control()
-
-
-def _tell_of_ending(job: Job, request: Request) -> None:
-    cause, _ = how_it_ended(job, job.state(), job.progress().reason)
-    places = (word.partition("=") for word in _place_of(request))
-    flags = "".join(f" --{name.replace('_', '-')}={value}" for name, _, value in places)
-    USER.tell(
-        f"{job.title} has ended since it was last used{cause and ': '}{cause}. These will be new "
-        f"ranks. `jupyter spmd output {job.id}{flags}` shows its last cell."
-    )
-    job.forget()
 
 
 def _reattach(held: _Held, request: Request) -> tuple[_Held, bool]:
@@ -268,25 +224,10 @@ def _hold(job: Job, request: Request) -> _Held:
     return _held
 
 
-def _check_not_anothers(job: Job, request: Request) -> None:
-    """Or the advice to %deallocate would end ranks that another notebook is working with."""
-    if not ((changes := differences(job.record, request, request)) and job.progress().ready):
-        return
-    onlooker = Attachment(job, in_control=False)
-    with contextlib.suppress(SpmdError), onlooker.connected() as connection:
-        connection.close()
-    if onlooker.is_attended:
-        raise SpmdError(
-            f"{job.title} is in use by another notebook, and this request differs: "
-            f"{'; '.join(changes)}. Nothing was changed. For ranks of your own, use another name= "
-            f"or job=. To take these over, {_line_for(job, request)}."
-        )
-
-
 def _check_same(held: _Held, request: Request) -> None:
     job = held.attachment.job
     if changes := differences(job.record, held.request, request):
-        keep = f" To carry on with it, {_line_for(job, held.request)}." * bool(job.id)
+        keep = f" To carry on with it, {earlier.line_for(job, held.request)}." * bool(job.id)
         raise SpmdError(
             f"{job.title} is still held, and this request differs: {'; '.join(changes)}. "
             f"Nothing was changed. To replace it, run %deallocate first.{keep}"

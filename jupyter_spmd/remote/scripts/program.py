@@ -24,7 +24,7 @@ from importlib.machinery import BuiltinImporter, PathFinder, SourceFileLoader
 from typing import Any
 
 from ...protocol.errors import SpmdError
-from ...protocol.expansion import expand
+from ...protocol.expansion import expand, unset_in
 from ...protocol.messages import Script
 from ..stacks import BUNDLE
 
@@ -36,7 +36,13 @@ _run_as_main = vars(runpy)["_run_module_as_main"]  # what the interpreter itself
 
 def prepare(script: Script) -> Callable[[], object]:
     """Returns what runs it."""
-    env = _Strict(os.environ)
+    env = os.environ
+    # A shell would drop the word, and the script would take the next one for it.
+    for name in unset_in((script.target, *script.arguments), env):
+        raise SpmdError(
+            f"${name} is not set on the ranks. Write {{{name}}} for the notebook's variable, "
+            f"or '${name}' for the text itself."
+        )
     target = expand(script.target, env)
     # torchrun has a macro of its own, for arguments that the shell has left alone.
     arguments = [
@@ -90,18 +96,6 @@ def wind_up() -> None:
     for file in (each for each in gc.get_objects() if type(each) in _FILES):
         with contextlib.suppress(OSError, ValueError):  # it is closed
             file.flush()
-
-
-class _Strict(dict[str, str]):
-    """A shell would drop the word, and the script would take the next one for it."""
-
-    def get(self, name: str, _: object = None, /) -> str:
-        if name not in self:
-            raise SpmdError(
-                f"${name} is not set on the ranks. Write {{{name}}} for the notebook's variable, "
-                f"or '${name}' for the text itself."
-            )
-        return self[name]
 
 
 def _read(path: str) -> bytes:

@@ -9,7 +9,7 @@ import pytest
         ("%allocate node=2", "no option 'node'. Did you mean nodes=?"),
         ("%allocate colour=red", "It takes nodes, gpus"),
         ("%allocate nodes=0", "nodes= takes a whole number from 1"),
-        ("%allocate nodes=1 procs=4 host=local", "it has nodes=2 where this has no nodes="),
+        ("%allocate nodes=1 procs=4 host=local", "it has nodes=2 where this has nodes=1"),
         ("%allocate nodes=2 procs=4 host=elsewhere", "run %deallocate first"),
         ("%%spmd ranks=8\n1", "There is no rank 8: this allocation has ranks 0-7."),
         ("%%spmd rank=1\n1", "Did you mean ranks=?"),

@@ -132,7 +132,7 @@ class Attachment:
 
     def refresh_state(self) -> None:
         """The time limit may have been changed. A slow controller holds nobody up."""
-        if not self.job.record.local:
+        if not (self.job.record.local or self.limit.is_fresh):
             asking = threading.Thread(target=self.ask_state, name="spmd-state", daemon=True)
             asking.start()
             asking.join(_FRESH_STATE_S)

@@ -12,18 +12,23 @@ from ..schedulers.base import JobState
 _LONGEST_NOTICE_S = 600
 _SHARE_OF_LIMIT = 0.25
 _CHECK_AHEAD_S = 10
-_SHORTEST_GAP_S = 20
+_SHORTEST_GAP_S = 30  # squeue costs the whole cluster
 
 
 class TimeLimit:
     def __init__(self) -> None:
         self.deadline: float | None = None  # by `time.time()`, which goes on while a laptop sleeps
         self._notice = 0.0
-        self._next_check = -math.inf
+        self._next_check = self._noted_at = -math.inf
 
     def note(self, state: JobState) -> None:
         self.deadline = None if state.left is None else time.time() + state.left
         self._notice = min(_LONGEST_NOTICE_S, (state.limit or 0) * _SHARE_OF_LIMIT)
+        self._noted_at = time.monotonic()
+
+    @property
+    def is_fresh(self) -> bool:
+        return time.monotonic() - self._noted_at < _SHORTEST_GAP_S
 
     @property
     def left(self) -> float | None:

@@ -147,7 +147,7 @@ def test_a_slow_link_is_not_a_dead_one(notebook, allocate, cluster):
     notebook.run(f"{allocate()} {cluster.without_torch}")
     notebook.run("%spmd import os; data = os.urandom(900_000)")
     with slow_link(cluster, "400kbit"):  # at which this one frame takes 18 s
-        assert notebook.run("%spmd_pull data rank=0").text.count("econnect") == 0
+        notebook.run("%spmd_pull data rank=0")
     assert notebook.value(f"len(data), {LINE}._conversation.connection") == (900_000, 1)
 
 

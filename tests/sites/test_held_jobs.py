@@ -33,7 +33,7 @@ def test_ranks_come_and_go_in_a_job_that_stays(hold, open_notebook, cluster):
     cluster.shell(f"scancel --signal=USR1 {job}")  # as the job's own --signal would
     first.kill()
 
-    assert "it has nodes=2 where this has no nodes=" in second.refuse(f"{line} nodes=1")
+    assert "it has nodes=2 where this has nodes=1" in second.refuse(f"{line} nodes=1")
     assert "variables were kept" in second.run(f"{line} procs=2").text
     assert second.by_rank("d.get_rank()") == [0, 1, 2, 3]
     assert "The job itself goes on" in second.run("%deallocate").text

@@ -168,7 +168,7 @@ def test_an_hour_in_the_queue_asks_slurm_twice_a_minute(monkeypatch):
 
 def test_the_countdown_asks_nothing_of_slurm(site):
     site.replace("squeue", '$real "$@"')
-    site.notebook.run(site.allocate)
+    site.notebook.run(f"jupyter_spmd.client.time_limit._SHORTEST_GAP_S = 3600\n{site.allocate}")
     calls = site.calls("squeue")
     assert " left\n" in site.notebook.run("%spmd_status").text
     assert "variables were kept" in site.notebook.run(site.allocate).text

@@ -24,7 +24,6 @@ from ..protocol.errors import SpmdError
 from ..protocol.events import RankState, TaskKind
 from ..protocol.lookups import Lookup
 from ..protocol.records import Record
-from ..protocol.transfers import DropPush, PushChunk, PushStored
 from . import network
 from .admission import start_authenticator
 from .control import Control
@@ -43,7 +42,7 @@ from .scripts.stage import Stage
 from .silence import Silence
 from .status import gather_status
 from .switchboard import Switchboard
-from .variables.spreading import Spreader
+from .variables.routing import Courier
 from .world import TaskRecord, World
 
 _TICK_S = 1.0
@@ -63,9 +62,8 @@ class Hub:
         self._fleet = Fleet(folder, self._send)
         self._holders = Holders(self._world, self._fleet, self._on_event)
         self._errands = Router(self._fleet.nodes, self._send)
-        self._spreader = Spreader(self._fleet, self._send)
+        self._courier = Courier(self._world, self._fleet, self._send)
         self._silence = Silence(self._fleet.nodes, folder.node_names)
-        self._chunk_requests: dict[int, set[int]] = {}  # by rank; all are the controller's
         self._reason: str | None = None
         self._restarting = False
         self._ending = asyncio.Event()
@@ -153,7 +151,7 @@ class Hub:
         self._control.note_gone(peer)
         if peer in self._fleet.nodes:
             node = self._fleet.remove(peer)
-            self._spreader.note_lost(peer)
+            self._courier.note_lost(peer)
             self._errands.node_lost(node, self._folder.node_names[node])
             if not self._ending.is_set() and node < self._fleet.shape.nodes:
                 cause = f"was lost with the agent on {self._folder.node_names[node]}"
@@ -168,7 +166,7 @@ class Hub:
         if peer != self._control.notebook:
             self._errands.notebook_changed()
         self._control.hand_to(peer)
-        self._chunk_requests.clear()
+        self._courier.hand_to(peer)
 
     async def _serve(self) -> None:
         while True:
@@ -198,22 +196,15 @@ class Hub:
                 self._on_event(self._stage.reword(message))
             case Report() | Inspection():
                 self._supervisor.receive(message)
-            case messages.Chunk() | messages.Refused():
-                if isinstance(message, messages.Chunk):
-                    self._chunk_requests.get(message.rank, set()).discard(frame.number)
-                if self._control.notebook:
-                    self._send(self._control.notebook, *frame)
             case Errand():
                 self._errands.from_agent(frame)
-            case PushStored():
-                self._spreader.note_stored(peer, message, frame.number)
             case messages.Credit():
                 self._spawn(self._grant_credit(peer))
             case messages.Ping():
                 pass
             case messages.Stopped():
                 self._lose(peer)
-            case _:
+            case _ if not self._courier.from_agent(peer, frame):
                 self._fleet.receive(peer, message, frame.number)
 
     def _on_event(self, event: events.Event) -> None:
@@ -231,15 +222,8 @@ class Hub:
             self._holders.after(entry, task)
         if isinstance(event, events.Prompted) and not self._control.is_attended:
             self._holders.end_questions()
-        if isinstance(event, events.Died) and self._control.notebook:
-            for rank in event.ranks:
-                for number in self._chunk_requests.pop(rank, ()):
-                    self._send(
-                        self._control.notebook, messages.Refused(self._cannot_pull(rank)), number
-                    )
-
-    def _cannot_pull(self, rank: int) -> str:
-        return f"Nothing was pulled: {self._world.explain_death(frozenset({rank}))}"
+        if isinstance(event, events.Died):
+            self._courier.note_dead(event.ranks)
 
     async def _grant_credit(self, peer: bytes) -> None:
         await self._feed.wait_for_reader()
@@ -303,17 +287,8 @@ class Hub:
             case messages.Restart():
                 shape, self._restarting = self._fleet.reshaped(message), True
                 self._spawn(self._restart(peer, number, shape, message.cold))
-            case messages.ReadChunk() if self._world.aside:
-                raise SpmdError("A script has started since. Pull again.")
-            case PushChunk():
-                self._spreader.spread(peer, message, frame)
-            case DropPush():
-                self._fleet.broadcast(message)
-            case messages.ReadChunk():
-                if self._world.ranks[message.rank].state is RankState.DEAD:
-                    raise SpmdError(self._cannot_pull(message.rank))
-                self._chunk_requests.setdefault(message.rank, set()).add(number)
-                self._fleet.send([message.rank], message, number)
+            case _:
+                self._courier.from_notebook(frame)
 
     def _refuse_for_unseen_failure(self, peer: bytes, number: int) -> bool:
         if failed := self._world.take_unseen_failure():

@@ -1,4 +1,4 @@
-/** One notebook's view of its kernel's allocation. docs/jupyterlab.md has the protocol. */
+/** One notebook's view of its kernel's allocation. docs/architecture.md has the protocol. */
 
 import type { ISessionContext } from "@jupyterlab/apputils";
 import { KernelMessage, type Kernel } from "@jupyterlab/services";

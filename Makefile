@@ -3,6 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # Apart, so that the other tests and mypy never see the frameworks or their pins.
 FRAMEWORKS := $(VENV)/frameworks
+# Apart too, for the peers that `make bench` measures.
+BENCH ?= $(VENV)/bench
 TORCH := torch==2.13.0
 # pdb and the garbage collector differ between these, so some tests run on each that is installed.
 MINORS := 3.10 3.11 3.12 3.13
@@ -14,7 +16,7 @@ ifeq ($(CI),true)
 export SPMD_LABEXTENSION := require
 endif
 
-.PHONY: demo lab test test-all test-frameworks lint lint-js system-packages
+.PHONY: demo lab test test-all test-frameworks bench bench-scale lint lint-js system-packages
 
 demo: $(VENV)/demo.installed
 	$(BIN)/python examples/run_notebook.py examples/quickstart.ipynb
@@ -39,6 +41,12 @@ test-all: test test-frameworks
 test-frameworks: system-packages $(FRAMEWORKS)/installed
 	@# Compiling all of the frameworks would take minutes, so Python keeps just what it imports.
 	PYTHONDONTWRITEBYTECODE= $(FRAMEWORKS)/bin/pytest tests/frameworks $(ARGS)
+
+bench: $(BENCH)/installed
+	@PYTHONPATH=$${PYTHONPATH:-$(CURDIR)} $(BENCH)/bin/python -m benchmarks.field $(ARGS)
+
+bench-scale: $(VENV)/test.installed
+	@$(BIN)/python -m benchmarks.scale $(ARGS)
 
 lint: $(VENV)/test.installed
 	$(BIN)/ruff check .
@@ -84,4 +92,9 @@ $(FRAMEWORKS)/installed: pyproject.toml
 	$(PYTHON) -m venv $(FRAMEWORKS)
 	SPMD_LABEXTENSION=skip $(FRAMEWORKS)/bin/pip install --quiet --no-compile \
 	    $(TORCH) --editable '.[frameworks]'
+	touch $@
+
+$(BENCH)/installed: pyproject.toml
+	$(PYTHON) -m venv $(BENCH)
+	SPMD_LABEXTENSION=skip $(BENCH)/bin/pip install --quiet $(TORCH) --editable '.[bench]'
 	touch $@

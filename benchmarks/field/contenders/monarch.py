@@ -1,0 +1,68 @@
+"""Monarch: a mesh on `this_host()`, with an actor that runs code in a lasting namespace.
+
+It has no cell magic, so a cell is one call of an endpoint.
+"""
+
+from __future__ import annotations
+
+from .base import Contender
+
+_DEFINE = """
+from monarch.actor import Actor, endpoint, this_host
+from monarch.spmd import SPMDActor, setup_torch_elastic_env
+
+class Rank(Actor):
+    def __init__(self):
+        self.names = {}
+
+    @endpoint
+    def run(self, code):
+        exec(code, self.names)
+
+    @endpoint
+    def keep(self, array):
+        self.names["tensor"] = self.names["torch"].from_numpy(array)
+
+    @endpoint
+    def give(self):
+        return self.names["tensor"].numpy()
+"""
+_SPAWN = """
+mesh = this_host().spawn_procs(per_host={{"gpus": {ranks}}})
+actors = mesh.spawn("ranks", Rank)
+setup_torch_elastic_env(mesh)
+last = actors.slice(gpus={ranks} - 1)
+"""
+_SCRIPT = """
+fresh = this_host().spawn_procs(per_host={{"gpus": {ranks}}})
+runners = fresh.spawn("script", SPMDActor)
+address, port = runners.slice(gpus=0).get_host_port.call_one(None).get()
+runners.main.call(address, port, [{name!r}]).get()
+"""
+
+
+class Monarch(Contender):
+    name = "Monarch"
+    package = "torchmonarch"
+    late_lines = True
+
+    def start(self) -> None:
+        self.kernel.run(_DEFINE + _SPAWN.format(ranks=self.ranks))
+
+    def restart(self) -> None:
+        self.kernel.run("mesh.stop().get()" + _SPAWN.format(ranks=self.ranks))
+
+    def cell(self, code: str) -> str:
+        return f"actors.run.call({code!r}).get();"
+
+    def run_script(self, name: str) -> None:
+        self.kernel.run(_SCRIPT.format(ranks=self.ranks, name=name))
+
+    def tidy(self) -> None:
+        self.kernel.run("if 'fresh' in globals(): globals().pop('fresh').stop().get()")
+
+    def push(self, everywhere: bool) -> None:
+        self.kernel.run(f"{'actors' if everywhere else 'last'}.keep.call(sent.numpy()).get();")
+
+    def pull(self) -> None:
+        self.kernel.run("received = torch.from_numpy(last.give.call_one().get())")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ..protocol.events import Event, Text
+from ..protocol.events import Display, Event, Text
 
 
 class Batch:
@@ -19,6 +19,8 @@ class Batch:
             if queue and isinstance(last := queue[-1], Text) and last.task == event.task:
                 queue[-1] = Text(last.text + event.text, task=event.task)
                 return
+        elif isinstance(event, Display):
+            self.characters += sum(len(each) for each in event.data.values() if type(each) is str)
         queue.append(event)
 
     def take(self) -> list[Event]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import re
 from collections.abc import Iterable, Mapping
-from itertools import groupby
+from itertools import chain
 from typing import TypeVar
 
 from .errors import SpmdError
@@ -29,11 +29,16 @@ def ranks_by_value(values: Mapping[int, _Value]) -> dict[_Value, list[int]]:
 
 def format_ranks(ranks: Iterable[int]) -> str:
     """`{0, 1, 2, 6}` becomes `0-2,6`."""
-    spans = []
-    for _, run in groupby(enumerate(sorted(ranks)), lambda pair: pair[1] - pair[0]):
-        first, *rest = (rank for _, rank in run)
-        spans.append(f"{first}-{rest[-1]}" if rest else str(first))
-    return ",".join(spans)
+    ordered = sorted(ranks)
+    if len(ordered) > 1 and ordered[-1] - ordered[0] + 1 == len(ordered):
+        return f"{ordered[0]}-{ordered[-1]}"
+    spans: list[list[int]] = []
+    for rank in ordered:
+        if spans and spans[-1][1] == rank - 1:
+            spans[-1][1] = rank
+        else:
+            spans.append([rank, rank])
+    return ",".join(f"{first}-{last}" if last > first else str(first) for first, last in spans)
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
@@ -44,7 +49,7 @@ def name_ranks(ranks: Iterable[int]) -> str:
 
 def read_ranks(text: str) -> Ranks:
     """The inverse of `format_ranks`."""
-    return frozenset(rank for span in _spans(text) for rank in span)
+    return frozenset(chain.from_iterable(_spans(text)))
 
 
 def select_ranks(selection: RankSelection, world_size: int, per_node: int) -> Ranks:

@@ -14,11 +14,13 @@ from ..protocol.events import Died, Event, Finished, Text
 from ..protocol.messages import Interrupt, Task
 from .channel import AsyncChannel, EngineReady, Published
 from .lifetime import wait_at_most
+from .limits import allow_open_files
 from .processes import send_signal
 from .recovery.reports import Probe, Sighting
 from .stacks import DUMP_SIGNAL, Stack, describe_place
 
 _PIPE_BYTES = 2**20  # no pipe holds more, so one read empties it
+_SPARE_FILES = 512
 _LOOK_TIMEOUT_S = 1.0
 _DUMP_S = 0.1
 _NOT_ANSWERING = "not answering: probably in C code that holds the GIL"
@@ -49,6 +51,9 @@ class EngineHandle:
     async def open(self) -> list[int]:
         """Returns the engine's ends. fds 1 and 2 share a pipe, which keeps their order."""
         self._output, writer = os.pipe()
+        allow_open_files(
+            writer + _SPARE_FILES
+        )  # the lowest free number, so about how many are open
         self._stacks, stack_writer = os.pipe()
         for fd in (self._output, self._stacks, stack_writer):
             os.set_blocking(fd, False)

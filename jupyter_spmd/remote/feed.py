@@ -1,4 +1,8 @@
-"""Journalling events, and sending a task's share of the journal to a notebook in pages."""
+"""Journalling events, and sending a task's share of the journal to a notebook in pages.
+
+Output and finishes are held first, until all ranks have said the same or no more are joining in. A
+task's end, and any other event, sends them on at once.
+"""
 
 from __future__ import annotations
 
@@ -8,20 +12,31 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
+from ..output.agreement import Agreement, Output
 from ..protocol.codec import encode
+from ..protocol.errors import SpmdError
 from ..protocol.events import Display, Event, Finished, Notice, Recovered, Recovering, Started, Text
 from ..protocol.messages import Page
 from .journal import Journal
-from .world import TaskRecord
+from .tasks import TaskRecord
 
 _PAGE_BYTES = 2**18
 _WINDOW_BYTES = 2**20  # sent for one request, so that no reply ever queues behind more
 _READER_PATIENCE_S = 2.0  # a reader that is silent for this long stops slowing the ranks
+_HOLD_S = 0.04  # longer than an agent holds them
+_LONGER_PER_NODE_S = 0.002  # at most, while ranks are still joining in
+_LONGEST_HOLD_S = 1.0
+_HELD_BYTES = 2**20
+_START_PATIENCE_S = 0.02  # so that a quick cell takes one page
 
 
 class Feed:
-    def __init__(self, journal: Journal) -> None:
+    def __init__(self, journal: Journal, nodes: int = 1) -> None:
         self._journal = journal
+        self._held = Agreement()
+        self._held_tasks: dict[int, TaskRecord] = {}
+        self._longest_hold = min(_LONGEST_HOLD_S, _HOLD_S + nodes * _LONGER_PER_NODE_S)
+        self._timer: asyncio.Handle | None = None
         self._began = time.monotonic()
         self._warned = False
         self._read_to = 0
@@ -38,11 +53,51 @@ class Feed:
             self.record(Notice(warning, task=task.number), task)
         if isinstance(event, Text | Display):
             event = replace(event, time=round(time.monotonic() - self._began, 2))
+        if not (task and isinstance(event, Output | Finished)):
+            self.flush()
+            self._write(event, task)
+            return
+        self._held_tasks[task.number] = task
+        agreed = self._held.add(event)
+        if not task.busy or self._held.size > _HELD_BYTES:
+            self.flush()
+        elif task.busy <= agreed:  # their finishes may have come too
+            self._set_timer(0, self.flush)
+        elif not self._timer:
+            self._hold(time.monotonic() + self._longest_hold)
+
+    def _hold(self, deadline: float) -> None:
+        joins = self._held.joins
+
+        def look() -> None:
+            if self._held.joins > joins and time.monotonic() + _HOLD_S < deadline:
+                self._hold(deadline)
+            else:
+                self.flush()
+
+        self._set_timer(_HOLD_S, look)
+
+    def _set_timer(self, seconds: float, action: Callable[[], None]) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = asyncio.get_running_loop().call_later(seconds, action)
+
+    def flush(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+        if tasks := self._held_tasks:
+            self._held_tasks = {}
+            for event in self._held.take():
+                self._write(event, tasks[event.task])
+
+    def _write(self, event: Event, task: TaskRecord | None) -> None:
         start = self._journal.end
         line = self._journal.append(event)
         if task:
             if isinstance(event, Started):
                 task.start = start
+                self._journal.trim()
             if isinstance(event, Started | Finished | Recovering | Recovered):
                 task.milestones.append(line)
             task.end = self._journal.end
@@ -52,6 +107,10 @@ class Feed:
         self, task: TaskRecord, position: int, send: Callable[[Page, bytes], bool]
     ) -> None:
         """Send pages until the task has ended, the window is used up or the reader has gone."""
+        if time.monotonic() < task.began_at + _START_PATIENCE_S and task.busy:
+            await self._wait_for_news(task)
+        elif position <= task.start:
+            self.flush()
         position, budget = max(position, task.start), _WINDOW_BYTES
         while True:
             while position >= task.end and task.is_open:
@@ -73,12 +132,19 @@ class Feed:
             if not send(Page(task.number, position, caught_up, last), lines) or last:
                 return
 
+    @staticmethod
+    async def _wait_for_news(task: TaskRecord) -> None:
+        timer = asyncio.get_running_loop().call_later(_START_PATIENCE_S, task.grown.set)
+        task.grown.clear()
+        await task.grown.wait()
+        timer.cancel()
+
     def _bridge_gap(self, task: TaskRecord, first: bool) -> bytes:
         """Text may be lost, but how the task ended never is."""
-        notice = Notice(
-            f"Some output was not kept: {self._journal.problem or 'the journal cannot be read'}.",
-            task=task.number,
-        )
+        cause = self._journal.problem or "the journal cannot be read"
+        if not task.milestones:  # it is too old for that
+            raise SpmdError(f"The output of {task.title} was not kept: {cause}.")
+        notice = Notice(f"Some output was not kept: {cause}.", task=task.number)
         return b"".join([*task.milestones[0 if first else 1 :], encode(notice)])
 
     async def wait_for_reader(self) -> None:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import itertools
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import TypeVar
 
 from ..output.wording import duration
 from ..protocol import messages
-from ..protocol.codec import Message
+from ..protocol.codec import Message, encode
 from ..protocol.errors import SpmdError
 from ..protocol.records import Record
 from . import network
@@ -19,13 +20,13 @@ from .lifetime import wait_at_most
 
 _ANSWER_TIMEOUT_S = 5
 _STOP_TIMEOUT_S = 15
-
+_PINGS_AT_A_TIME = 64
 
 Reply = TypeVar("Reply", bound=Message)
 
 
 class Fleet:
-    def __init__(self, folder: Folder, send: Callable[[bytes, Message, int], bool]) -> None:
+    def __init__(self, folder: Folder, send: Callable[[bytes, bytes], bool]) -> None:
         self._folder, self._send = folder, send
         self.shape = folder.record  # with the nodes and ranks that are in use
         self.script_shape: Record | None = None  # while a script's ranks stand in for those
@@ -35,6 +36,7 @@ class Fleet:
         self._numbers = itertools.count(1)
         self._replies: dict[int, dict[int, Message]] = {0: {}}  # by request, then by node
         self._changed = asyncio.Event()
+        self._pings = itertools.count()
 
     @property
     def attached(self) -> messages.Attached:
@@ -56,13 +58,23 @@ class Fleet:
         return self.nodes.pop(peer)
 
     def send(self, ranks: Iterable[int], message: Message, number: int = 0) -> None:
-        procs = (self.script_shape or self.shape).procs
+        procs, frame = (self.script_shape or self.shape).procs, encode(message, number)
         for node in {rank // procs for rank in ranks}:
-            self._send(self._peers[node], message, number)
+            self._send(self._peers[node], frame)
 
     def broadcast(self, message: Message, number: int = 0) -> None:
-        for peer in list(self.nodes):
-            self._send(peer, message, number)
+        self._send_to(list(self.nodes), encode(message, number))
+
+    def ping(self) -> list[bytes]:
+        """Returns whom. Many agents take turns, so that a large job costs little while it waits."""
+        turns = max(1, math.ceil(len(self.nodes) / _PINGS_AT_A_TIME))
+        peers = list(self.nodes)[next(self._pings) % turns :: turns]
+        self._send_to(peers, encode(messages.Ping()))
+        return peers
+
+    def _send_to(self, peers: list[bytes], frame: bytes) -> None:
+        for peer in peers:
+            self._send(peer, frame)
 
     async def ask(self, request: Message, expected: type[Reply]) -> list[Reply]:
         """The replies of the agents that answer in time."""
@@ -73,7 +85,7 @@ class Fleet:
         """Of the notebook's ranks."""
         number = next(self._numbers)
         replies = self._replies[number] = {}
-        self._send(self._peers[rank // self.shape.procs], request, number)
+        self._send(self._peers[rank // self.shape.procs], encode(request, number))
         await wait_at_most(_ANSWER_TIMEOUT_S, self._changed, lambda: replies)
         return self._replies.pop(number).get(rank // self.shape.procs)
 
@@ -81,10 +93,12 @@ class Fleet:
         number = next(self._numbers)
         replies = self._replies[number] = {}
         self.broadcast(request, number)
+
+        def all_have_replied() -> bool:
+            return len(replies) >= len(self.nodes) and replies.keys() >= {*self.nodes.values()}
+
         try:
-            await wait_at_most(
-                timeout, self._changed, lambda: replies.keys() >= {*self.nodes.values()}
-            )
+            await wait_at_most(timeout, self._changed, all_have_replied)
         finally:
             del self._replies[number]
         return replies

@@ -13,19 +13,17 @@ import traceback
 from collections.abc import Awaitable
 from dataclasses import replace
 
-import zmq
 import zmq.asyncio
 
 from ..output.wording import duration
-from ..protocol import events, link, messages, records
-from ..protocol.codec import Frame, Message, decode, encode, to_json
+from ..protocol import events, messages, records
+from ..protocol.codec import Frame, Message, decode, encode
 from ..protocol.errands import Errand
 from ..protocol.errors import SpmdError
-from ..protocol.events import RankState, TaskKind
+from ..protocol.events import TaskKind
 from ..protocol.lookups import Lookup
 from ..protocol.records import Record
-from . import network
-from .admission import start_authenticator
+from .admission import listen, start_authenticator
 from .control import Control
 from .debugger.holders import Holders
 from .debugger.opening import Opener
@@ -36,14 +34,15 @@ from .folder import Folder
 from .journal import Journal
 from .lifetime import running_until
 from .lookups.routing import ask_a_rank
-from .recovery.reports import Inspection, Report
+from .recovery.summaries import Reports
 from .recovery.supervisor import Supervisor
 from .scripts.stage import Stage
 from .silence import Silence
 from .status import gather_status
 from .switchboard import Switchboard
+from .tasks import TaskRecord
 from .variables.routing import Courier
-from .world import TaskRecord, World
+from .world import World
 
 _TICK_S = 1.0
 _FIRST_ATTACH_GRACE_S = 30  # or a short linger could pass before the notebook has connected
@@ -58,8 +57,8 @@ class Hub:
         self._folder, self._record = folder, folder.record
         self._world = World(folder.record.world_size)
         self._journal = Journal(folder.path / records.JOURNAL)
-        self._feed = Feed(self._journal)
-        self._fleet = Fleet(folder, self._send)
+        self._feed = Feed(self._journal, folder.record.nodes)
+        self._fleet = Fleet(folder, lambda peer, frame: self._switchboard.send(peer, frame))
         self._holders = Holders(self._world, self._fleet, self._on_event)
         self._errands = Router(self._fleet.nodes, self._send)
         self._courier = Courier(self._world, self._fleet, self._send)
@@ -74,15 +73,8 @@ class Hub:
             asyncio.get_running_loop().add_signal_handler(number, self._end, messages.TOLD_TO_STOP)
         context = zmq.asyncio.Context()
         authenticator = start_authenticator(context, self._folder.secrets.key)
-        socket = context.socket(zmq.ROUTER)
-        link.secure_server(socket, self._folder.secrets.key)
-        socket.bind(f"tcp://{network.LOOPBACK if self._record.local else '*'}:*")
-        self._switchboard = Switchboard(socket, self._lose)
+        self._switchboard = Switchboard(listen(context, self._folder), self._receive, self._lose)
         self._control = Control(self._switchboard, self._holders, self._record.local)
-        port = int(socket.last_endpoint.rpartition(b":")[2])  # type: ignore[union-attr,arg-type]
-        hosts = [network.LOOPBACK] if self._record.local else network.own_addresses()
-        address = records.HubAddress(tuple(hosts), port, revision=messages.REVISION)
-        self._folder.write(records.HUB, to_json(address))
         async with running_until(self._ended) as self._spawn:
             self._supervisor = Supervisor(
                 self._world, self._fleet, self._on_event, self._start_task, self._spawn
@@ -97,8 +89,9 @@ class Hub:
             self._opener = Opener(
                 self._world, self._fleet, self._holders, self._supervisor, self._start_task
             )
-            for part in (self._serve(), self._start(), self._supervisor.watch(), self._shut_down()):
+            for part in (self._start(), self._supervisor.watch(), self._shut_down()):
                 self._spawn(part)
+        self._switchboard.close()
         authenticator.stop()
         context.destroy()
 
@@ -121,12 +114,11 @@ class Hub:
         self._control.used_at = time.monotonic() + _FIRST_ATTACH_GRACE_S
         while True:
             await asyncio.sleep(_TICK_S)
-            self._fleet.broadcast(messages.Ping())
-            self._silence.note_asked()
+            self._silence.note_asked(self._fleet.ping())
             for notice in self._silence.news_for(self._world.running_tasks()):
                 self._on_event(notice)
             # Ranks at a breakpoint, and those that wait for them, would hold the nodes for ever.
-            if self._control.has_users() or self._world.ranks_in(RankState.RUNNING):
+            if self._control.has_users() or self._world.is_at_work:
                 self._control.used_at = time.monotonic()
             elif linger is not None and time.monotonic() - self._control.used_at > linger:
                 self._end(f"it was idle for {duration(linger)} with no notebook attached")
@@ -134,10 +126,12 @@ class Hub:
     async def _shut_down(self) -> None:
         await self._ending.wait()
         assert self._reason is not None
+        self._feed.flush()
         # At once, since SLURM's SIGKILL may come before a failed node has been given up on.
         for peer in {*self._switchboard.callers, *filter(None, [self._control.notebook])}:
             self._send(peer, messages.Ending(self._reason))
         await self._fleet.stop()
+        self._feed.flush()
         self._journal.close()
         with contextlib.suppress(OSError):  # the job script tries again
             (self._folder.path / records.SECRETS).unlink(missing_ok=True)
@@ -168,13 +162,6 @@ class Hub:
         self._control.hand_to(peer)
         self._courier.hand_to(peer)
 
-    async def _serve(self) -> None:
-        while True:
-            peer, data = await self._switchboard.receive()
-            if data:
-                self._receive(peer, data)
-            await asyncio.sleep(0)  # a full socket never suspends us, which would starve the rest
-
     def _receive(self, peer: bytes, data: bytes) -> None:
         number = 0
         try:
@@ -190,11 +177,11 @@ class Hub:
 
     def _from_agent(self, peer: bytes, frame: Frame) -> None:
         match message := frame.message:
-            case events.Event() | Report() | Inspection() if self._restarting:
+            case events.Event() | Reports() if self._restarting:
                 pass  # from the old ranks
             case events.Event():
                 self._on_event(self._stage.reword(message))
-            case Report() | Inspection():
+            case Reports():
                 self._supervisor.receive(message)
             case Errand():
                 self._errands.from_agent(frame)
@@ -242,11 +229,11 @@ class Hub:
                 report = gather_status(message, self._world, self._fleet, self._supervisor)
                 self._spawn(self._reply(peer, number, report))
             case messages.FindCell():
-                tasks = self._world.tasks_of_cell(message.cell)
+                tasks = self._world.tasks.of_cell(message.cell)
                 running = any(self._world.tasks[task].is_open for task in tasks)
                 self._send(peer, messages.CellFound(tasks, running), number)
             case messages.FindRunning():
-                tasks = tuple(n for n, t in self._world.tasks.items() if t.is_open and t.is_cell)
+                tasks = tuple(task.number for task in self._world.tasks.open() if task.is_cell)
                 self._send(peer, messages.CellFound(tasks, bool(tasks)), number)
             case messages.Debug() if not self._restarting:
                 self._spawn(self._debug(peer, number, message))
@@ -355,9 +342,9 @@ class Hub:
 
     def _start_task(self, run: messages.Run) -> TaskRecord:
         task, run = self._world.begin(run)
-        started = events.Started(run.kind, task.cell, run.source, run.script is not None)
-        self._on_event(replace(started, task=task.number, ranks=run.ranks))
         self._fleet.send(run.ranks, messages.Task(task.number, run))
+        what = run.kind, task.cell, run.source, run.script is not None
+        self._on_event(events.Started(*what, task=task.number, ranks=run.ranks))
         self._supervisor.nudge()
         return task
 
@@ -387,7 +374,13 @@ class Hub:
         def send(page: messages.Page, lines: bytes) -> bool:
             return self._send(peer, page, number, lines)
 
-        self._spawn(self._feed.send(task, position, send))
+        async def follow() -> None:
+            try:
+                await self._feed.send(task, position, send)
+            except SpmdError as error:
+                self._refuse(peer, number, error)
+
+        self._spawn(follow())
 
     async def _reply(self, peer: bytes, number: int, reply: Awaitable[Message]) -> None:
         self._send(peer, await reply, number)

@@ -18,6 +18,8 @@ from ..protocol.events import JOURNAL_VERSION, JournalHeader
 
 MAX_FILE_BYTES = 512 * 2**20
 MEMORY_BYTES = 32 * 2**20
+_MEMORY_BYTES_BETWEEN_TASKS = 2**17
+_WRITE_GAP_S = 0.05  # so that a stream of events wakes the thread now and then, and not for each
 _DISK_TIMEOUT_S = 5
 
 
@@ -32,6 +34,7 @@ class Journal:
         self._count = 0
         self.problem: str | None = None  # why the file is no longer being written
         self._unwritten: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._closing = threading.Event()
         self._writer = threading.Thread(target=self._write_all, name="journal", daemon=True)
         self._writer.start()
         self.append(JournalHeader(JOURNAL_VERSION))
@@ -44,9 +47,7 @@ class Journal:
         line = encode(event, self._count)
         self._count += 1
         if len(self._recent) > self._memory_limit:
-            dropped = self._recent.index(b"\n", len(self._recent) - self._memory_limit // 2) + 1
-            del self._recent[:dropped]
-            self.memory_start += dropped
+            self._drop_before(self.end - self._memory_limit // 2)
         self._recent += line
         if self.problem is None:
             if self.end > self._file_limit:
@@ -56,6 +57,16 @@ class Journal:
             else:
                 self._unwritten.put(line)
         return line
+
+    def trim(self) -> None:
+        """Give back the memory of what is on disk. A reader is likely to want only the latest."""
+        if self._written - self.memory_start > 2 * _MEMORY_BYTES_BETWEEN_TASKS:
+            self._drop_before(self._written - _MEMORY_BYTES_BETWEEN_TASKS)
+
+    def _drop_before(self, position: int) -> None:
+        dropped = self._recent.index(b"\n", position - self.memory_start) + 1
+        del self._recent[:dropped]
+        self.memory_start += dropped
 
     async def read(self, position: int, limit: int) -> bytes | None:
         """Whole lines from `position`, about `limit` bytes of them. None if they were not kept."""
@@ -73,6 +84,7 @@ class Journal:
 
     def close(self) -> None:
         self._unwritten.put(None)
+        self._closing.set()
         self._writer.join(_DISK_TIMEOUT_S)
 
     def _read_file(self, position: int, limit: int) -> bytes:
@@ -86,9 +98,13 @@ class Journal:
             with open(
                 self._path, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)
             ) as file:
-                while (line := self._unwritten.get()) is not None:
-                    file.write(line)
+                lines: list[bytes | None] = []
+                while None not in lines:
+                    lines = [self._unwritten.get()]
+                    lines += [self._unwritten.get() for _ in range(self._unwritten.qsize())]
+                    written = file.write(b"".join(filter(None, lines)))
                     file.flush()
-                    self._written += len(line)
+                    self._written += written
+                    self._closing.wait(_WRITE_GAP_S)
         except OSError as error:
             self.problem = error.strerror or str(error)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from ..output.wording import duration
 from ..protocol.events import Notice
-from .world import TaskRecord
+from .tasks import TaskRecord
 
 _SILENT_AFTER_S = 20
 _MAX_NAMED = 8
@@ -20,11 +20,11 @@ class Silence:
         self._asked_at = time.monotonic()
         self._told: dict[int, frozenset[int]] = {}  # by task, the nodes that it knows to be silent
 
-    def note_asked(self) -> None:
+    def note_asked(self, agents: Iterable[bytes]) -> None:
         asked_at, self._asked_at = self._asked_at, time.monotonic()
         if self._asked_at - asked_at > _SILENT_AFTER_S / 2:  # the whole job was suspended
             self._unanswered.clear()
-        for peer in self._agents:
+        for peer in agents:
             self._unanswered.setdefault(peer, time.monotonic())
 
     def note_heard(self, peer: bytes) -> None:

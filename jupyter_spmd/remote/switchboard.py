@@ -12,9 +12,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import zmq
-import zmq.asyncio
 
 from ..protocol.resuming import Conversation, Parts, Stamp, read_stamp
+from .wire import Wire
 
 _ABSENT_KEPT = 16
 
@@ -27,10 +27,19 @@ class _Caller:
 
 
 class Switchboard:
-    def __init__(self, socket: zmq.asyncio.Socket, on_gone: Callable[[bytes], None]) -> None:
-        """`on_gone` hears of each connection that has closed, by its peer."""
-        self._socket, self._on_gone = socket, on_gone
+    def __init__(
+        self,
+        socket: zmq.Socket[bytes],
+        on_frame: Callable[[bytes, bytes], None],
+        on_gone: Callable[[bytes], None],
+    ) -> None:
+        """`on_gone` hears of each connection that has closed. Both are told the peer."""
+        self._on_frame, self._on_gone = on_frame, on_gone
         self._callers: dict[bytes, _Caller] = {}
+        self._wire = Wire(socket, self._receive)
+
+    def close(self) -> None:
+        self._wire.close()
 
     @property
     def callers(self) -> list[bytes]:
@@ -41,9 +50,13 @@ class Switchboard:
         caller = self._callers.get(peer)
         return time.monotonic() - caller.left_at if caller and not caller.route else None
 
-    async def receive(self) -> tuple[bytes, bytes]:
-        """A peer, and its next frame. That is empty if there is nothing to act on."""
-        route, frame, *rest = await self._socket.recv_multipart()
+    def _receive(self, parts: Parts) -> None:
+        peer, frame = self._sort_out(*parts)
+        if frame:
+            self._on_frame(peer, frame)
+
+    def _sort_out(self, route: bytes, frame: bytes, *rest: bytes) -> tuple[bytes, bytes]:
+        """The peer, and its frame. That is empty if there is nothing to act on."""
         if not (stamp := read_stamp(rest)):
             return route, frame
         if not (caller := self._caller(route, stamp)):
@@ -84,5 +97,4 @@ class Switchboard:
             asyncio.get_running_loop().call_soon(self._on_gone, caller.conversation.name)
 
     def _write(self, route: bytes, parts: Parts) -> bool:
-        sent = asyncio.ensure_future(self._socket.send_multipart([route, *parts], zmq.DONTWAIT))
-        return not (sent.done() and sent.exception())
+        return self._wire.send([route, *parts])

@@ -7,11 +7,14 @@ from collections.abc import Callable, Iterable
 
 import zmq.asyncio
 
+from ..output.agreement import Output
 from ..output.batching import Batch
 from ..protocol.codec import Frame, Message, encode
-from ..protocol.events import Event, Finished, Text
+from ..protocol.events import Event, Finished
 from ..protocol.messages import Credit
 from .engine_handle import EngineHandle
+from .recovery.reports import Inspection, Ledger, Report, Sightings
+from .recovery.summaries import Likenesses, Reports
 
 _BATCH_S = 0.03
 _CREDIT_BYTES = 2**18
@@ -24,24 +27,34 @@ class Uplink:
     ) -> None:
         self._socket, self._engines = socket, engines
         self._batch = Batch()
+        self._ledgers: dict[int, Ledger] = {}
+        self._inspections: dict[int, Inspection] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._uncredited_bytes = 0
         self._credits = _CREDITS
         self.connected = False
 
     def send(self, message: Message, number: int = 0, payload: bytes = b"") -> int:
+        if isinstance(message, Sightings):
+            message = Likenesses.of(message)
         frame = encode(message, number, payload)
         if self.connected:
             self._socket.send(frame)
         return len(frame)
 
     def relay(self, frame: Frame) -> None:
-        self.send(*frame)
+        match message := frame.message:
+            case Report():  # which goes with its rank's finish, as does the next
+                self._ledgers[message.rank] = message.ledger
+            case Inspection():
+                self._inspections[message.rank] = message
+            case _:
+                self.send(*frame)
 
     def add(self, rank: int, event: Event) -> None:
         self._batch.add(rank, event)
         # Waiting lets the other ranks say the same, which is pointless once all have finished.
-        can_wait = isinstance(event, Text) or (
+        can_wait = isinstance(event, Output) or (
             isinstance(event, Finished) and any(engine.busy for engine in self._engines())
         )
         if not can_wait or self._batch.characters > _CREDIT_BYTES:
@@ -53,6 +66,9 @@ class Uplink:
         if self._timer:
             self._timer.cancel()
             self._timer = None
+        if self._ledgers or self._inspections:
+            self.send(Reports.of(self._ledgers, self._inspections))
+            self._ledgers, self._inspections = {}, {}
         self._uncredited_bytes += sum(map(self.send, self._batch.take()))
         if self._uncredited_bytes > _CREDIT_BYTES:
             self._uncredited_bytes = 0

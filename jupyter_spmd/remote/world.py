@@ -1,10 +1,12 @@
-"""The hub's knowledge of ranks and tasks. It does no I/O."""
+"""The hub's knowledge of ranks and tasks. It does no I/O.
+
+An event costs no more than its own ranks do, or a cell would cost nodes times ranks.
+"""
 
 from __future__ import annotations
 
-import asyncio
 import time
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from ..output.late import LateOutput
 from ..output.wording import CHECKING_GROUPS
@@ -13,58 +15,12 @@ from ..protocol.errors import SpmdError
 from ..protocol.events import BLAME, Failure, Finished, RankState, TaskKind
 from ..protocol.messages import Run
 from ..protocol.ranks import Ranks, format_ranks, name_ranks, ranks_by_value
+from .tasks import TaskRecord, Tasks
 
-_MAX_TASKS_KEPT = 10_000
 _DEBUGGABLE = (RankState.FAILED, RankState.INTERRUPTED, RankState.RELEASED)
 
 
-@dataclass
-class TaskRecord:
-    number: int
-    kind: TaskKind
-    cell: int
-    busy: set[int]
-    start: int = 0  # the span of the journal that holds its events
-    end: int = 0
-    milestones: list[bytes] = field(default_factory=list)  # its start and finishes, as journalled
-    grown: asyncio.Event = field(default_factory=asyncio.Event)
-    interrupted: bool = False
-    stopped: bool = False  # it was sent an interrupt of the hub's own
-    troubled: bool = False  # it did not end well on some rank
-    problem: str = ""  # the first failure
-    alarming: bool = False  # more went wrong than the user's own interrupt
-    reported: bool = False
-    muted: bool = False  # the user has quit the debugger at a breakpoint
-    recovering: bool = False
-    heard_at: float = field(default_factory=time.monotonic)
-    silence_explained: float = 0.0
-
-    def __post_init__(self) -> None:
-        self.ranks = frozenset(self.busy)
-
-    @property
-    def is_open(self) -> bool:
-        return bool(self.busy) or self.recovering
-
-    @property
-    def expects_releases(self) -> bool:
-        return self.interrupted or self.reported
-
-    @property
-    def is_cell(self) -> bool:
-        return self.kind is TaskKind.CELL
-
-    @property
-    def title(self) -> str:
-        others = {
-            TaskKind.DEBUG: "a debugger",
-            TaskKind.PULL: "a pull or push",
-            TaskKind.HEAL: "healing",
-        }
-        return others.get(self.kind, f"cell {self.cell}")
-
-
-@dataclass
+@dataclass(slots=True)
 class RankRecord:
     outcome: RankState = RankState.IDLE  # of its last cell, which a pull or pdb does not change
     failure: Failure | None = None
@@ -85,60 +41,71 @@ class RankRecord:
 
 class World:
     def __init__(self, size: int) -> None:
-        self.ranks = [RankRecord() for _ in range(size)]
+        self._cast([RankRecord() for _ in range(size)])
         self.aside: list[RankRecord] = []  # the notebook's ranks, while `ranks` are a script's
-        self.tasks: dict[int, TaskRecord] = {}
-        self.latest_task = 0
+        self.tasks = Tasks()
         self._late = LateOutput()
         self.recovering: TaskRecord | None = None
         self._unwatched: dict[int, TaskRecord] = {}  # background cells whose end nobody has seen
 
     def renew(self, size: int) -> None:
-        self.ranks = [RankRecord() for _ in range(size)]
+        self._cast([RankRecord() for _ in range(size)])
         self._unwatched.clear()
 
     def set_aside(self, size: int) -> None:
-        self.aside, self.ranks = self.ranks, [RankRecord() for _ in range(size)]
+        self.aside = self.ranks
+        self._cast([RankRecord() for _ in range(size)])
 
     def take_back(self) -> None:
-        self.aside, self.ranks = [], self.aside
+        self._cast(self.aside)
+        self.aside = []
+
+    def _cast(self, ranks: list[RankRecord]) -> None:
+        """They are all idle or dead."""
+        self.ranks = ranks
+        self._dead = {at for at, rank in enumerate(ranks) if rank.outcome is RankState.DEAD}
+        self._running: dict[int, TaskRecord] = {}
+        self._prompting: set[int] = set()
+        self._stopped: set[int] = set()
 
     def ranks_in(self, *states: RankState) -> Ranks:
         return frozenset(at for at, rank in enumerate(self.ranks) if rank.state in states)
 
     @property
     def busy(self) -> bool:
-        return any(rank.task for rank in self.ranks)
+        return bool(self._running)
+
+    @property
+    def is_at_work(self) -> bool:
+        """Whether any rank runs, as opposed to being at a prompt or waiting for one that is."""
+        return self.busy and any(rank.state is RankState.RUNNING for rank in self.ranks)
 
     @property
     def prompting(self) -> Ranks:
-        return self.ranks_in(RankState.PAUSED)
+        return frozenset(self._prompting)
 
     @property
     def paused(self) -> bool:
         """Whether any rank is at a prompt, or is running a command for its debugger."""
-        return any(rank.prompt or rank.stop for rank in self.ranks)
+        return bool(self._prompting or self._stopped)
 
     @property
     def alive(self) -> Ranks:
-        return frozenset(range(len(self.ranks))) - self.ranks_in(RankState.DEAD)
+        return frozenset(range(len(self.ranks))) - self._dead
 
     def running_tasks(self) -> list[TaskRecord]:
-        return list({rank.task.number: rank.task for rank in self.ranks if rank.task}.values())
+        return list(self._running.values())
 
     def begin(self, run: Run) -> tuple[TaskRecord, Run]:
         """Start a task on all of the ranks that it asks for, or refuse it."""
         self._check(run)
-        self.latest_task += 1
-        task = TaskRecord(self.latest_task, run.kind, run.cell or self.latest_task, set(run.ranks))
-        self.tasks[task.number] = task
-        if (old := self.tasks.get(task.number - _MAX_TASKS_KEPT)) and not old.busy:
-            del self.tasks[old.number]
+        task = self.tasks.add(run.kind, run.cell, run.ranks)
+        self._running[task.number] = task
         for rank in run.ranks:
             self.ranks[rank].task = task
         if run.background:
             self._unwatched[task.number] = task
-        return task, replace(run, cell=task.cell)
+        return task, run if run.cell else replace(run, cell=task.cell)
 
     def take_unseen_failure(self) -> TaskRecord | None:
         """A background cell that has gone wrong since the user last heard of it."""
@@ -154,13 +121,13 @@ class World:
         self._unwatched.pop(task, None)
 
     def check_alive(self, ranks: Ranks) -> None:
-        if max(ranks) >= len(self.ranks) and self.aside:
-            raise SpmdError(f"The script has only {name_ranks(range(len(self.ranks)))}.")
         if max(ranks) >= len(self.ranks):
+            if self.aside:
+                raise SpmdError(f"The script has only {name_ranks(range(len(self.ranks)))}.")
             raise SpmdError(
                 "Nothing was run: the ranks were restarted. Run %allocate to re-attach."
             )
-        if dead := ranks & self.ranks_in(RankState.DEAD):
+        if dead := ranks & self._dead:
             raise SpmdError(f"Nothing was run: {self.explain_death(dead)}")
 
     def _check(self, run: Run) -> None:
@@ -178,7 +145,7 @@ class World:
             raise SpmdError(f"Nothing was run yet. {CHECKING_GROUPS} Try again in a moment.")
 
     def _check_free(self, ranks: Ranks) -> None:
-        if busy := {rank for rank in ranks if self.ranks[rank].task}:
+        if self.busy and (busy := {rank for rank in ranks if self.ranks[rank].task}):
             task = self.ranks[min(busy)].task
             assert task is not None
             raise SpmdError(
@@ -248,23 +215,6 @@ class World:
         )
         raise SpmdError(f"Rank {wanted} is idle, and its last cell did not fail. {hint}")
 
-    def tasks_of_cell(self, cell: int | None) -> tuple[int, ...]:
-        """The latest run of a cell. It has several tasks if it used `%spmd` several times."""
-        found: list[TaskRecord] = []
-        for task in reversed(self.tasks.values()):
-            if task.kind is TaskKind.CELL:
-                if task.cell == (found[0].cell if found else cell or task.cell):
-                    found.append(task)
-                elif found:
-                    break
-        if not found:
-            raise SpmdError(
-                f"Cell {cell} ran nothing on the ranks. Give the number shown beside a %%spmd cell."
-                if cell
-                else "No cell has run on the ranks yet."
-            )
-        return tuple(task.number for task in reversed(found))
-
     def apply(self, event: events.Event) -> list[events.Event]:
         """Take note of an event. Returns what to journal for it."""
         task = self.tasks.get(event.task)
@@ -291,13 +241,18 @@ class World:
                 for rank in map(self.ranks.__getitem__, event.ranks & task.busy):
                     rank.prompt = event if isinstance(event, events.Prompted) else None
                     rank.waiting = False
+                _mark(self._prompting, event.ranks & task.busy, isinstance(event, events.Prompted))
             case events.DebuggerOpened() | events.DebuggerClosed() if task:
                 for rank in map(self.ranks.__getitem__, event.ranks & task.busy):
                     rank.stop = event if isinstance(event, events.DebuggerOpened) else None
                     rank.prompt = None
+                opened = isinstance(event, events.DebuggerOpened)
+                _mark(self._stopped, event.ranks & task.busy, opened)
+                self._prompting -= event.ranks & task.busy
             case Finished():
                 # Its last word may come after the news of its death, which has then ended the task.
-                event = replace(event, ranks=event.ranks - self.ranks_in(RankState.DEAD))
+                if not self._dead.isdisjoint(event.ranks):
+                    event = replace(event, ranks=event.ranks - self._dead)
                 self._finish(event)
             case events.Died() if self.aside:  # a script's ranks only ever finish
                 for number in event.ranks:
@@ -323,24 +278,32 @@ class World:
         return [*parts]
 
     def _finish(self, event: Finished) -> None:
+        state, failure, went_well = event.state, event.failure, event.state is RankState.DONE
+        cell = TaskKind.CELL
         for number in event.ranks:
             rank = self.ranks[number]
-            if rank.task:
-                if rank.task.kind is TaskKind.CELL:
-                    rank.outcome, rank.failure = event.state, event.failure
-                    rank.last_task = rank.task.number
-                rank.task.busy.discard(number)
-                if event.state is not RankState.DONE:
-                    rank.task.troubled = True
-                    stopped = event.state in (RankState.INTERRUPTED, RankState.RELEASED)
-                    rank.task.alarming |= not (stopped and rank.task.expects_releases)
-                    cause = event.failure.summary if event.failure else event.state.value
-                    rank.task.problem = rank.task.problem or f"on rank {number}, {cause}"
+            if task := rank.task:
+                if task.kind is cell:
+                    rank.outcome, rank.failure, rank.last_task = state, failure, task.number
+                task.busy.discard(number)
+                if not task.busy:
+                    task.busy.clear()  # an emptied set keeps its memory
+                    del self._running[task.number]
+                if not went_well:
+                    task.troubled = True
+                    stopped = state in (RankState.INTERRUPTED, RankState.RELEASED)
+                    task.alarming |= not (stopped and task.expects_releases)
+                    cause = failure.summary if failure else state.value
+                    task.problem = task.problem or f"on rank {number}, {cause}"
+                    if rank.outcome is RankState.DEAD:
+                        self._dead.add(number)
             rank.task, rank.prompt, rank.stop, rank.waiting = None, None, None, False
+        self._prompting -= event.ranks
+        self._stopped -= event.ranks
 
     def _die(self, event: events.Died) -> list[events.Event]:
         failure = _failure_of(event)
-        dying = event.ranks - self.ranks_in(RankState.DEAD)
+        dying = event.ranks - self._dead
         by_task: dict[int, set[int]] = {}
         for number in dying:
             if task := self.ranks[number].task:
@@ -353,7 +316,12 @@ class World:
             self._finish(finished)
         for number in dying:
             self.ranks[number] = RankRecord(RankState.DEAD, failure)
+        self._dead |= dying
         return [replace(event, task=0), *finishes]
+
+
+def _mark(marked: set[int], ranks: Ranks, is_so: bool) -> None:
+    (marked.update if is_so else marked.difference_update)(ranks)
 
 
 def _failure_of(death: events.Died) -> Failure:

@@ -5,17 +5,18 @@ from jupyter_spmd.protocol.codec import decode
 from jupyter_spmd.protocol.events import Finished, RankState, Started, TaskKind, Text
 from jupyter_spmd.remote.feed import Feed
 from jupyter_spmd.remote.journal import Journal
-from jupyter_spmd.remote.world import TaskRecord
+from jupyter_spmd.remote.tasks import TaskRecord
 
 RANK = {"task": 1, "ranks": frozenset({0})}
 
 
 def record_and_replay(journal):
     async def run():
-        feed, task = Feed(journal), TaskRecord(1, TaskKind.CELL, 1, {0})
+        feed, task = Feed(journal), TaskRecord(1, TaskKind.CELL, 1, frozenset({0}))
         feed.record(Started(TaskKind.CELL, 1, "", **RANK), task)
         for line in range(200):
             feed.record(Text(f"{line}\n", **RANK), task)
+            feed.flush()
         task.busy.clear()
         feed.record(Finished(RankState.DONE, **RANK), task)
         journal.close()

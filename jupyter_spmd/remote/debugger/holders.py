@@ -14,7 +14,8 @@ from ...protocol.events import Onward, TaskKind
 from ...protocol.messages import Answer, Halt, Reply
 from ...protocol.ranks import Ranks, name_ranks
 from ..fleet import Fleet
-from ..world import TaskRecord, World
+from ..tasks import TaskRecord
+from ..world import World
 
 
 class Holders:
@@ -87,15 +88,15 @@ class Holders:
                     late = frozenset(self._unopened & task.busy)
                     self._unopened -= late
                     self._pass_on(Answer(late, reply=Reply.QUIT))
-            case events.Finished():
+            case events.Finished() if self.by_rank or self._debugged or self._unopened:
                 self._forget(event.ranks)
 
     def _held_by(self, peer: bytes) -> Ranks:
         return frozenset(rank for rank, holder in self.by_rank.items() if holder == peer)
 
     def _forget(self, ranks: Ranks) -> None:
-        for rank in ranks & self.by_rank.keys():
-            del self.by_rank[rank]
+        for rank in ranks:
+            self.by_rank.pop(rank, None)
         self._debugged -= ranks
         self._unopened -= ranks
 

@@ -15,7 +15,8 @@ from ..fleet import Fleet
 from ..lifetime import wait_at_most
 from ..recovery.supervisor import Supervisor
 from ..stacks import describe_place
-from ..world import TaskRecord, World
+from ..tasks import TaskRecord
+from ..world import World
 from .holders import Holders
 
 _HEALING_S = 30

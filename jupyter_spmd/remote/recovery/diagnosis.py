@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
@@ -66,7 +66,29 @@ def _books(ledgers: Ledgers) -> dict[tuple[str, str], _Books]:
     return books
 
 
+def _distinct(ledgers: Ledgers) -> list[tuple[Ledger, int]]:
+    """With the number of ranks that have each. Those of a node that agree share one object."""
+    objects = dict(zip(map(id, ledgers.values()), ledgers.values(), strict=True))
+    return [(objects[each], count) for each, count in Counter(map(id, ledgers.values())).items()]
+
+
+def _plainly_matched(distinct: list[tuple[Ledger, int]]) -> bool:
+    """The usual case: only collectives, and as many on every member of each group."""
+    level: Counter[tuple[str, str, int, int]] = Counter()
+    for ledger, count in distinct:
+        if ledger.joining:
+            return False
+        for tally in ledger.tallies:
+            if tally.sent or tally.received or tally.listening or tally.destroyed:
+                return False
+            level[tally.group, tally.backend, tally.collectives, len(tally.members)] += count
+    is_one_level = len({key[:2] for key in level}) == len(level)
+    return is_one_level and all(count == members for (*_, members), count in level.items())
+
+
 def waits(ledgers: Ledgers) -> dict[int, list[Wait]]:
+    if _plainly_matched(_distinct(ledgers)):
+        return {}
     found: dict[int, list[Wait]] = defaultdict(list)
     for book in _books(ledgers).values():
         for rank, tally in book.tallies.items():
@@ -161,9 +183,12 @@ def partial_groups(ledgers: Ledgers) -> tuple[str, ...]:
 
 def in_step(ledgers: Ledgers) -> bool:
     """Whether idle ranks can go on with their groups as they are."""
-    names_agree = len({ledger.group_count for ledger in ledgers.values()}) <= 1
-    if not names_agree or any(ledger.damaged for ledger in ledgers.values()):
+    distinct = _distinct(ledgers)
+    names_agree = len({ledger.group_count for ledger, _ in distinct}) <= 1
+    if not names_agree or any(ledger.damaged for ledger, _ in distinct):
         return False
+    if _plainly_matched(distinct):
+        return True
     for book in _books(ledgers).values():
         if len({t.collectives for t in book.tallies.values() if not t.destroyed}) > 1:
             return False

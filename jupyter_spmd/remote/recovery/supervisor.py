@@ -16,18 +16,21 @@ from collections.abc import Callable, Iterator, Mapping
 from ...output.stacks import group_stacks
 from ...output.wording import duration
 from ...protocol import events
-from ...protocol.codec import Message, to_json
+from ...protocol.codec import to_json
 from ...protocol.events import RankState, TaskKind
 from ...protocol.messages import Run
 from ...protocol.ranks import Ranks, name_ranks
 from ..fleet import Fleet
 from ..lifetime import Spawn, wait_at_most
-from ..world import TaskRecord, World
+from ..tasks import TaskRecord
+from ..world import World
 from . import advice, diagnosis
-from .reports import Free, HealPlan, Inspection, Ledger, Probe, Report, Sighting, Sightings
+from .reports import Free, HealPlan, Inspection, Ledger, Probe, Sighting
+from .summaries import Likenesses, Reports
 
 _TICK_S = 0.1  # also how long gloo has to be still
 _NCCL_STILL_S = 1.0  # longer, because a wait for the GPU looks like any other long call
+_GAP_PER_NODE_S = 0.008
 _GAP_IN_TROUBLE_S = 0.5
 _GAP_S = 2.0
 _QUIET_S = 15.0
@@ -76,11 +79,12 @@ class Supervisor:
         self._ledgers, self._unchecked, self._freed = self._aside
         self._casts += 1
 
-    def receive(self, message: Message) -> None:
-        if isinstance(message, Report):
-            self._ledgers[message.rank], self._unchecked = message.ledger, True
-        elif isinstance(message, Inspection):
-            self._inspections[message.rank] = message
+    def receive(self, reports: Reports) -> None:
+        for shared in reports.ledgers:
+            self._ledgers |= dict.fromkeys(shared.ranks, shared.ledger)
+            self._unchecked = True
+        for found in reports.inspections:
+            self._inspections |= dict.fromkeys(found.ranks, found.inspection)
 
     def nudge(self) -> None:
         """A task has started, was interrupted, or has prompted or ended on some rank."""
@@ -97,8 +101,9 @@ class Supervisor:
         return frozenset(diagnosis.waits(_ledgers_of(await self.look())))
 
     async def look(self, in_detail: bool = False) -> Seen:
-        replies = await self._fleet.ask(Probe(in_detail), Sightings)
-        return {sighting.rank: sighting for reply in replies for sighting in reply.ranks}
+        replies = await self._fleet.ask(Probe(in_detail), Likenesses)
+        groups = (group for reply in replies for group in reply.groups)
+        return {sighting.rank: sighting for group in groups for sighting in group.sightings()}
 
     async def watch(self) -> None:
         while True:
@@ -110,9 +115,22 @@ class Supervisor:
                 self._paused_at = time.monotonic()
             if self._world.busy and not self._world.recovering:
                 with _logging_errors():
-                    if time.monotonic() >= self._probe_at:
+                    if time.monotonic() >= self._probe_at and self._is_worth_a_look():
                         await self._examine()
                     await self._explain_silence()
+
+    def _is_worth_a_look(self) -> bool:
+        """Not if every task is going well and may be about to end, as a probe would slow it."""
+        now = time.monotonic()
+        return now - self._changed_at >= self._shortest_gap / 4 and any(
+            now - task.began_at >= _TICK_S or task.troubled or task.interrupted
+            for task in self._world.running_tasks()
+        )
+
+    @property
+    def _shortest_gap(self) -> float:
+        """Less than a tick on a few nodes. On hundreds, probes must not crowd out all else."""
+        return _GAP_PER_NODE_S * len(self._fleet.nodes)
 
     async def _probe(self) -> bool:
         """Update what is known of the ranks. False if their tasks changed meanwhile."""
@@ -154,7 +172,7 @@ class Supervisor:
         )
         now = time.monotonic()
         longest = _GAP_IN_TROUBLE_S if gone else _GAP_S
-        self._probe_at = now + min(longest, (now - self._changed_at) / 5)
+        self._probe_at = now + max(self._shortest_gap, min(longest, (now - self._changed_at) / 5))
         waited = {r: now - max(self._still_since[r], self._paused_at) for r in still & running}
         overdue = {} if self._freed else diagnosis.overdue(self._seen, unmatched, waited)
         if stuck and still >= world.alive and stuck.keys() >= world.alive - gone:
@@ -196,7 +214,7 @@ class Supervisor:
         for (number, text), ranks in sorted(lines.items(), key=lambda line: min(line[1])):
             self._emit(events.Stuck(text, task=number, ranks=frozenset(ranks)))
         self._freed = self._unchecked = True
-        self._fleet.broadcast(Free(self._world.latest_task))
+        self._fleet.broadcast(Free(self._world.tasks.latest))
 
     async def _explain_silence(self) -> None:
         for task in self._world.running_tasks():
@@ -232,7 +250,8 @@ class Supervisor:
             self._spawn(self._recover(task))
 
     def _living_ledgers(self) -> dict[int, Ledger]:
-        return {rank: self._ledgers.get(rank, Ledger()) for rank in self._world.alive}
+        empty = Ledger()
+        return {rank: self._ledgers.get(rank, empty) for rank in self._world.alive}
 
     async def _recover(self, task: TaskRecord) -> None:
         notes = [f"Healing failed; the job's log says why. {_RESTART}"]
@@ -311,7 +330,7 @@ class Supervisor:
             _HEAL_TIMEOUT_S, self._changed, lambda: not healing.busy or healing.problem
         )
         if healing.busy:  # they may be waiting for the rank that failed
-            self._fleet.broadcast(Free(self._world.latest_task))
+            self._fleet.broadcast(Free(self._world.tasks.latest))
             await wait_at_most(_GAP_S, self._changed, lambda: not healing.busy)
         return healing.problem or (f"{name_ranks(healing.busy)} got stuck" if healing.busy else "")
 

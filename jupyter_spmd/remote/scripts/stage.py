@@ -19,7 +19,8 @@ from ...protocol.records import Record
 from ..fleet import Fleet
 from ..lifetime import wait_at_most
 from ..recovery.supervisor import Supervisor
-from ..world import TaskRecord, World
+from ..tasks import TaskRecord
+from ..world import World
 from .orders import EndScript, KillScript, LaunchScript, PrepareScript, ScriptPrepared
 
 _RELEASE_S = 5  # for the peers of a failed rank to fail too, or to be found waiting for it

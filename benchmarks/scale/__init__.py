@@ -1,0 +1,1 @@
+"""How jupyter_spmd holds up as ranks, lines and cells grow: `python -m benchmarks.scale`."""

@@ -105,7 +105,7 @@ class Kernel:
         return output
 
     def evaluate(self, expression: str) -> Any:
-        return ast.literal_eval(self.run(f"repr({expression})").display["text/plain"][1:-1])
+        return ast.literal_eval(self.run(f"print(repr({expression}))").printed)
 
     def late_output(self, output: Output, patience: float) -> bool:
         """Adds a message that comes after the cell's end, if one does."""

@@ -1,7 +1,8 @@
 """ipyparallel: a local `Cluster`, and `%%px` on a direct view.
 
 Its pauses between launches are set to 0. Tensors go as NumPy arrays, which it sends without a copy,
-and a push to all ranks goes through a broadcast view, which sends the data once.
+and a push to all ranks goes through a broadcast view, which sends the data once. Output is shown
+when the cell ends, because its live form sends all the text so far with every update.
 """
 
 from __future__ import annotations
@@ -28,7 +29,7 @@ _ACTIVATE = """
 view = client[client.ids[-{ranks}:]]
 view.block = True
 view.activate()
-%pxconfig --progress-after -1
+%pxconfig --progress-after -1 --no-stream
 broadcast, last = client.broadcast_view(view.targets), client[view.targets[-1]]
 with socket.create_server(("127.0.0.1", 0)) as probe:
     port = probe.getsockname()[1]

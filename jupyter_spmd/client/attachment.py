@@ -14,6 +14,7 @@ from ..schedulers.endings import how_it_ended
 from ..schedulers.job import Job
 from ..transport.base import TransportError
 from .connection import HubConnection, LinkLost
+from .dialling import Dialler
 from .keeper import Keeper
 from .reaching import Reach
 from .releasing import ask_hub_to_end
@@ -38,6 +39,7 @@ class Attachment:
         self.state = JobState(Phase.UNKNOWN)
         self.limit = TimeLimit()
         self.reach = Reach(job)
+        self.dialler = Dialler(self.reach, job.record.local)
         self.is_releasing = False
         self._connection: HubConnection | None = None
         self._lock = threading.RLock()  # over the login, and never held while waiting for the hub
@@ -109,6 +111,7 @@ class Attachment:
                 "Otherwise, %deallocate and %allocate again."
             )
         self.revision = self._hub.revision
+        self.dialler.is_possible = self.revision >= 3
         connection = HubConnection(self.reach.address_of(self._hub), key, self.revision >= 1)
         try:
             self._note_shape(connection.call(self._greeting, messages.Attached))

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
-import math
-from collections.abc import Iterator, Mapping
-from itertools import islice
+from collections.abc import Iterator
 from typing import Any
 
 import psutil
 
 from ..output.transcript import Transcript
 from ..output.wording import size
-from ..protocol import messages, parcels
+from ..protocol import parcels
 from ..protocol.errors import Interrupted, SpmdError
 from ..protocol.events import RankState
 from ..protocol.parcels import Sharded
@@ -20,9 +19,9 @@ from ..protocol.ranks import Ranks, name_ranks
 from ..protocol.transfers import MAX_TRANSFER_BYTES, Step, Transfer
 from ..protocol.unpickling import Arrival
 from .attachment import Attachment
-from .connection import HubConnection
+from .downloading import Source, sources
 from .meter import Meter
-from .transfer import CHUNK_BYTES, CHUNKS_IN_FLIGHT, Steps, check_names, is_same_python
+from .transfer import Steps, check_names, is_same_python
 
 Survey = dict[int, tuple[Sharded, ...]]
 
@@ -33,7 +32,7 @@ def pull(attachment: Attachment, names: list[str], ranks: Ranks) -> dict[str, li
     with attachment.connected() as connection, Meter(quiet=False) as meter:
         steps = Steps(connection, "pull", names, is_same_python(attachment.nodes))
         try:
-            by_rank = _Pull(steps, meter, has_parcels=attachment.revision >= 2).values(ranks)
+            by_rank = _Pull(attachment, steps, meter).values(ranks)
         except KeyboardInterrupt as interrupt:
             if type(interrupt) is not KeyboardInterrupt:
                 raise
@@ -42,12 +41,16 @@ def pull(attachment: Attachment, names: list[str], ranks: Ranks) -> dict[str, li
 
 
 class _Pull:
-    def __init__(self, steps: Steps, meter: Meter, has_parcels: bool) -> None:
-        self._steps, self._meter, self._has_parcels = steps, meter, has_parcels
+    def __init__(self, attachment: Attachment, steps: Steps, meter: Meter) -> None:
+        self._steps, self._meter, self._dialler = steps, meter, attachment.dialler
+        self._has_parcels = attachment.revision >= 2
+
+    def _packing(self, step: Step, keepers: Ranks = frozenset()) -> Transfer:
+        return Transfer(step, keepers, identity=self._dialler.identity)
 
     def values(self, ranks: Ranks) -> dict[int, dict[str, Any]]:
         steps = self._steps
-        packed = steps.run(ranks, Transfer(Step.PACK) if self._has_parcels else None)
+        packed = steps.run(ranks, self._packing(Step.PACK) if self._has_parcels else None)
         done = packed.ranks_in(RankState.DONE)
         steps.check(packed, f"To pull from one rank, add rank={min(done)}." if done else "")
         values, survey = self._receive(packed)
@@ -69,7 +72,7 @@ class _Pull:
                 raise SpmdError(f"{refusal}\n{why}") from None
             survey |= self._receive(steps.check(listed, why))[1]
         _check_agreement(survey, keepers)
-        return steps.check(steps.run(holders, Transfer(Step.GATHER, keepers)))
+        return steps.check(steps.run(holders, self._packing(Step.GATHER, keepers)))
 
     def _check_size(self, total: int, ranks: Ranks) -> None:
         if total > MAX_TRANSFER_BYTES:
@@ -88,10 +91,17 @@ class _Pull:
         sizes = {rank: sum(each) for rank, each in sorted(packed.sizes.items()) if each}
         self._check_size(sum(sizes.values()), frozenset(sizes))
         self._meter.begin(f"Pulling {self._steps.quoted}", sum(sizes.values()))
-        chunks = _chunks(self._steps.connection, packed.task, sizes, self._meter)
+        each = sources(
+            self._steps.connection, self._dialler, packed.task, sizes, self._meter.advance
+        )
+        with contextlib.closing(each):
+            return self._unpack(each)
+
+    def _unpack(
+        self, each: Iterator[tuple[int, Source]]
+    ) -> tuple[dict[int, dict[str, Any]], Survey]:
         values, survey, arrivals = {}, {}, []
-        for rank, total in sizes.items():
-            source = _Source(islice(chunks, math.ceil(total / CHUNK_BYTES)))
+        for rank, source in each:
             stream = io.BufferedReader(source)
             header = parcels.read_header(stream) if self._has_parcels else None
             if header and not header.storages:
@@ -122,43 +132,3 @@ def _check_agreement(survey: Survey, keepers: Ranks) -> None:
                 f"Nothing was pulled: `{model[0].name}` holds other DTensors on {name_ranks(odd)} "
                 f"than on rank {model_rank}. Call full_tensor() in a cell, and pull the result."
             )
-
-
-def _chunks(
-    connection: HubConnection, task: int, sizes: Mapping[int, int], meter: Meter
-) -> Iterator[bytes]:
-    """Each rank's in turn."""
-    wanted = [(rank, at) for rank, total in sizes.items() for at in range(0, total, CHUNK_BYTES)]
-    requests = (messages.ReadChunk(rank, task, start, CHUNK_BYTES) for rank, start in wanted)
-    early: dict[tuple[int, int], bytes] = {}
-    with connection.exchange() as exchange:
-        for request in islice(requests, CHUNKS_IN_FLIGHT - 1):
-            exchange.send(request)
-        for place in wanted:
-            for request in islice(requests, 1):
-                exchange.send(request)
-            while place not in early:
-                chunk, _, data = exchange.receive()
-                assert isinstance(chunk, messages.Chunk)
-                early[chunk.rank, chunk.start] = data
-            meter.advance(len(early[place]))
-            yield early.pop(place)
-
-
-class _Source(io.RawIOBase):
-    def __init__(self, chunks: Iterator[bytes]) -> None:
-        self._chunks, self._rest = chunks, memoryview(b"")
-        self.failure: Exception | None = None  # of the link, and so not the value's fault
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        try:
-            self._rest = self._rest or memoryview(next(self._chunks, b""))
-        except Exception as error:
-            self.failure = error
-            raise
-        part, self._rest = self._rest[: len(buffer)], self._rest[len(buffer) :]
-        buffer[: len(part)] = part
-        return len(part)

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import math
 from collections.abc import Mapping
-from itertools import islice
 from typing import Any
 
 from ..output.transcript import Transcript
@@ -15,20 +13,13 @@ from ..protocol.messages import ReadChunk
 from ..protocol.parcels import Packing, Parcel
 from ..protocol.pickling import PushPickler
 from ..protocol.ranks import Ranks
-from ..protocol.transfers import MAX_TRANSFER_BYTES, PREDEFINED, DropPush, PushChunk, Step, Transfer
+from ..protocol.transfers import MAX_TRANSFER_BYTES, PREDEFINED, DropPush, Step, Transfer
 from .attachment import Attachment
 from .connection import LinkLost
 from .meter import Meter
-from .transfer import (
-    CHUNK_BYTES,
-    CHUNKS_IN_FLIGHT,
-    Steps,
-    check_names,
-    describe_problems,
-    is_same_python,
-)
+from .transfer import CHUNK_BYTES, Steps, check_names, describe_problems, is_same_python
+from .uploading import Upload
 
-_NODES_AT_FULL_CHUNKS = 32  # the hub holds a copy of what is in flight for each node
 _NO_MODULE = (
     "Classes and functions from a module travel by name. Install it there, or copy yours with "
     "%spmd_sync."
@@ -49,10 +40,7 @@ def push(attachment: Attachment, values: Mapping[str, Any], ranks: Ranks) -> Non
         steps = Steps(connection, "push", list(values), is_same_python(attachment.nodes))
         try:
             with contextlib.closing(_pack(steps, values)) as parcel:
-                if parcel.size > CHUNK_BYTES:
-                    steps.check(steps.run(ranks, Transfer(Step.CHECK)))
-                _upload(steps, parcel, ranks, len(attachment.nodes), meter)
-            unpacked = steps.run(ranks, Transfer(Step.UNPACK))
+                unpacked = Upload(attachment, steps, parcel, ranks, meter).unpack()
         except KeyboardInterrupt as interrupt:
             if type(interrupt) is not KeyboardInterrupt:
                 raise
@@ -92,19 +80,3 @@ def _pack(steps: Steps, values: Mapping[str, Any]) -> Parcel:
             f"limited to {size(MAX_TRANSFER_BYTES)}. Put it in a file that the ranks read."
         )
     return packing.parcel()
-
-
-def _upload(steps: Steps, parcel: Parcel, ranks: Ranks, nodes: int, meter: Meter) -> None:
-    length = CHUNK_BYTES // math.ceil(nodes / _NODES_AT_FULL_CHUNKS)
-    starts = range(0, parcel.size, length)
-    unsent = iter(starts)
-    meter.begin(f"Pushing {steps.quoted}", parcel.size)
-    with steps.connection.exchange() as exchange:
-        for awaited in starts:
-            for start in islice(unsent, 1 if awaited else CHUNKS_IN_FLIGHT):
-                exchange.send(PushChunk(ranks, start, parcel.size), parcel.read(start, length))
-            try:
-                exchange.receive()
-            except SpmdError as refusal:
-                raise SpmdError(f"{steps.quoted} was not pushed. {refusal}") from None
-            meter.advance(min(length, parcel.size - awaited))

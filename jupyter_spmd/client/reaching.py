@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import time
+from collections.abc import Sequence
+
 from ..protocol.records import HubAddress
 from ..schedulers.job import Job
 from ..schedulers.relay import relay
@@ -15,7 +18,8 @@ class Reach:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._known: str | None = None
-        self._failures = 0
+        self._failures = self._place = 0
+        self._route = Route()
 
     @property
     def is_relayed(self) -> bool:
@@ -32,7 +36,8 @@ class Reach:
             except TransportError as error:
                 problems.append(str(error))
             else:
-                self._known, self._failures = way, 0
+                self._known, self._failures, self._route = way, 0, address
+                self._place = hub.hosts.index(way) if way in hub.hosts else 0
                 return address
         self._failures += 1
         raise TransportError(
@@ -41,5 +46,15 @@ class Reach:
         )
 
     def _open(self, way: str, port: int) -> Route:
-        transport = self._job.site.shell.transport
-        return relay(self._job, port) if way == _RELAY else transport.route(way, port)
+        return relay(self._job, port) if way == _RELAY else self.route_to(way, port)
+
+    def route_to(self, host: str, port: int) -> Route:
+        return self._job.site.shell.transport.route(host, port)
+
+    def best_first(self, hosts: Sequence[str]) -> list[str]:
+        """A node's addresses. Its networks are most likely in the order of the first node's."""
+        return [*hosts[self._place :], *hosts[: self._place]]
+
+    def note_heard(self) -> None:
+        """Bytes came by another route. On a slow link, the hub's may be queued behind them."""
+        self._route.heard_at = time.monotonic()

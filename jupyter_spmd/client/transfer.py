@@ -47,12 +47,12 @@ class Steps:
     def quoted(self) -> str:
         return f"`{'`, `'.join(self.names)}`"
 
-    def run(self, ranks: Ranks, transfer: Transfer | None) -> Transcript:
+    def run(self, ranks: Ranks, transfer: Transfer | None, view: View | None = None) -> Transcript:
         source = " ".join(self.names)
         run = messages.Run(
             TaskKind.PULL, ranks, source, same_python=self.same_python, transfer=transfer
         )
-        return run_task(self.connection, run, View())[1]
+        return run_task(self.connection, run, view or View())[1]
 
     def check(self, transcript: Transcript, hint: str = "") -> Transcript:
         if transcript.ranks_in(RankState.INTERRUPTED) or not transcript.ended:

@@ -13,8 +13,8 @@ from .transfers import Transfer
 
 PROTOCOL_VERSION = 1  # ends with different ones cannot talk
 # Counts additions, which a notebook uses only if its hub has them.
-# 1: resuming, files and ports. 2: scripts, pushes and parcels.
-REVISION = 2
+# 1: resuming, files and ports. 2: scripts, pushes and parcels. 3: lanes.
+REVISION = 3
 # Reasons for a hub's ending, which its folder also stores.
 RELEASED = "it was released"
 TOLD_TO_STOP = "it was told to stop"
@@ -206,6 +206,8 @@ class StatusReport(Message):
 
 @dataclass(frozen=True)
 class ReadChunk(Message):
+    """With no size, it asks for a `Door` to the parcel. The reply is empty if there is none."""
+
     rank: int
     task: int
     start: int

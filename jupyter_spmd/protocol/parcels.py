@@ -13,6 +13,7 @@ import io
 import itertools
 import json
 import pickle
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +23,10 @@ from .errors import SpmdError
 from .pickling import Pickler, PlainPickler
 from .ranks import Ranks
 from .unpickling import Arrival, Unpickler
+
+_PIECE_BYTES = 2**20
+_HUGE_PAGE_BYTES = 2**21
+_MADV_HUGEPAGE = 14
 
 
 @dataclass(frozen=True)
@@ -51,13 +56,15 @@ class Parcel:
         self.size = self._starts[-1]
 
     def read(self, start: int, size: int) -> bytes:
-        parts, end = [], min(start + size, self.size)
-        index = bisect.bisect_right(self._starts, start) - 1
+        return b"".join(self.pieces(start, min(start + size, self.size)))
+
+    def pieces(self, start: int, end: int | None = None) -> Iterator[memoryview]:
+        end = self.size if end is None else end
         while start < end:
-            base = self._starts[index]
-            parts.append(self._pieces[index][start - base : end - base])
-            start, index = self._starts[index + 1], index + 1
-        return b"".join(parts)
+            index = bisect.bisect_right(self._starts, start) - 1
+            base, stop = self._starts[index], min(end, start + _PIECE_BYTES)
+            yield (piece := self._pieces[index][start - base : stop - base])
+            start += len(piece)
 
     def close(self) -> None:
         """While there is a view of it, a bytearray cannot be resized."""
@@ -175,6 +182,11 @@ def _read_storage(stream: io.BufferedIOBase, size: int) -> Any:
     import torch
 
     storage = torch.UntypedStorage(size, device="cpu")
+    if size >= 2 * _HUGE_PAGE_BYTES and sys.platform == "linux":
+        # As NumPy does. Faults on small pages would take longer than the copy.
+        skipped = -storage.data_ptr() % _HUGE_PAGE_BYTES
+        start, length = storage.data_ptr() + skipped, size - skipped
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), _MADV_HUGEPAGE)
     if stream.readinto(_memory_of(storage)) < size:
         raise EOFError("the data ended early")
     return storage

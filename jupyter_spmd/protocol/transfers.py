@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass
+import struct
+from dataclasses import dataclass, field
 
 from .codec import Message
 from .ranks import Ranks
 
 MAX_TRANSFER_BYTES = 16 * 2**30
 PREDEFINED = frozenset({"rank", "local_rank", "world_size", "device"})
+OFFSET = struct.Struct("!Q")
 
 
 class Step(enum.Enum):
@@ -22,10 +24,49 @@ class Step(enum.Enum):
 
 
 @dataclass(frozen=True)
+class Identity:
+    """For the listening end of a lane with TLS, in PEM."""
+
+    certificate: str
+    key: str = field(repr=False)
+    is_local: bool  # whether loopback will do
+
+
+@dataclass(frozen=True)
+class Door:
+    """Where a lane's listener is. With no port, its one host is an abstract Unix socket."""
+
+    hosts: tuple[str, ...]
+    port: int
+    knock: str = field(repr=False)
+    answer: str = field(repr=False)
+
+
+@dataclass(frozen=True)
 class Transfer:
     step: Step
     keepers: Ranks = frozenset()  # of a gathering: the ranks whose values are wanted
     path: str = ""  # of the push, which the agent fills in
+    door: Door | None = None  # of a push that is read from the notebook itself
+    identity: Identity | None = None  # for a pull's doors
+
+
+@dataclass(frozen=True)
+class OpenPush(Message):
+    """Has the nodes of these ranks make room, and with an identity open a door each."""
+
+    ranks: Ranks
+    total: int
+    name: str  # a node keeps what it has of a push by that name
+    identity: Identity | None
+
+
+@dataclass(frozen=True)
+class PushOpened(Message):
+    """It also begins a push's lane, with the doors to pass it on to."""
+
+    doors: tuple[Door, ...]  # none if any node has none
+    stored: int
 
 
 @dataclass(frozen=True)

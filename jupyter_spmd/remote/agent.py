@@ -27,7 +27,7 @@ from ..protocol.errors import SpmdError
 from ..protocol.events import Event
 from ..protocol.lookups import Lookup
 from ..protocol.records import HubAddress, Record
-from ..protocol.transfers import DropPush, PushChunk
+from ..protocol.transfers import DropPush, OpenPush, PushChunk
 from . import network, pinning, processes
 from .channel import ForkEngine
 from .crew import Crew
@@ -272,6 +272,9 @@ class Agent:
             case PushChunk():
                 ranks_here = len(message.ranks & self._engines.keys())
                 self._uplink.send(self._depot.store(message, payload, ranks_here), number)
+            case OpenPush():
+                ranks_here = len(message.ranks & self._engines.keys())
+                self._uplink.send(self._depot.open_door(message, ranks_here), number)
             case DropPush():
                 self._depot.drop()
             case Errand():

@@ -3,6 +3,7 @@
 import pytest
 
 from ..harness.waiting import eventually
+from ..variables.watching import WATCH
 from .faults import cut, drop_logins, logins, says_reconnecting, slow_link
 
 LINE = "jupyter_spmd.client.api.latest_attachment().last_connection.line"
@@ -176,24 +177,21 @@ def test_prompts_outlast_a_dropped_login(notebook, allocate, cluster):
     assert "[0] after" in cell.finish().text
 
 
-def test_a_pull_outlasts_a_dropped_login(notebook, allocate, cluster):
-    notebook.run(f"{allocate()}\n%spmd import os, zlib; data = os.urandom(60 * 2**20)")
-    notebook.run(f"""
-        import zlib
-        line, heard = {LINE}, []
-        deliver = line._listener.deliver
-
-        def drop_in_the_middle(frame):
-            heard.append(len(frame))
-            if len(heard) == 30:
-                jupyter_spmd.client.api.latest_attachment().job.site.shell.transport.close()
-            deliver(frame)
-
-        line._listener.deliver = drop_in_the_middle
+@pytest.mark.parametrize("client", ["paramiko", "openssh"])
+def test_transfers_outlast_a_dropped_login(notebook, allocate, cluster, client):
+    notebook.run(f"{allocate()} nodes=2 ssh={client} {cluster.without_torch}")
+    notebook.run(WATCH)
+    notebook.run("""
+        sent = os.urandom(60 * 2**20)
+        drop = held.job.site.shell.transport.close
+        with watched(halfway=drop) as pushed:
+            jupyter_spmd.current().push({"data": sent})
+        with watched(halfway=drop) as pulled:
+            data = jupyter_spmd.current().pull("data", rank=1)
     """)
-    notebook.run("%spmd_pull data rank=0")
-    assert notebook.value("line._conversation.connection") == 2
-    assert notebook.by_rank("zlib.crc32(data)") == [notebook.value("zlib.crc32(data)")]
+    assert notebook.value(f"data == sent, {LINE}._conversation.connection > 1") == (True, True)
+    assert notebook.by_rank("__import__('zlib').crc32(data)") == [notebook.value("zlib.crc32(sent)")] * 2
+    assert notebook.value("pushed.by_hub + pulled.by_hub") < 2**20
 
 
 @pytest.mark.parametrize("client", ["paramiko", "openssh"])

@@ -1,7 +1,5 @@
 """%spmd_push."""
 
-import textwrap
-
 
 def test_data_of_every_kind(eight):
     eight.run("""
@@ -142,31 +140,6 @@ def test_a_failed_push_names_the_variable_and_changes_nothing(eight):
         assert said in eight.refuse(f"%spmd_push {names}")
     eight.run("del vast")
     assert eight.by_rank("fine") == [1] * 8
-
-
-COUNT_SENT = """
-    line, sent = jupyter_spmd.client.api.latest_attachment().last_connection.line, []
-    def send(frame):
-        sent.append(len(frame))
-        if len(sent) == stop_at:
-            raise KeyboardInterrupt
-        return type(line).send(line, frame)
-    line.send = send
-    try:
-        jupyter_spmd.current().push({"bulk": bulk})
-    finally:
-        del line.send
-"""
-
-
-def test_the_bytes_are_sent_once_and_an_interrupt_changes_nothing(eight):
-    eight.run("import os; bulk, stop_at = bytearray(os.urandom(12 * 2**20)), 8\n%spmd bulk = b''")
-    assert "nothing was changed" in eight.start(textwrap.dedent(COUNT_SENT)).finish().error
-    assert eight.by_rank("len(bulk)") == [0] * 8
-    eight.run("stop_at = None; bulk.append(1)")
-    eight.run(COUNT_SENT)
-    assert 1 < eight.value("sum(sent) / len(bulk)") < 1.01
-    assert eight.by_rank("len(bulk)") == [12 * 2**20 + 1] * 8
 
 
 def test_tab_offers_the_notebooks_names(eight):

@@ -2,29 +2,38 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import io
 from collections.abc import Iterator
 from typing import Any
 
 from ...output.wording import size
 from ...protocol import parcels
+from ...protocol.codec import to_json
 from ...protocol.errors import SpmdError
+from ...protocol.lanes import Lane, Listener, enter_nearby
 from ...protocol.messages import Run
 from ...protocol.parcels import Packing, Parcel
 from ...protocol.ranks import Ranks
-from ...protocol.transfers import MAX_TRANSFER_BYTES, PREDEFINED, Step
+from ...protocol.transfers import MAX_TRANSFER_BYTES, OFFSET, PREDEFINED, Identity, Step, Transfer
 from ...protocol.unpickling import Arrival
+from .. import network
 
 
 class Variables:
     def __init__(self, rank: int, namespace: dict[str, Any]) -> None:
         self._rank, self._namespace = rank, namespace
         self._packed: dict[int, Parcel] = {}  # by task
+        self._identity: Identity | None = None
+        self._listener: Listener | None = None
         self._unpacked: dict[str, Any] = {}
         self._brought: dict[str, Any] = {}
         self._arrival = Arrival(namespace, self._brought)
 
     def begin_task(self, run: Run) -> bool:
         """Returns whether that was all of it. An assignment must not be open to interrupts."""
+        self._close_door()
         self._packed.clear()
         unpacked, self._unpacked = self._unpacked, {}
         arrival, self._arrival = self._arrival, Arrival(self._namespace, self._brought)
@@ -48,7 +57,7 @@ class Variables:
         if transfer.step is Step.CHECK:
             return ()
         if transfer.step is Step.UNPACK:
-            self._packed[task] = note = self._unpack(transfer.path, names)
+            self._packed[task] = note = self._unpack(transfer, names)
             return (note.size,)
         values = self._values(names)
         packing = Packing(values, run.same_python)
@@ -66,22 +75,45 @@ class Variables:
             )
         else:
             parcel = packing.parcel()
-        self._packed[task] = parcel
+        self._packed[task], self._identity = parcel, transfer.identity
         return (parcel.size,)
 
     def read(self, task: int, start: int, length: int) -> bytes | None:
         """None if the rank has run other work since."""
         if (parcel := self._packed.get(task)) is None:
             return None
+        self._close_door()
+        if not length:
+            return self._open_door(task, parcel)
         if start + length >= parcel.size:
             self._packed.pop(task, None)
         return parcel.read(start, length)
 
-    def _unpack(self, path: str, names: list[str]) -> Parcel:
+    def _open_door(self, task: int, parcel: Parcel) -> bytes:
+        with contextlib.suppress(OSError, RuntimeError):  # out of files or threads
+            serve = functools.partial(self._send, task, parcel)
+            self._listener = listener = Listener(serve, self._identity, network.own_addresses)
+            return to_json(listener.door).encode()
+        return b""
+
+    def _send(self, task: int, parcel: Parcel, lane: Lane) -> None:
+        lane.writelines(parcel.pieces(*OFFSET.unpack(lane.take(OFFSET.size))))
+        lane.take(1)  # until then, the end of it may yet be lost on the way
+        self._packed.pop(task, None)
+        self._close_door()
+
+    def _close_door(self) -> None:
+        listener, self._listener = self._listener, None
+        if listener:
+            listener.close()
+
+    def _unpack(self, transfer: Transfer, names: list[str]) -> Parcel:
         """Returns the names for which the pushed functions will not see the notebook's values."""
         builtins = self._namespace["__builtins__"]
         try:
-            with open(path, "rb") as file:
+            with io.BufferedReader(
+                enter_nearby(transfer.door) if transfer.door else io.FileIO(transfer.path)
+            ) as file:
                 self._unpacked = parcels.unpack(
                     file, parcels.read_header(file), names, self._arrival
                 )

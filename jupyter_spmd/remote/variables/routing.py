@@ -9,7 +9,7 @@ from ...protocol.errors import SpmdError
 from ...protocol.events import RankState
 from ...protocol.messages import Chunk, ReadChunk, Refused
 from ...protocol.ranks import Ranks
-from ...protocol.transfers import DropPush, PushChunk, PushStored
+from ...protocol.transfers import DropPush, OpenPush, PushChunk, PushOpened, PushStored
 from ..fleet import Fleet
 from ..world import World
 from .spreading import Spreader
@@ -30,7 +30,7 @@ class Courier:
 
     def from_notebook(self, frame: Frame) -> None:
         match message := frame.message:
-            case PushChunk():
+            case PushChunk() | OpenPush():
                 self._spreader.spread(self._notebook, message, frame)
             case DropPush():
                 self._fleet.broadcast(message)
@@ -45,7 +45,7 @@ class Courier:
     def from_agent(self, agent: bytes, frame: Frame) -> bool:
         """False if the frame is not about a transfer."""
         match message := frame.message:
-            case PushStored():
+            case PushStored() | PushOpened():
                 self._spreader.note_stored(agent, message, frame.number)
             case Chunk() | Refused():
                 if isinstance(message, Chunk):

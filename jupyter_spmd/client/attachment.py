@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Iterator
 
-from ..protocol import messages
+from ..protocol import messages, records
 from ..protocol.errors import Interrupted, SpmdError
 from ..schedulers.base import JobState, Phase
 from ..schedulers.endings import how_it_ended
@@ -102,8 +102,8 @@ class Attachment:
                 self.ended or f"{job.title} has not started yet. Run %allocate to wait for it."
             )
         self._hub, key = credentials
-        if (theirs := self._hub.protocol) != messages.PROTOCOL_VERSION:
-            newer = theirs > messages.PROTOCOL_VERSION
+        if (theirs := self._hub.protocol) != records.PROTOCOL_VERSION:
+            newer = theirs > records.PROTOCOL_VERSION
             raise SpmdError(
                 f"{job.title} was started by {'a newer' if newer else 'an older'} jupyter_spmd, "
                 "which this one cannot talk to. To keep its variables, "

@@ -11,12 +11,13 @@ import enum
 import json
 import types
 from collections.abc import Callable
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any, ClassVar, NamedTuple, TypeVar, get_args, get_origin, get_type_hints
 
 from .ranks import format_ranks, read_ranks
 
 T = TypeVar("T")
+_Reader = Callable[[Any], Any]
 
 # Every member of a group names the same ranks, again and again.
 _read_ranks, _format_ranks = lru_cache(64)(read_ranks), lru_cache(64)(format_ranks)
@@ -44,42 +45,52 @@ def encode(message: Message, number: int = 0, payload: bytes = b"") -> bytes:
 
 def decode(frame: bytes) -> Frame:
     line, _, payload = frame.partition(b"\n")
-    header = json.loads(line)
+    header = _from_json(line.decode())[0]
     return Frame(from_fields(Message.types[header["type"]], header), header["number"], payload)
 
 
 def _plain(value: object) -> object:
     if isinstance(value, frozenset):
         return _format_ranks(value)
-    return value.value if isinstance(value, enum.Enum) else vars(value)
+    return value._value_ if isinstance(value, enum.Enum) else vars(value)
 
 
 to_json = json.JSONEncoder(default=_plain, separators=(",", ":")).encode
 
 
+_from_json = json.JSONDecoder().raw_decode
+
+
 def from_fields(cls: type[T], fields: dict[str, Any]) -> T:
-    readers = _field_readers(cls)  # type: ignore[arg-type]
-    return cls(**{name: read(fields[name]) for name, read in readers.items() if name in fields})
+    plain, readers = _field_readers(cls)  # type: ignore[arg-type]
+    values = {name: fields[name] for name in plain if name in fields}
+    for name, read in readers:
+        if name in fields:
+            values[name] = read(fields[name])
+    return cls(**values)
 
 
 @cache
-def _field_readers(cls: Any) -> dict[str, Callable[[Any], Any]]:
+def _field_readers(cls: Any) -> tuple[list[str], list[tuple[str, _Reader]]]:
+    """The fields that JSON gives as they are, and the others."""
     hints = get_type_hints(cls)
-    return {field.name: _reader(hints[field.name]) for field in dataclasses.fields(cls)}
+    readers = {field.name: _reader(hints[field.name]) for field in dataclasses.fields(cls)}
+    plain = [name for name, read in readers.items() if not read]
+    return plain, [(name, read) for name, read in readers.items() if read]
 
 
-def _reader(hint: Any) -> Callable[[Any], Any]:
+def _reader(hint: Any) -> _Reader | None:
     origin = get_origin(hint)
     if origin is frozenset:
         return _read_ranks
     if origin is tuple:
-        read = _reader(get_args(hint)[0])
-        return lambda items: tuple(map(read, items))
+        each = _reader(get_args(hint)[0])
+        return (lambda items: tuple(map(each, items))) if each else tuple
     if origin is types.UnionType:  # only `X | None` is used
         read = _reader(get_args(hint)[0])
-        return lambda value: None if value is None else read(value)
+        return (lambda value: None if value is None else read(value)) if read else None
     if isinstance(hint, enum.EnumMeta):
-        return hint
+        return lru_cache(None)(hint)
     if origin is None and dataclasses.is_dataclass(hint):
-        return lambda fields: from_fields(hint, fields)  # type: ignore[arg-type]
-    return lambda value: value
+        return partial(from_fields, hint)  # type: ignore[arg-type]
+    return None

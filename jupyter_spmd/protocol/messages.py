@@ -11,7 +11,6 @@ from .events import RankState, TaskKind
 from .ranks import Ranks
 from .transfers import Transfer
 
-PROTOCOL_VERSION = 1  # ends with different ones cannot talk
 # Counts additions, which a notebook uses only if its hub has them.
 # 1: resuming, files and ports. 2: scripts, pushes and parcels. 3: lanes.
 REVISION = 3

@@ -8,8 +8,8 @@ from typing import TypeVar
 
 from .codec import from_fields
 from .errors import SpmdError
-from .messages import PROTOCOL_VERSION
 
+PROTOCOL_VERSION = 1  # ends with different ones cannot talk
 RECORD_VERSION = 1
 # A release that knows no steps would cancel the user's whole job, so it has to refuse the record.
 STEP_RECORD_VERSION = 2

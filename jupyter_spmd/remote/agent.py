@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import os
 import platform
 import signal
 import socket
@@ -31,12 +30,14 @@ from ..protocol.transfers import DropPush, OpenPush, PushChunk
 from . import network, pinning, processes
 from .channel import ForkEngine
 from .crew import Crew
+from .early_crew import EarlyCrew
 from .engine_handle import EngineHandle
 from .environment import NodeEnvironment, other_active_environment
 from .errands.offering import Viewpoint
 from .errands.running import Errands
 from .folder import Folder
 from .lifetime import running_until
+from .node import EarlyTemplate
 from .recovery.reports import Free, Probe, Sightings
 from .scripts.crew import ScriptCrew
 from .scripts.orders import EndScript, KillScript, LaunchScript, PrepareScript, ScriptPrepared
@@ -49,28 +50,25 @@ _HUB_POLL_S = 0.05  # the shared folder is the only meeting point, and NFS has n
 _HUB_EXIT_GRACE_S = 10
 
 
-def main(path: str, node: str) -> None:
-    processes.adopt_orphans()
-    folder = Folder(path)
+def run(folder: Folder, environment: NodeEnvironment, template: EarlyTemplate | None) -> None:
     hub = None
-    if node == "0":
-        hub = subprocess.Popen(processes.command("hub", path), start_new_session=True)
+    if environment.node == 0:  # no sooner, as it would take a core from the template
+        hub = subprocess.Popen(processes.command("hub", folder.path), start_new_session=True)
     try:
-        asyncio.run(Agent(folder, int(node), hub).run())
+        asyncio.run(Agent(folder, environment, hub).run(template))
     finally:
         if hub:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 hub.wait(_HUB_EXIT_GRACE_S)
-        processes.end_descendants()
 
 
 class Agent:
-    def __init__(self, folder: Folder, node: int, hub: subprocess.Popen[bytes] | None) -> None:
-        self._folder, self._record, self._node, self._hub = folder, folder.record, node, hub
-        self._name = folder.node_names[node]
-        self._environment = NodeEnvironment(
-            folder.record, node, dict(os.environ), folder.secrets.env, sys.executable
-        )
+    def __init__(
+        self, folder: Folder, environment: NodeEnvironment, hub: subprocess.Popen[bytes] | None
+    ) -> None:
+        self._folder, self._record, self._hub = folder, folder.record, hub
+        self._environment, self._node = environment, environment.node
+        self._name = folder.node_names[self._node]
         self._engines: dict[int, EngineHandle] = {}
         self._has_launched = False
         self._rank_envs: dict[int, dict[str, str]] = {}
@@ -78,7 +76,7 @@ class Agent:
         self._depot = Depot(self._name)
         self._workplace = Workplace()
 
-    async def run(self) -> None:
+    async def run(self, template: EarlyTemplate | None = None) -> None:
         self._stopping, self._changing = asyncio.Event(), asyncio.Lock()
         for number in (signal.SIGTERM, signal.SIGHUP):
             asyncio.get_running_loop().add_signal_handler(number, self._stopping.set)
@@ -89,7 +87,8 @@ class Agent:
             self._name, self._folder.path, self._workplace.path, uplink.send, self._viewpoint
         )
         async with running_until(self._stopping) as self._spawn:
-            self._crew = Crew(self._name, self._engines, self._on_event, uplink.relay, self._spawn)
+            self._crew = EarlyCrew(self._name, self._engines, self._on_event, uplink.relay, self._spawn)
+            self._crew.early = template
             self._scripts = ScriptCrew(self._name, {}, self._on_event, uplink.relay, self._spawn)
             self._connecting = asyncio.ensure_future(self._connect())
             self._spawn(self._change(self._join(cold=False), 0))

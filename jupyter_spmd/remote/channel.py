@@ -101,10 +101,13 @@ class Channel:
         return data
 
 
-class AsyncChannel(asyncio.Protocol):
-    """The agent's end."""
+class AsyncChannel(asyncio.BufferedProtocol):
+    """The agent's end. Its ranks mostly get and say the same, which is coded only once."""
 
     _transport: asyncio.Transport
+    _inbox = memoryview(bytearray(2**16))  # one will do, as each read is dealt with at once
+    _last_sent: tuple[Message | None, int, bytes] = (None, 0, b"")
+    _last_heard: tuple[bytes, Frame] | None = None
 
     def __init__(self, on_frame: Callable[[Frame], None]) -> None:
         self._on_frame = on_frame
@@ -113,25 +116,36 @@ class AsyncChannel(asyncio.Protocol):
     async def open(self) -> socket.socket:
         """Returns the other end."""
         ours, theirs = socket.socketpair()
-        await asyncio.get_running_loop().create_connection(lambda: self, sock=ours)
+        await self.adopt(ours)
         return theirs
+
+    async def adopt(self, connection: socket.socket) -> None:
+        await asyncio.get_running_loop().create_connection(lambda: self, sock=connection)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
 
-    def data_received(self, data: bytes) -> None:
-        self._buffer += data
-        while len(self._buffer) >= _LENGTH.size:
-            end = _LENGTH.size + _LENGTH.unpack_from(self._buffer)[0]
-            if len(self._buffer) < end:
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._inbox
+
+    def buffer_updated(self, nbytes: int) -> None:
+        buffer = self._buffer
+        buffer += self._inbox[:nbytes]
+        while len(buffer) >= _LENGTH.size:
+            end = _LENGTH.size + _LENGTH.unpack_from(buffer)[0]
+            if len(buffer) < end:
                 break
-            frame = bytes(self._buffer[_LENGTH.size : end])
-            del self._buffer[:end]
-            self._on_frame(decode(frame))
+            data = bytes(buffer[_LENGTH.size : end])
+            del buffer[:end]
+            if not ((heard := AsyncChannel._last_heard) and heard[0] == data):
+                heard = AsyncChannel._last_heard = data, decode(data)
+            self._on_frame(heard[1])
 
     def send(self, message: Message, number: int = 0) -> None:
+        if not ((sent := AsyncChannel._last_sent)[0] is message and sent[1] == number):
+            sent = AsyncChannel._last_sent = message, number, _framed(message, number, b"")
         if not self._transport.is_closing():
-            self._transport.write(_framed(message, number, b""))
+            self._transport.write(sent[2])
 
     def close(self) -> None:
         self._transport.close()

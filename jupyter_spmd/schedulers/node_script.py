@@ -24,11 +24,13 @@ class Program:
     check: str  # prints why this Python will not do
     run: str
     outlasts_term: bool = False  # if the task's shell ended first, SLURM would kill the rest
+    failure: str = ""  # with one, `run` exits if it succeeds, and only a failure costs a check
 
 
 AGENT = Program(
     '"$python" "$bundle" check',
-    '"$python" "$bundle" agent "$folder" "$node" || fail "the agent ended with status $?."',
+    '"$python" "$bundle" node "$folder" "$node" && exit',
+    failure="the agent ended with status $status.",
 )
 
 
@@ -95,12 +97,17 @@ def _on_node(request: Request, program: Program) -> str:
             lines.append('[ -x "$python" ] || python=python3')
     else:
         lines += ["python=$1 bundle=$2 folder=$3 node=${4:-$SLURM_NODEID}", _NAME, _FAIL]
-    lines += [
-        'command -v "$python" >/dev/null || fail "there is no Python at $python. Pass python=..."',
+    check = [
         f"problem=$({program.check}) ||",
         '    fail "${problem:-$python does not run. Pass python=...}"',
-        program.run,
     ]
+    lines.append(
+        'command -v "$python" >/dev/null || fail "there is no Python at $python. Pass python=..."'
+    )
+    if program.failure:
+        lines += [program.run, "status=$?", *check, f'fail "{program.failure}"']
+    else:
+        lines += [*check, program.run]
     return _assignment("on_node", lines)
 
 

@@ -21,9 +21,11 @@ on_node='
     cd -- "$cwd" ||
         fail "the working folder $cwd is not there inside. Mount it, or pass another cwd=."
     command -v "$python" >/dev/null || fail "there is no Python at $python. Pass python=..."
+    "$python" "$bundle" node "$folder" "$node" && exit
+    status=$?
     problem=$("$python" "$bundle" check) ||
         fail "${problem:-$python does not run. Pass python=...}"
-    "$python" "$bundle" agent "$folder" "$node" || fail "the agent ended with status $?."
+    fail "the agent ended with status $status."
 '
 mounts= bundles=${spmd_bundle%/*}
 [[ $cwd$spmd_folder != *[[:space:],:]* ]] || spmd_fail "pyxis cannot mount $cwd or $spmd_folder: one has a space, a comma or a colon. Pass another cwd= or state_dir=."

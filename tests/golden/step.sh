@@ -25,9 +25,11 @@ on_node='
     name=$(sed -n "$((node + 1))p" "$folder/nodes")
     fail() { printf "%s\n" "$name: $1" >"$folder/error-$name"; exit 1; }
     command -v "$python" >/dev/null || fail "there is no Python at $python. Pass python=..."
+    "$python" "$bundle" node "$folder" "$node" && exit
+    status=$?
     problem=$("$python" "$bundle" check) ||
         fail "${problem:-$python does not run. Pass python=...}"
-    "$python" "$bundle" agent "$folder" "$node" || fail "the agent ended with status $?."
+    fail "the agent ended with status $status."
 '
 printf '%s\n' node1 node2 >"$spmd_folder/nodes"
 srun --jobid=4711 --job-name=spmd-id --overlap --nodelist=node1,node2 \

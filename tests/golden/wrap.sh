@@ -21,9 +21,11 @@ on_node='
     cd -- "$cwd" 2>/dev/null
     [ -x "$python" ] || python=python3
     command -v "$python" >/dev/null || fail "there is no Python at $python. Pass python=..."
+    "$python" "$bundle" node "$folder" "$node" && exit
+    status=$?
     problem=$("$python" "$bundle" check) ||
         fail "${problem:-$python does not run. Pass python=...}"
-    "$python" "$bundle" agent "$folder" "$node" || fail "the agent ended with status $?."
+    fail "the agent ended with status $status."
 '
 around_wrap='
     trap "" USR1 USR2

@@ -95,8 +95,10 @@ class Attachment:
 
     def _attach(self) -> HubConnection:
         job = self.job
-        self._note_state(job.state())
-        if not (job.progress().ready and (credentials := job.credentials())):
+        with job.site.shell.reading_ahead(job.state, job.progress, job.credentials):
+            self._note_state(job.state())
+            credentials = job.credentials() if job.progress().ready else None
+        if not credentials:
             self.check_alive()
             raise SpmdError(
                 self.ended or f"{job.title} has not started yet. Run %allocate to wait for it."
@@ -159,8 +161,10 @@ class Attachment:
             )
 
     def take_control(self) -> None:
+        earlier = self._connection
         with self.connected() as connection:
-            self._note_shape(connection.call(messages.Attach(), messages.Attached))
+            if connection is earlier or not isinstance(self._greeting, messages.Attach):
+                self._note_shape(connection.call(messages.Attach(), messages.Attached))
 
     def restart(self, request: messages.Restart) -> None:
         with self.connected() as connection:
@@ -204,7 +208,8 @@ class Attachment:
                     self._note_ending(said, "")
 
     def _look_for_ending(self) -> None:
-        state, progress = self.job.state(), self.job.progress()
+        with self.job.site.shell.reading_ahead(self.job.state, self.job.progress):
+            state, progress = self.job.state(), self.job.progress()
         reason = (self._connection and self._connection.ending) or progress.reason
         if state.phase is Phase.ENDED or progress.ended or reason:
             ending = how_it_ended(self.job, state, reason)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import traceback
 from collections.abc import Mapping
 from typing import Any
 
@@ -44,6 +45,8 @@ def push(attachment: Attachment, values: Mapping[str, Any], ranks: Ranks) -> Non
         except KeyboardInterrupt as interrupt:
             if type(interrupt) is not KeyboardInterrupt:
                 raise
+            # Their views of a bytearray would keep it from being resized.
+            traceback.clear_frames(interrupt.__traceback__)
             raise Interrupted("The push was interrupted, and nothing was changed.") from None
         finally:
             with contextlib.suppress(LinkLost):

@@ -87,7 +87,9 @@ class Agent:
             self._name, self._folder.path, self._workplace.path, uplink.send, self._viewpoint
         )
         async with running_until(self._stopping) as self._spawn:
-            self._crew = EarlyCrew(self._name, self._engines, self._on_event, uplink.relay, self._spawn)
+            self._crew = EarlyCrew(
+                self._name, self._engines, self._on_event, uplink.relay, self._spawn
+            )
             self._crew.early = template
             self._scripts = ScriptCrew(self._name, {}, self._on_event, uplink.relay, self._spawn)
             self._connecting = asyncio.ensure_future(self._connect())

@@ -51,10 +51,14 @@ def change_files(shell: Shell, script: str) -> None:
         )
 
 
-def read_files(shell: Shell, folder: str, patterns: str) -> dict[str, str]:
-    """The files under `folder` that match our own shell `patterns`, by relative path."""
+def read_files(shell: Shell, folder: str, patterns: str, first: str = "") -> dict[str, str]:
+    """The files under `folder` that match our own shell `patterns`, by relative path.
+
+    `first` is shell to run there before.
+    """
     # Listing the folder makes NFS notice new files.
-    script = f"""cd {quote(folder)} 2>/dev/null && ls >/dev/null && for file in {patterns}; do
+    script = f"""cd {quote(folder)} 2>/dev/null || exit
+    {first}ls >/dev/null && for file in {patterns}; do
         if text=$(cat "$file" 2>/dev/null); then printf '%s\\0%s\\0' "$file" "$text"; fi
     done"""
     fields = shell.run(script).output.split("\0")

@@ -9,6 +9,7 @@ import secrets
 import shlex
 import sys
 from dataclasses import dataclass, replace
+from functools import partial
 from shlex import quote
 
 from ..protocol import records
@@ -27,6 +28,7 @@ from .site import Site
 from .steps import Steps
 
 START_TIMEOUT_S = 600.0  # importing torch from a cold network file system can take minutes
+LOOK_GAP_S = 0.025
 _LINGER_ON_SLURM_S = 3600.0
 _LINGER_LOCALLY_S = 600.0
 _LOG_LINES = 15
@@ -71,7 +73,8 @@ class Job:
     def state(self) -> JobState:
         return self.scheduler.state(self.record)
 
-    def progress(self) -> Progress:
+    def progress(self, looks: int = 0) -> Progress:
+        """First it takes that many `looks`, `LOOK_GAP_S` apart, for the start to be over."""
         names = (
             records.STAGE,
             records.READY,
@@ -79,7 +82,11 @@ class Job:
             records.REASON,
             records.ERROR_PREFIX + "*",
         )
-        files = read_files(self.site.shell, self.folder, " ".join(names))
+        # A pattern lists the folder, which makes NFS notice new files.
+        wait = f"""for _ in {{1..{looks}}}; do for file in *; do case $file in
+            {records.READY} | {records.ENDED} | {records.ERROR_PREFIX}*) break 2 ;;
+        esac; done; sleep {LOOK_GAP_S}; done; """
+        files = read_files(self.site.shell, self.folder, " ".join(names), wait * bool(looks))
         errors = (
             text for name, text in sorted(files.items()) if name.startswith(records.ERROR_PREFIX)
         )
@@ -143,13 +150,27 @@ class Job:
 
 def ship(site: Site, plan: Plan, program: Program) -> None:
     """Also spares a wait in the queue if the login node can tell that it would be in vain."""
-    _check_folder(site, plan.request)
-    if site.shell.run(f"test -f {quote(plan.bundle)}").status:
-        write_files(site.shell, {plan.bundle: bundle().data})
+
+    def is_missing() -> bool:
+        return bool(site.shell.run(f"test -f {quote(plan.bundle)}").status)
+
+    check_folder = partial(_check_folder, site, plan.request)
+    check_python = partial(_check_python, site, plan, program)
+    with site.shell.reading_ahead(check_folder, is_missing, check_python):
+        check_folder()
+        if not is_missing():
+            return check_python()
+    write_files(site.shell, {plan.bundle: bundle().data})
+    return check_python()
+
+
+def _check_python(site: Site, plan: Plan, program: Program) -> None:
     request = plan.request
     by_path = (request.python or "/").startswith(("/", "~", "$"))
     if request.setup or is_contained(request) or not by_path:
         return  # which Python that is, only the job can tell
+    if site.local and not request.python:
+        return  # it is the notebook's own, and there is no queue
     known = "".join(f': "${{{name}?}}"\n' for name in values.variables(request.python))
     check = f"{known}{choose_python(plan)}\nbundle={quote(plan.bundle)}\n{program.check}"
     answer = site.shell.run(check)

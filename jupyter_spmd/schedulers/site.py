@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
 
 from ..protocol.errors import SpmdError
 from ..protocol.expansion import shell_word
@@ -21,15 +20,11 @@ class Site:
     shell: Shell
     local: bool  # without SLURM
     state_dir: str
+    cluster: str  # empty if it is not known
 
     @property
     def name(self) -> str:
         return self.shell.transport.name
-
-    @cached_property
-    def cluster(self) -> str:
-        """Empty if it is not known."""
-        return "" if self.local else slurm.cluster_name(self.shell)
 
     @property
     def scheduler(self) -> Scheduler:
@@ -45,17 +40,25 @@ def open_site(request: Request, user: User) -> Site:
     shell = Shell(make_transport(host, request.ssh_config, request.ssh, user))
     try:
         local = host is None and (request.host is not None or not slurm.is_configured(shell))
-        for name in values.variables(request.state_dir):
-            if shell.run(f"[[ ${{{name}+set}} ]]").status:
+        names = list(values.variables(request.state_dir))
+        folder, config, *checks = shell.run_all(
+            [
+                f"printf '%s\\0%s' \"$PWD\" {shell_word(request.state_dir)}",
+                "" if local else slurm.SHOW_NAME,
+                *(f"[[ ${{{name}+set}} ]]" for name in names),
+            ]
+        )
+        for name, check in zip(names, checks, strict=True):
+            if check.status:
                 raise SpmdError(
                     f"${name} is not set on {shell.transport.name}. Write state_dir= out."
                 )
-        folder = shell.run(f"printf '%s\\0%s' \"$PWD\" {shell_word(request.state_dir)}").output
     except BaseException:
         _close(shell)
         raise
-    here, path = folder.split("\0")
-    return Site(shell, local, (path if path.startswith("/") else f"{here}/{path}").rstrip("/"))
+    here, path = folder.output.split("\0")
+    state_dir = (path if path.startswith("/") else f"{here}/{path}").rstrip("/")
+    return Site(shell, local, state_dir, slurm.cluster_name(config))
 
 
 def _close(shell: Shell) -> None:

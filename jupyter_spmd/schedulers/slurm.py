@@ -53,6 +53,7 @@ case ${SBATCH_GRES-} in *gpu*) unset SBATCH_GRES ;; esac
 _SUBMITTED = re.compile(
     r"^(?:Submitted batch job )?([0-9]+)(?:(?:;| on cluster )(\S+))?\s*$", re.MULTILINE
 )
+SHOW_NAME = "scontrol show config | grep ^ClusterName"
 _ROW = "spmd-job|%A|%T|%S|%N|%l|%L|%P|%r"
 
 
@@ -71,8 +72,8 @@ def is_configured(shell: Shell) -> bool:
     return True
 
 
-def cluster_name(shell: Shell) -> str:
-    found = re.search(r"^ClusterName\s*=\s*(\S+)", shell.run("scontrol show config").output, re.M)
+def cluster_name(shown: Result) -> str:
+    found = re.search(r"^ClusterName\s*=\s*(\S+)", shown.output, re.M)
     return found[1] if found else ""
 
 
@@ -88,7 +89,8 @@ class Slurm:
         return sbatch_command(plan)
 
     def submit(self, plan: Plan) -> str:
-        answer = self._run(self.command(plan), _NO_OTHER_GPUS * bool(plan.request.gpus.count))
+        sbatch = self._script(self.command(plan), _NO_OTHER_GPUS * bool(plan.request.gpus.count))
+        answer, queue = self._shell.run_all([sbatch, self._script(_squeue(_by_name(plan.id)))])
         host = self._shell.transport.name
         if answer.status == 127:
             raise SpmdError(f"{host} has no sbatch. Pass host= a login node of a SLURM cluster.")
@@ -96,7 +98,8 @@ class Slurm:
         # been queued. So the queue has the last word, and nothing is submitted twice.
         printed = _SUBMITTED.findall(answer.output)
         suffix = next((f";{cluster}" for _, cluster in printed if cluster), "")
-        queue = self._squeue([*_by_name(plan.id), *split_id(suffix)[1]])
+        if suffix:
+            queue = self._run(_squeue([*_by_name(plan.id), *split_id(suffix)[1]]))
         for job, state, *_ in _rows(queue):
             # Some refusals also leave a job, which is listed as FAILED.
             if answer.status == 0 or PHASES.get(state) is not Phase.ENDED:
@@ -115,7 +118,7 @@ class Slurm:
 
     def state(self, record: Record) -> JobState:
         job, cluster = split_id(record.job)
-        answer = self._squeue([f"--jobs={job}", *cluster] if job else _by_name(record.id))
+        answer = self._run(_squeue([f"--jobs={job}", *cluster] if job else _by_name(record.id)))
         if not (rows := _rows(answer)):
             forgotten = answer.status == 0 or "Invalid job id" in answer.output
             return JobState(
@@ -144,12 +147,16 @@ class Slurm:
         if answer.status and self.state(record).phase is not Phase.ENDED:
             raise SpmdError(f"scancel failed, so the job may still run:\n{answer.output.strip()}")
 
-    def _squeue(self, selection: list[str]) -> Result:
-        flags = ["--noheader", "--all", "--states=all", f"--format={_ROW}"]  # hidden partitions too
-        return self._run(["squeue", *flags, *selection])
+    def _run(self, command: list[str]) -> Result:
+        return self._shell.run(self._script(command))
 
-    def _run(self, command: list[str], before: str = "") -> Result:
-        return self._shell.run(CLEAN_ENVIRONMENT + before + shlex.join(command))
+    def _script(self, command: list[str], before: str = "") -> str:
+        return CLEAN_ENVIRONMENT + before + shlex.join(command)
+
+
+def _squeue(selection: list[str]) -> list[str]:
+    flags = ["--noheader", "--all", "--states=all", f"--format={_ROW}"]  # hidden partitions too
+    return ["squeue", *flags, *selection]
 
 
 def remedy_for(reason: str) -> str:

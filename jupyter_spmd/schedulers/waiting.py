@@ -8,11 +8,11 @@ from collections.abc import Callable
 from ..protocol.errors import SpmdError
 from ..transport.base import TransportError
 from .base import JobState, Phase
-from .job import Job, Progress
+from .job import LOOK_GAP_S, Job, Progress
 
 _FIRST_QUERY_GAP_S = 0.5
 _LONGEST_QUERY_GAP_S = 30.0  # squeue costs the whole cluster; a look at the folder does not
-_SHORTEST_LOOK_GAP_S = 0.05
+_LOOKS = 16  # in one command, which an interrupt has to wait for
 _LONGEST_LOOK_GAP_S = 2.0
 _RECONNECT_GAP_S = 5.0
 _MAX_ERRORS_SHOWN = 4
@@ -21,13 +21,14 @@ _MAX_ERRORS_SHOWN = 4
 def wait_until_ready(job: Job, report: Callable[[str], None]) -> None:
     began = next_query = time.monotonic()
     state, query_gap = JobState(Phase.UNKNOWN), _FIRST_QUERY_GAP_S
+    is_starting = False
     while True:
         try:
             if time.monotonic() >= next_query:
                 state = job.state()
                 next_query = time.monotonic() + query_gap
                 query_gap = min(query_gap * 2, _LONGEST_QUERY_GAP_S)
-            progress = job.progress()
+            progress = job.progress(_LOOKS if is_starting else 0)
             if progress.ended or progress.errors:  # files that were read first may be there now
                 progress = job.progress()
         except TransportError as error:  # the job keeps its place in the queue meanwhile
@@ -40,8 +41,9 @@ def wait_until_ready(job: Job, report: Callable[[str], None]) -> None:
             return
         _check(job, state, progress)
         report(_describe(job, state, progress))
-        waited = time.monotonic() - began
-        time.sleep(min(max(waited / 50, _SHORTEST_LOOK_GAP_S), _LONGEST_LOOK_GAP_S))
+        gap = min((time.monotonic() - began) / 50, _LONGEST_LOOK_GAP_S)
+        is_starting = gap < _LOOKS * LOOK_GAP_S  # later, a moment is not worth so many looks
+        time.sleep(LOOK_GAP_S if is_starting else gap)
 
 
 def _check(job: Job, state: JobState, progress: Progress) -> None:

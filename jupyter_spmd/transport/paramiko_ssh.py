@@ -224,6 +224,8 @@ class _Login:
                 if self.is_open():
                     raise SessionRefused from None
                 raise
+            # As `ssh`, it does not wait for the answer. A refusal closes the channel.
+            channel._wait_for_event = lambda: None  # type: ignore[attr-defined]
             channel.exec_command(SHELL_COMMAND)
         return _Channel(channel)
 

@@ -14,6 +14,7 @@ import secrets
 import shlex
 import threading
 import time
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from .attempt import WAKE_S, Attempt
@@ -37,6 +38,16 @@ class _NotSent(TransportError):
     """The command has certainly not run."""
 
 
+class _Foreseen(Exception):
+    """Ends a rehearsal at its first command."""
+
+
+class _Ahead(threading.local):
+    def __init__(self) -> None:
+        self.is_rehearsing = False
+        self.results: dict[str, Result] = {}  # by script
+
+
 class Shell:
     """Any thread may call."""
 
@@ -45,13 +56,49 @@ class Shell:
         self._lock = threading.Lock()
         self._worker: _Worker | None = None
         self._leaving: threading.Thread | None = None
+        self._ahead = _Ahead()
 
     def run(self, script: str) -> Result:
         """`script` travels on standard input, so no other user can see it in a process list."""
+        if self._ahead.is_rehearsing:
+            raise _Foreseen(script)
+        if result := self._ahead.results.pop(script, None):
+            return result
         try:
             return self._run(script)
         except _NotSent:  # the bash had ended unnoticed
             return self._run(script)
+
+    def run_all(self, scripts: Iterable[str]) -> list[Result]:
+        """In one round trip."""
+        mark = secrets.token_hex(8)
+        lines = (f"(eval {shlex.quote(script)}); printf {mark}%s{mark} $?" for script in scripts)
+        fields = self.run("\n".join(lines)).output.split(mark)
+        return [
+            Result(int(s), output) for output, s in zip(fields[::2], fields[1::2], strict=False)
+        ]
+
+    @contextlib.contextmanager
+    def reading_ahead(self, *reads: Callable[[], object]) -> Iterator[None]:
+        """Runs the first command of each call in one round trip, for when the block makes it.
+
+        Each is rehearsed as far as that command, and must change nothing.
+        """
+        ahead, scripts = self._ahead, []
+        ahead.is_rehearsing = True
+        try:
+            for read in reads:
+                try:
+                    read()
+                except _Foreseen as foreseen:
+                    scripts.append(foreseen.args[0])
+        finally:
+            ahead.is_rehearsing = False
+        ahead.results = dict(zip(scripts, self.run_all(scripts), strict=False)) if scripts else {}
+        try:
+            yield
+        finally:
+            ahead.results = {}
 
     def _run(self, script: str) -> Result:
         if not ((worker := self._worker) and worker.has_bash):

@@ -190,7 +190,10 @@ def test_transfers_outlast_a_dropped_login(notebook, allocate, cluster, client):
             data = jupyter_spmd.current().pull("data", rank=1)
     """)
     assert notebook.value(f"data == sent, {LINE}._conversation.connection > 1") == (True, True)
-    assert notebook.by_rank("__import__('zlib').crc32(data)") == [notebook.value("zlib.crc32(sent)")] * 2
+    assert (
+        notebook.by_rank("__import__('zlib').crc32(data)")
+        == [notebook.value("zlib.crc32(sent)")] * 2
+    )
     assert notebook.value("pushed.by_hub + pulled.by_hub") < 2**20
 
 

@@ -160,7 +160,7 @@ def test_an_hour_in_the_queue_asks_slurm_twice_a_minute(monkeypatch):
     job = SimpleNamespace(
         title="Job 1",
         state=lambda: asked.append(clock[-1]) or JobState(Phase.PENDING, "PENDING"),
-        progress=lambda: Progress("", clock[-1] > 3600, False, (), ""),
+        progress=lambda looks: Progress("", clock[-1] > 3600, False, (), ""),
     )
     waiting.wait_until_ready(job, lambda text: None)
     assert min(round(b - a) for a, b in itertools.pairwise(asked) if a > 60) >= 30

@@ -83,7 +83,9 @@ def test_a_door_opens_to_its_knock_alone(has_tls):
     identity, on_the_wire = make_identity(is_local=True) if has_tls else None, bytearray()
 
     def enter(door, trusted=identity):
-        return Lane(connect(door)).enter(door, trusted.certificate) if has_tls else enter_nearby(door)
+        return (
+            Lane(connect(door)).enter(door, trusted.certificate) if has_tls else enter_nearby(door)
+        )
 
     with contextlib.closing(Listener(lambda lane: lane.write(b"private"), identity)) as listener:
         door = listener.door

@@ -14,7 +14,8 @@ import subprocess
 import sys
 from collections.abc import Coroutine, Iterator
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import zmq
 import zmq.asyncio
@@ -37,38 +38,45 @@ from .errands.offering import Viewpoint
 from .errands.running import Errands
 from .folder import Folder
 from .lifetime import running_until
-from .node import EarlyTemplate
+from .node import EarlyTemplate, environment_of
 from .recovery.reports import Free, Probe, Sightings
 from .scripts.crew import ScriptCrew
 from .scripts.orders import EndScript, KillScript, LaunchScript, PrepareScript, ScriptPrepared
 from .uplink import Uplink
 from .usage import Usage
 from .variables.depot import Depot
+from .wire import Wire
 from .workplace import Workplace
 
 _HUB_POLL_S = 0.05  # the shared folder is the only meeting point, and NFS has no notifications
 _HUB_EXIT_GRACE_S = 10
 
 
-def run(folder: Folder, environment: NodeEnvironment, template: EarlyTemplate | None) -> None:
+def run(folder: Folder, node: int, template: EarlyTemplate | None) -> None:
     hub = None
-    if environment.node == 0:  # no sooner, as it would take a core from the template
+    if node == 0:  # no sooner, as it would take a core from the template
         hub = subprocess.Popen(processes.command("hub", folder.path), start_new_session=True)
     try:
-        asyncio.run(Agent(folder, environment, hub).run(template))
+        asyncio.run(Agent(folder, node, hub).run(template))
     finally:
         if hub:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 hub.wait(_HUB_EXIT_GRACE_S)
 
 
+class _Sender:
+    def __init__(self, wire: Wire) -> None:
+        self._wire = wire
+
+    def send(self, frame: bytes) -> None:
+        self._wire.send([frame])
+
+
 class Agent:
-    def __init__(
-        self, folder: Folder, environment: NodeEnvironment, hub: subprocess.Popen[bytes] | None
-    ) -> None:
-        self._folder, self._record, self._hub = folder, folder.record, hub
-        self._environment, self._node = environment, environment.node
-        self._name = folder.node_names[self._node]
+    def __init__(self, folder: Folder, node: int, hub: subprocess.Popen[bytes] | None) -> None:
+        self._folder, self._record, self._node, self._hub = folder, folder.record, node, hub
+        self._name = folder.node_names[node]
+        self._environment = environment_of(folder, node)
         self._engines: dict[int, EngineHandle] = {}
         self._has_launched = False
         self._rank_envs: dict[int, dict[str, str]] = {}
@@ -81,16 +89,15 @@ class Agent:
         for number in (signal.SIGTERM, signal.SIGHUP):
             asyncio.get_running_loop().add_signal_handler(number, self._stopping.set)
         context = zmq.asyncio.Context()
-        self._socket = context.socket(zmq.DEALER)
-        self._uplink = uplink = Uplink(self._socket, self._all_engines)
+        self._socket = context.socket(zmq.DEALER, cast(Any, zmq.Socket))
+        wire = Wire(cast(Any, self._socket), lambda parts: self._on_hub_frame(decode(parts[0])))
+        self._uplink = uplink = Uplink(cast(Any, _Sender(wire)), self._all_engines)
         self._errands = Errands(
             self._name, self._folder.path, self._workplace.path, uplink.send, self._viewpoint
         )
         async with running_until(self._stopping) as self._spawn:
-            self._crew = EarlyCrew(
-                self._name, self._engines, self._on_event, uplink.relay, self._spawn
-            )
-            self._crew.early = template
+            kind = partial(EarlyCrew, template) if template else Crew
+            self._crew = kind(self._name, self._engines, self._on_event, uplink.relay, self._spawn)
             self._scripts = ScriptCrew(self._name, {}, self._on_event, uplink.relay, self._spawn)
             self._connecting = asyncio.ensure_future(self._connect())
             self._spawn(self._change(self._join(cold=False), 0))
@@ -99,6 +106,7 @@ class Agent:
         if uplink.connected:
             uplink.flush()
             uplink.send(messages.Stopped())
+        wire.close()
         context.destroy()
 
     def _all_engines(self) -> list[EngineHandle]:
@@ -142,12 +150,7 @@ class Agent:
         )
         self._uplink.connected = True
         self._spawn(self._stop_when_lost(monitor))
-        self._spawn(self._serve())
         return tuple([wanted] if wanted else routes)
-
-    async def _serve(self) -> None:
-        while True:
-            self._on_hub_frame(decode(await self._socket.recv()))
 
     async def _join(self, cold: bool) -> messages.Join:
         env = self._environment.for_template()
@@ -252,6 +255,8 @@ class Agent:
             self._uplink.add(rank, event)
 
     def _on_hub_frame(self, frame: Frame) -> None:
+        if self._stopping.is_set():
+            return
         message, number, payload = frame
         match message:
             case messages.Task() if self._scripts.is_on_stage:

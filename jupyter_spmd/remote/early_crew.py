@@ -6,7 +6,7 @@ import asyncio
 import concurrent.futures
 import subprocess
 import threading
-from typing import cast
+from typing import Any, cast
 
 from .channel import AsyncChannel
 from .crew import Crew
@@ -14,10 +14,12 @@ from .node import EarlyTemplate
 
 
 class EarlyCrew(Crew):
-    early: EarlyTemplate | None = None
+    def __init__(self, early: EarlyTemplate, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._early: EarlyTemplate | None = early
 
     async def _start_template(self, env: dict[str, str]) -> None:
-        early, self.early = self.early, None
+        early, self._early = self._early, None
         if not early:
             return await super()._start_template(env)
         self._channel, self._handover = AsyncChannel(self._on_template_frame), early.handover

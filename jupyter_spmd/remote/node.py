@@ -26,17 +26,20 @@ class EarlyTemplate(NamedTuple):
 def main(path: str, node: str) -> None:
     processes.adopt_orphans()
     folder, template = Folder(path), None
-    environment = NodeEnvironment(
-        folder.record, int(node), dict(os.environ), folder.secrets.env, sys.executable
-    )
     try:
         with contextlib.suppress(OSError):  # the agent tries again, and can say why
-            template = _start_template(environment.for_template())
+            template = _start_template(environment_of(folder, int(node)).for_template())
         from . import agent
 
-        agent.run(folder, environment, template)
+        agent.run(folder, int(node), template)
     finally:
         processes.end_descendants()
+
+
+def environment_of(folder: Folder, node: int) -> NodeEnvironment:
+    return NodeEnvironment(
+        folder.record, node, dict(os.environ), folder.secrets.env, sys.executable
+    )
 
 
 def _start_template(env: dict[str, str]) -> EarlyTemplate:

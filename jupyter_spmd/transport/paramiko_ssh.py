@@ -18,6 +18,7 @@ from ..protocol.errors import SpmdError
 from .askpass import is_readable
 from .attempt import Attempt
 from .base import ByteStream, TransportError
+from .buffering import BufferedLink
 from .child import Child
 from .conversation import Conversation
 from .dialing import dial, unreachable
@@ -28,7 +29,7 @@ from .ssh import SHELL_COMMAND, Login, Session, SessionRefused
 from .ssh_config import Destination
 from .userauth import Authentication
 
-_WINDOW_BYTES = 64 * 2**20
+_WINDOW_BYTES = 8 * 2**20  # with more, sshd spends its time on moving its own buffer
 _PACKET_BYTES = 256 * 2**10
 _KEEPALIVE_S = 30
 _CLOSE_S = 1
@@ -45,6 +46,7 @@ class _Connection(paramiko.Transport):
     """To one host."""
 
     def __init__(self, link: Any, host: Destination, known: KnownHost) -> None:
+        self.link = link = BufferedLink(link) if isinstance(link, socket.socket) else link
         super().__init__(link, _WINDOW_BYTES, _PACKET_BYTES)
         self.set_log_channel(_LOG.name)
         self.farewell = ""
@@ -179,6 +181,8 @@ class _Channel:
     def __init__(self, channel: paramiko.Channel) -> None:
         self._channel = channel
         self.send, self.settimeout = channel.send, channel.settimeout
+        self._unread = memoryview(b"")
+        self._link: Any = getattr(channel.get_transport(), "link", None)
 
     @property
     def _closed(self) -> bool:
@@ -186,12 +190,27 @@ class _Channel:
 
     def sendall(self, data: bytes, /) -> None:
         with _plain_errors():
-            for start in range(0, len(data), _PACKET_BYTES):  # paramiko copies all that is left
-                self._channel.sendall(data[start : start + _PACKET_BYTES])
+            channel, rest = self._channel, memoryview(data)
+            can_gather = isinstance(self._link, BufferedLink) and len(data) > channel.out_max_packet_size
+            while rest:
+                # No more than the server has room for, as it makes more only once that has come.
+                room = min(channel.out_window_size, _PACKET_BYTES) if can_gather else 0
+                with self._link.gathering() if room else contextlib.nullcontext():
+                    rest = rest[self._send(rest[: room or channel.out_max_packet_size]) :]
+
+    def _send(self, data: memoryview) -> int:
+        rest, most = data, self._channel.out_max_packet_size  # paramiko would copy all that is left
+        while rest:
+            if not (count := self._channel.send(bytes(rest[:most]))):
+                raise ConnectionError("the channel is closed")
+            rest = rest[count:]
+        return len(data)
 
     def recv(self, size: int, /) -> bytes:
-        with _plain_errors():
-            return self._channel.recv(size)
+        with _plain_errors():  # all at once, as paramiko moves whatever a read leaves
+            unread = self._unread or memoryview(self._channel.recv(_WINDOW_BYTES))
+        self._unread = unread[size:]
+        return bytes(unread[:size])
 
     def close(self) -> None:
         # Telling the server blocks while the network is cut and the socket is full.

@@ -22,6 +22,8 @@ from .contenders import CONTENDERS
 from .results import US, Row
 from .work import WORK
 
+_ENDINGS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
+
 
 def some_of(choices: Mapping[str, object]) -> Callable[[str], list[str]]:
     def parse(text: str) -> list[str]:
@@ -61,9 +63,16 @@ def save(path: Path, rows: list[Row], facts: dict[str, str]) -> None:
     path.write_text(json.dumps({"setting": facts, "rows": saved}, indent=1))
 
 
+def stop(*_: object) -> None:
+    for number in _ENDINGS:  # a second one would cut the clean-up short, and leave processes
+        signal.signal(number, lambda *_: None)
+    sys.exit("Stopped.")
+
+
 def main() -> int:
     arguments, rows = read_arguments(), []
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that nothing is left running
+    for number in _ENDINGS:
+        signal.signal(number, stop)
     source = report.source_folder()
     compileall.compile_dir(source, quiet=1)  # as pip has done for the peers
     facts = report.setting(arguments.contenders, source)

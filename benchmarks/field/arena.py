@@ -30,10 +30,11 @@ def tell(text: str) -> None:
 def surviving(name: str, rows: Sequence[Row]) -> Iterator[None]:
     try:
         yield
-    except (Failure, OSError) as error:
-        tell(f"{name} failed: {error}")
+    except Exception as error:  # noqa: BLE001  (the table shows it, and the others carry on)
+        cause = str(error) if isinstance(error, Failure) else repr(error)
+        tell(f"{name} failed: {cause}")
         for row in rows:
-            row.failed[name] = " ".join(str(error).split())[:200]
+            row.failed[name] = " ".join(cause.split())[:200]
 
 
 @contextlib.contextmanager
@@ -76,6 +77,10 @@ class Arena(contextlib.AbstractContextManager):
         self.clear()
         row.absent |= {kind.name: reason for kind in self._kinds if kind not in kinds}
         return Arena([kind for kind in self._kinds if kind in kinds], self._rounds)
+
+    def contested(self, names: Iterable[str], rows: Sequence[Row]) -> list[str]:
+        """Unless rounds were asked for, slow work is not repeated for peers that cannot be best."""
+        return [n for n in names if self._rounds or not all(row.is_far_behind(n) for row in rows)]
 
     def turns(self, names: Iterable[str], rows: Sequence[Row]) -> list[str]:
         """One round, in a new order, so that nobody always follows the same contender."""

@@ -17,12 +17,12 @@ import psutil
 
 from .contenders import CONTENDERS, Contender
 from .kernel import environment
-from .results import Row
+from .results import FAR_BEHIND, Row
 
 _NAMES = {kind.name for kind in CONTENDERS}
 _LEGEND = (
     "4 gloo ranks unless said. Medians, and in brackets the range, or from 8 samples on the middle "
-    "half."
+    f"half. By default, slow work is done once by a peer that is {FAR_BEHIND} times behind another."
 )
 
 

@@ -10,6 +10,7 @@ from .contenders import CONTENDERS, Spmd
 
 US = Spmd.name
 BEST_PEER = "the best peer"
+FAR_BEHIND = 1.3
 _PEERS = [kind.name for kind in CONTENDERS if kind is not Spmd]
 
 
@@ -35,6 +36,15 @@ class Row:
         medians = {name: median for name in _PEERS if (median := self.median(name)) is not None}
         best = max if self.unit == "MB/s" else min
         return best(medians, key=medians.__getitem__, default=None)
+
+    def is_far_behind(self, name: str) -> bool:
+        """Of a peer that has been measured, or has failed."""
+        if name not in _PEERS or (name not in self.samples and name not in self.failed):
+            return False
+        if (median := self.median(name)) is None:
+            return True
+        ratio = median / self.median(self.best_peer())
+        return max(ratio, 1 / ratio) > FAR_BEHIND
 
     def verdicts(self) -> list[str]:
         if self.targets and self.median(US) is None:

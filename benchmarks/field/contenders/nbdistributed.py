@@ -2,8 +2,8 @@
 
 Its `%dist_reset` runs `pkill -f` on patterns such as `torch.*distributed`, which would end other
 programs on the machine. So a restart calls the managers' own `shutdown`, which ends only its
-workers. It has no magic for variables, so tensors go through its `set_var` and `get_var` messages.
-Its timeline, which it sends again after every cell, is cleared between samples.
+workers. It has no magic for variables, so tensors go through its `set_var` and `get_var` messages,
+as NumPy arrays. Its timeline, which it sends again after every cell, is cleared between samples.
 """
 
 from __future__ import annotations
@@ -21,8 +21,25 @@ _INIT = """
 magics._disable_distributed_mode()
 """
 _STOP = "magics._process_manager.shutdown(); magics._comm_manager.shutdown()"
-_PUSH = 'magics._comm_manager.send_to_ranks({}, "set_var", dict(name="tensor", value=sent), 100);'
-_PULL = 'received = magics._comm_manager.send_to_rank({}, "get_var", "tensor", 100)["value"]'
+# %dist_init returns after 2 s, and a cell is lost to any worker that has not connected by then.
+_AWAIT = """
+for attempt in range(2000):
+    try:
+        magics._comm_manager.send_to_all("get_status", {}, timeout=0.05)
+        break
+    except TimeoutError:
+        pass
+"""
+_PUSH = """
+link = magics._comm_manager
+link.send_to_ranks({ranks}, "set_var", dict(name="tensor", value=sent.numpy()), 100)
+link.send_to_ranks({ranks}, "execute", "tensor = torch.from_numpy(tensor)");
+"""
+_PULL = """
+link = magics._comm_manager
+link.send_to_rank({rank}, "execute", "tensor = tensor.numpy()")
+received = torch.from_numpy(link.send_to_rank({rank}, "get_var", "tensor", 100)["value"])
+"""
 _SIGNS_OF_FAILURE = ("Error on Rank", "Error executing distributed code", "No distributed workers")
 
 
@@ -33,12 +50,10 @@ class Nbdistributed(Contender):
     }
 
     def start(self) -> None:
-        self.kernel.run(_LOAD + _INIT.format(ranks=self.ranks))
-        self._await_workers()
+        self.kernel.run(_LOAD + _INIT.format(ranks=self.ranks) + _AWAIT)
 
     def restart(self) -> None:
-        self.kernel.run(_STOP + _INIT.format(ranks=self.ranks))
-        self._await_workers()
+        self.kernel.run(_STOP + _INIT.format(ranks=self.ranks) + _AWAIT)
 
     def cell(self, code: str) -> str:
         return f"%%distributed\n{code}"
@@ -55,21 +70,7 @@ class Nbdistributed(Contender):
 
     def push(self, everywhere: bool) -> None:
         ranks = list(range(self.ranks))
-        self.kernel.run(_PUSH.format(ranks if everywhere else ranks[-1:]))
+        self.kernel.run(_PUSH.format(ranks=ranks if everywhere else ranks[-1:]))
 
     def pull(self) -> None:
-        self.kernel.run(_PULL.format(self.ranks - 1))
-
-    def _await_workers(self) -> None:
-        self.kernel.run(_AWAIT)
-
-
-# %dist_init returns after 2 s, and a cell is lost to any worker that has not connected by then.
-_AWAIT = """
-for attempt in range(2000):
-    try:
-        magics._comm_manager.send_to_all("get_status", {}, timeout=0.05)
-        break
-    except TimeoutError:
-        pass
-"""
+        self.kernel.run(_PULL.format(rank=self.ranks - 1))

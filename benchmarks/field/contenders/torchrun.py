@@ -36,7 +36,7 @@ ranks = [listener.accept() for _ in range({ranks})]
 class Torchrun(Contender):
     name = "torchrun"
     package = "torch"
-    cannot = dict.fromkeys(("cell", "flood", "transfer"), "It has no cells and no notebook.")
+    cannot = dict.fromkeys(("cell", "idle", "flood", "transfer"), "It has no cells.")
 
     def start(self) -> None:
         (self.kernel.folder / "serve.py").write_text(_SERVE)

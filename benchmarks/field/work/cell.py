@@ -28,7 +28,7 @@ def measure(arena: Arena) -> list[Row]:
     )
     held = arena.held("cell", 8, [row])
     with contextlib.closing(Kernel()) as plain:
-        for _ in arena.rounds(20):
+        for _ in arena.rounds(15):
             for name in arena.turns([PLAIN, *held], [row]):
                 with arena.turn(name, [row]):
                     if name == PLAIN:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 import time
-from collections import Counter
 
 from ..arena import Arena
 from ..contenders import Contender
@@ -14,7 +13,6 @@ LINES = 100_000
 _FLOOD = f"for step in range({LINES}): print(f'rank {{rank}} step {{step}} done')"
 _LINE = re.compile(r"rank \d step \d+ done")
 _STRAGGLERS_S = 2
-_ENOUGH_S = 20  # a contender that has taken this long in all gets no more rounds
 
 
 def measure(arena: Arena) -> list[Row]:
@@ -25,15 +23,14 @@ def measure(arena: Arena) -> list[Row]:
         "Our cell shows the merged start and end, and our lines are counted in "
         "`Allocation.output()`, which is not timed. The peers send theirs to the front end.",
     )
-    rows = [seconds, lost := Row("The same, lines lost", "lines", (_none_lost,))]
-    held, spent = arena.held("flood", 4, rows), Counter()
+    rows = [seconds, lost := Row("The same, lines lost or torn", "lines", (_none_lost,))]
+    held = arena.held("flood", 4, rows)
     for _ in arena.rounds(3):
-        for name in arena.turns((name for name in held if spent[name] < _ENOUGH_S), rows):
+        for name in arena.turns(arena.contested(held, [seconds]), rows):
             with arena.turn(name, rows):
                 taken, arrived = _flood(held[name])
                 seconds.add(name, taken)
                 lost.add(name, 4 * LINES - arrived)
-                spent[name] += taken
     return rows
 
 

@@ -8,7 +8,7 @@ from ..arena import Arena
 from ..processes import cpu_seconds
 from ..results import US, Row, verdict
 
-_WINDOW_S = 5
+_WINDOW_S = 4
 
 
 def measure(arena: Arena) -> list[Row]:

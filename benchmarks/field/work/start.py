@@ -14,7 +14,7 @@ def measure(arena: Arena) -> list[Row]:
     rows = [restart, start]
     kinds = {kind.name: kind for kind in arena.kinds("start", rows)}
     for _ in arena.rounds(3):
-        for name in arena.turns(kinds, [start]):
+        for name in arena.turns(arena.contested(kinds, rows), [start]):
             with arena.turn(name, rows), running(kinds[name](4)) as contender:
                 seconds = timed(contender.start, contender.all_reduce)
                 contender.check_all_reduce()

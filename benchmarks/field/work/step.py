@@ -17,7 +17,7 @@ from ..contenders.base import expect
 from ..results import US, Row, verdict
 
 _TURN_S = 2.5
-_PAIRS_A_LAUNCH = 8
+_PAIRS_A_LAUNCH = 6
 _SET_UP = """
 import time
 

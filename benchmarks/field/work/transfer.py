@@ -23,7 +23,7 @@ def measure(arena: Arena) -> list[Row]:
     rows[-1].note = NOTE
     held = arena.held("transfer", 4, rows)
     for _ in arena.rounds(3):
-        for name in arena.turns(held, rows):
+        for name in arena.turns(arena.contested(held, rows), rows):
             with arena.turn(name, rows):
                 move(held[name], rows)
     return rows

@@ -7,11 +7,11 @@ long as they have said the same. Text is compared by lines, since each node cuts
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from operator import attrgetter
 
 from ..protocol.codec import to_json
-from ..protocol.events import Cleared, Display, Event, Finished, Text
+from ..protocol.events import Cleared, Display, Event, Finished, Text, altered
 from ..protocol.ranks import Ranks
 
 Output = Text | Display | Cleared
@@ -102,19 +102,26 @@ class Agreement:
         return taken
 
     def _seal(self) -> None:
-        parts = list(self._root.sequels.values())
-        for part in parts:
-            parts += part.sequels.values()
-        parts.sort(key=attrgetter("order"))  # which keeps the halves of a split in order
-        runs: list[list[_Part]] = []
-        for part in parts:
-            if runs and _continues(runs[-1][-1], part):
-                runs[-1].append(part)
-            else:
-                runs.append([part])
-        runs += ([ending] for ending in self._endings.values())
-        self._sealed += map(_event_of, runs)
+        if self._root.sequels:
+            self._sealed += map(_event_of, _runs_from(self._root))
+        for ending in self._endings.values():
+            self._sealed.append(altered(ending.event, ranks=frozenset(ending.ranks)))
         self._begin()
+
+
+def _runs_from(root: _Part) -> list[list[_Part]]:
+    """All parts, in the order in which they came. Each run of them makes one event."""
+    parts = list(root.sequels.values())
+    for part in parts:
+        parts += part.sequels.values()
+    parts.sort(key=attrgetter("order"))  # which keeps the halves of a split in order
+    runs: list[list[_Part]] = []
+    for part in parts:
+        if runs and _continues(runs[-1][-1], part):
+            runs[-1].append(part)
+        else:
+            runs.append([part])
+    return runs
 
 
 def _key_of(task: int, text: str) -> Hashable:
@@ -150,4 +157,4 @@ def _event_of(run: list[_Part]) -> Event:
     event, ranks = run[0].event, frozenset(run[0].ranks)
     if isinstance(event, Text):
         return Text("".join(part.text for part in run), event.time, task=event.task, ranks=ranks)
-    return replace(event, ranks=ranks)
+    return altered(event, ranks=ranks)

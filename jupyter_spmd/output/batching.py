@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
-from ..protocol.events import Display, Event, Text
+from ..protocol.events import Display, Event, Text, altered
 
 
 class Batch:
@@ -32,6 +30,6 @@ class Batch:
             while pending:
                 first = next(iter(pending.values()))
                 ranks = frozenset(rank for rank, event in pending.items() if event == first)
-                merged.append(replace(first, ranks=ranks))
+                merged.append(altered(first, ranks=ranks))
                 pending = {rank: event for rank, event in pending.items() if rank not in ranks}
         return merged

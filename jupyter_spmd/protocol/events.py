@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import enum
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from .codec import Message
 from .ranks import Ranks
@@ -76,6 +76,16 @@ class JournalHeader(Message):
 class Event(Message):
     task: int = 0
     ranks: Ranks = frozenset()
+
+
+_Event = TypeVar("_Event", bound=Event)
+
+
+def altered(event: _Event, **changes: object) -> _Event:
+    """`dataclasses.replace`, in a fifth of the time, for what each event goes through."""
+    copy = object.__new__(type(event))
+    vars(copy).update(vars(event), **changes)
+    return copy
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,12 @@ from __future__ import annotations
 import asyncio
 import codecs
 import os
+import select
 import signal
 from collections.abc import Callable
-from dataclasses import replace
 
 from ..protocol.codec import Frame, Message
-from ..protocol.events import Died, Event, Finished, Text
+from ..protocol.events import Died, Event, Finished, Text, altered
 from ..protocol.messages import Interrupt, Task
 from .channel import AsyncChannel, EngineReady, Published
 from .lifetime import wait_at_most
@@ -57,6 +57,8 @@ class EngineHandle:
         self._stacks, stack_writer = os.pipe()
         for fd in (self._output, self._stacks, stack_writer):
             os.set_blocking(fd, False)
+        self._unread = select.poll()
+        self._unread.register(self._output, select.POLLIN)
         self.resume_reading()
         tasks, side = await self._tasks.open(), await self._side.open()
         return [writer, tasks.detach(), side.detach(), stack_writer]
@@ -132,11 +134,9 @@ class EngineHandle:
         self._loop.add_reader(self._output, self._read_output)
 
     def _read_output(self) -> None:
-        try:
-            data = os.read(self._output, _PIPE_BYTES)
-        except BlockingIOError:
+        if not self._unread.poll(0):
             return
-        if not data:
+        if not (data := os.read(self._output, _PIPE_BYTES)):
             self.pause_reading()
         elif text := self._decoder.decode(data):
             self._emit(self.rank, Text(text, task=self.task))
@@ -156,6 +156,6 @@ class EngineHandle:
                     self.busy = False
                 else:
                     self._side.send(Published())
-                self._emit(self.rank, replace(message, task=self.task))
+                self._emit(self.rank, altered(message, task=self.task))
             case _:
                 self._relay(frame)

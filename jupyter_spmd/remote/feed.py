@@ -10,12 +10,22 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Callable
-from dataclasses import replace
+from typing import NamedTuple
 
 from ..output.agreement import Agreement, Output
 from ..protocol.codec import encode
 from ..protocol.errors import SpmdError
-from ..protocol.events import Display, Event, Finished, Notice, Recovered, Recovering, Started, Text
+from ..protocol.events import (
+    Display,
+    Event,
+    Finished,
+    Notice,
+    Recovered,
+    Recovering,
+    Started,
+    Text,
+    altered,
+)
 from ..protocol.messages import Page
 from .journal import Journal
 from .tasks import TaskRecord
@@ -27,7 +37,18 @@ _HOLD_S = 0.04  # longer than an agent holds them
 _LONGER_PER_NODE_S = 0.002  # at most, while ranks are still joining in
 _LONGEST_HOLD_S = 1.0
 _HELD_BYTES = 2**20
-_START_PATIENCE_S = 0.02  # so that a quick cell takes one page
+_QUICK_S = 0.05  # a task that ends this soon takes a single page
+
+SendPage = Callable[[Page, bytes], bool]
+
+
+class _Starter(NamedTuple):
+    """The notebook that has just started a task, and has been sent nothing yet."""
+
+    task: TaskRecord
+    send: SendPage
+    follow: Callable[[], None]
+    timer: asyncio.TimerHandle
 
 
 class Feed:
@@ -37,6 +58,7 @@ class Feed:
         self._held_tasks: dict[int, TaskRecord] = {}
         self._longest_hold = min(_LONGEST_HOLD_S, _HOLD_S + nodes * _LONGER_PER_NODE_S)
         self._timer: asyncio.Handle | None = None
+        self._starter: _Starter | None = None
         self._began = time.monotonic()
         self._warned = False
         self._read_to = 0
@@ -52,11 +74,34 @@ class Feed:
             )
             self.record(Notice(warning, task=task.number), task)
         if isinstance(event, Text | Display):
-            event = replace(event, time=round(time.monotonic() - self._began, 2))
-        if not (task and isinstance(event, Output | Finished)):
+            event = altered(event, time=round(time.monotonic() - self._began, 2))
+        if task and isinstance(event, Output | Finished):
+            self._merge(event, task)
+            if not task.busy:
+                self._serve_starter()
+        else:
             self.flush()
             self._write(event, task)
+            self._serve_starter()
+
+    def expect_quick(self, task: TaskRecord, send: SendPage, follow: Callable[[], None]) -> None:
+        """Send the whole task at its end if that comes soon, and otherwise call `follow`."""
+        self._serve_starter()
+        timer = asyncio.get_running_loop().call_later(_QUICK_S, self._serve_starter)
+        self._starter = _Starter(task, send, follow, timer)
+
+    def _serve_starter(self) -> None:
+        if not self._starter:
             return
+        (task, send, follow, timer), self._starter = self._starter, None
+        length = task.end - task.start
+        if task.is_open or length > _PAGE_BYTES or task.start < self._journal.memory_start:
+            follow()
+        else:
+            send(Page(task.number, task.end, True, True), self._journal.recall(task.start, length))
+        timer.cancel()
+
+    def _merge(self, event: Output | Finished, task: TaskRecord) -> None:
         self._held_tasks[task.number] = task
         agreed = self._held.add(event)
         if not task.busy or self._held.size > _HELD_BYTES:
@@ -103,14 +148,8 @@ class Feed:
             task.end = self._journal.end
             task.grown.set()
 
-    async def send(
-        self, task: TaskRecord, position: int, send: Callable[[Page, bytes], bool]
-    ) -> None:
+    async def send(self, task: TaskRecord, position: int, send: SendPage) -> None:
         """Send pages until the task has ended, the window is used up or the reader has gone."""
-        if time.monotonic() < task.began_at + _START_PATIENCE_S and task.busy:
-            await self._wait_for_news(task)
-        elif position <= task.start:
-            self.flush()
         position, budget = max(position, task.start), _WINDOW_BYTES
         while True:
             while position >= task.end and task.is_open:
@@ -131,13 +170,6 @@ class Feed:
             self._progress.set()
             if not send(Page(task.number, position, caught_up, last), lines) or last:
                 return
-
-    @staticmethod
-    async def _wait_for_news(task: TaskRecord) -> None:
-        timer = asyncio.get_running_loop().call_later(_START_PATIENCE_S, task.grown.set)
-        task.grown.clear()
-        await task.grown.wait()
-        timer.cancel()
 
     def _bridge_gap(self, task: TaskRecord, first: bool) -> bytes:
         """Text may be lost, but how the task ended never is."""

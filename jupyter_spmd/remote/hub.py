@@ -12,6 +12,7 @@ import time
 import traceback
 from collections.abc import Awaitable
 from dataclasses import replace
+from functools import partial
 
 import zmq.asyncio
 
@@ -246,6 +247,8 @@ class Hub:
             case messages.Leave():
                 self._holders.let_go(peer, vanished=False)
             case messages.Follow():
+                if not message.position:  # who asks for all of it wants the very latest too
+                    self._feed.flush()
                 self._follow(peer, number, self._world.tasks[message.task], message.position)
             case _ if peer != self._control.notebook and not isinstance(message, messages.Debug):
                 raise SpmdError(
@@ -315,7 +318,8 @@ class Hub:
         if run.background:
             self._send(peer, messages.Begun(task.cell), number)
         else:
-            self._follow(peer, number, task, task.start)
+            follow = partial(self._follow, peer, number, task, task.start)
+            self._feed.expect_quick(task, partial(self._send_page, peer, number), follow)
 
     def _interrupt(self, interrupt: messages.Interrupt) -> None:
         self._fleet.broadcast(interrupt)
@@ -371,16 +375,16 @@ class Hub:
         self._send(peer, reply, number)
 
     def _follow(self, peer: bytes, number: int, task: TaskRecord, position: int) -> None:
-        def send(page: messages.Page, lines: bytes) -> bool:
-            return self._send(peer, page, number, lines)
-
         async def follow() -> None:
             try:
-                await self._feed.send(task, position, send)
+                await self._feed.send(task, position, partial(self._send_page, peer, number))
             except SpmdError as error:
                 self._refuse(peer, number, error)
 
         self._spawn(follow())
+
+    def _send_page(self, peer: bytes, number: int, page: messages.Page, lines: bytes) -> bool:
+        return self._send(peer, page, number, lines)
 
     async def _reply(self, peer: bytes, number: int, reply: Awaitable[Message]) -> None:
         self._send(peer, await reply, number)

@@ -68,12 +68,16 @@ class Journal:
         del self._recent[:dropped]
         self.memory_start += dropped
 
+    def recall(self, position: int, limit: int) -> bytes:
+        """As `read`, for what is still in memory."""
+        start = position - self.memory_start
+        end = self._recent.find(b"\n", start + limit - 1) + 1 or len(self._recent)
+        return bytes(self._recent[start:end])
+
     async def read(self, position: int, limit: int) -> bytes | None:
         """Whole lines from `position`, about `limit` bytes of them. None if they were not kept."""
         if position >= self.memory_start:
-            start = position - self.memory_start
-            end = self._recent.find(b"\n", start + limit - 1) + 1 or len(self._recent)
-            return bytes(self._recent[start:end])
+            return self.recall(position, limit)
         if position >= self._written:
             return None
         try:

@@ -37,7 +37,7 @@ async def gather_status(
             status = replace(status, detail=describe_place(seen[at].call, seen[at].line))
         elif rank.failure and not rank.task:
             status = replace(status, detail=rank.failure.summary)
-        ranks.append(replace(status, state=rank.state))
+        ranks.append(_in_state(status, rank.state))
     if not request.stacks:
         sources = (seen[at].source if at in seen else "" for at in range(len(ranks)))
         return StatusReport(tuple(ranks), sources=tuple(sources) if seen else ())
@@ -47,3 +47,9 @@ async def gather_status(
         notes.append("These are the script's ranks. The notebook's are back with its next cell.")
     notes += map(world.explain_pause, world.running_tasks())
     return StatusReport(tuple(ranks), "\n".join(filter(None, notes)))
+
+
+def _in_state(status: RankStatus, state: RankState) -> RankStatus:
+    """Without `replace`, which would take most of the time of a large world's status."""
+    rank, node, _, *rest = vars(status).values()
+    return RankStatus(rank, node, state, *rest)

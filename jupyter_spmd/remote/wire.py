@@ -29,7 +29,7 @@ class Wire:
     def close(self) -> None:
         """The socket stays open."""
         self._loop.remove_reader(self._fd)
-        self._is_reading = True
+        self._is_reading = True  # so that a send asks for no more
         if self._next_read:
             self._next_read.cancel()
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -32,11 +33,16 @@ from .tasks import TaskRecord
 
 _PAGE_BYTES = 2**18
 _WINDOW_BYTES = 2**20  # sent for one request, so that no reply ever queues behind more
+# An interrupted cell ends once the notebook has worked through what is on its way, so that is kept
+# small while ranks print. Text counts once for each of its ranks, as that is what it costs there.
+_LIVE_WINDOW_BYTES = 2**18
+_UNSENT_BYTES = 2**17
 _READER_PATIENCE_S = 2.0  # a reader that is silent for this long stops slowing the ranks
+_BUSY_READER_PATIENCE_S = 5.0  # one that has just been sent a whole window
 _HOLD_S = 0.04  # longer than an agent holds them
 _LONGER_PER_NODE_S = 0.002  # at most, while ranks are still joining in
 _LONGEST_HOLD_S = 1.0
-_HELD_BYTES = 2**20
+_HELD_BYTES = 2**18
 _QUICK_S = 0.05  # a task that ends this soon takes a single page
 
 SendPage = Callable[[Page, bytes], bool]
@@ -62,7 +68,8 @@ class Feed:
         self._began = time.monotonic()
         self._warned = False
         self._read_to = 0
-        self._read_at = 0.0
+        self._reader_due = 0.0
+        self._copies: deque[tuple[int, int]] = deque(maxlen=256)  # unsent: position, and bytes
         self._progress = asyncio.Event()
 
     def record(self, event: Event, task: TaskRecord | None) -> None:
@@ -98,6 +105,8 @@ class Feed:
         if task.is_open or length > _PAGE_BYTES or task.start < self._journal.memory_start:
             follow()
         else:
+            self._read_to = task.end
+            self._copies.clear()
             send(Page(task.number, task.end, True, True), self._journal.recall(task.start, length))
         timer.cancel()
 
@@ -139,6 +148,8 @@ class Feed:
     def _write(self, event: Event, task: TaskRecord | None) -> None:
         start = self._journal.end
         line = self._journal.append(event)
+        if isinstance(event, Text) and len(event.ranks) > 1:
+            self._copies.append((start, len(event.text) * (len(event.ranks) - 1)))
         if task:
             if isinstance(event, Started):
                 task.start = start
@@ -150,7 +161,8 @@ class Feed:
 
     async def send(self, task: TaskRecord, position: int, send: SendPage) -> None:
         """Send pages until the task has ended, the window is used up or the reader has gone."""
-        position, budget = max(position, task.start), _WINDOW_BYTES
+        position = max(position, task.start)
+        budget = _LIVE_WINDOW_BYTES if task.busy else _WINDOW_BYTES
         while True:
             while position >= task.end and task.is_open:
                 task.grown.clear()
@@ -164,9 +176,13 @@ class Feed:
             else:
                 position += len(lines)
             budget -= len(lines)
+            while self._copies and self._copies[0][0] < position:
+                start, copied = self._copies.popleft()
+                budget -= copied if start >= position - len(lines) else 0
             caught_up = position >= task.end
             last = budget <= 0 or (caught_up and not task.is_open)
-            self._read_to, self._read_at = position, time.monotonic()
+            patience = _BUSY_READER_PATIENCE_S if last and task.busy else _READER_PATIENCE_S
+            self._read_to, self._reader_due = position, time.monotonic() + patience
             self._progress.set()
             if not send(Page(task.number, position, caught_up, last), lines) or last:
                 return
@@ -181,8 +197,8 @@ class Feed:
 
     async def wait_for_reader(self) -> None:
         """So that what a notebook shows is never far behind the ranks."""
-        while self._journal.end - self._read_to > _WINDOW_BYTES:
-            patience = self._read_at + _READER_PATIENCE_S - time.monotonic()
+        while self._journal.end - self._read_to + sum(n for _, n in self._copies) > _UNSENT_BYTES:
+            patience = self._reader_due - time.monotonic()
             if patience <= 0:
                 return
             self._progress.clear()

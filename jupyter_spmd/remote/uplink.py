@@ -17,7 +17,7 @@ from .recovery.reports import Inspection, Ledger, Report, Sightings
 from .recovery.summaries import Likenesses, Reports
 
 _BATCH_S = 0.03
-_CREDIT_BYTES = 2**18
+_CREDIT_BYTES = 2**17
 _CREDITS = 2
 
 
@@ -69,7 +69,8 @@ class Uplink:
         if self._ledgers or self._inspections:
             self.send(Reports.of(self._ledgers, self._inspections))
             self._ledgers, self._inspections = {}, {}
-        self._uncredited_bytes += sum(map(self.send, self._batch.take()))
+        printed = self._batch.characters  # more than is sent, if ranks agree
+        self._uncredited_bytes += max(printed, sum(map(self.send, self._batch.take())))
         if self._uncredited_bytes > _CREDIT_BYTES:
             self._uncredited_bytes = 0
             self._credits -= 1

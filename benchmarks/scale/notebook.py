@@ -16,6 +16,7 @@ from jupyter_client.manager import start_new_kernel
 from .job import ROOT
 
 _PATIENCE_S = 300
+_ROLES = {"hub": "hub", "node": "agent", "template": "template"}  # by a word of the command
 
 
 @dataclass
@@ -72,8 +73,8 @@ class Notebook:
         ranks = self.evaluate("[rank.pid for rank in jupyter_spmd.current().status().ranks]")
         roles = {"kernel": [psutil.Process(self.pid)]}
         for process in job.children(recursive=True):
-            named = {"hub", "agent", "template"}.intersection(process.cmdline())
-            role = "rank" if process.pid in ranks else min(named, default="shell")
+            named = (_ROLES[word] for word in process.cmdline() if word in _ROLES)
+            role = "rank" if process.pid in ranks else next(named, "shell")
             if role == "template" and "template" in process.parent().cmdline():
                 role = "store"
             roles.setdefault(role, []).append(process)

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Iterable
-
-import zmq.asyncio
+from typing import Protocol
 
 from ..output.agreement import Output
 from ..output.batching import Batch
@@ -21,10 +20,12 @@ _CREDIT_BYTES = 2**17
 _CREDITS = 2
 
 
+class Sender(Protocol):
+    def send(self, frame: bytes) -> object: ...
+
+
 class Uplink:
-    def __init__(
-        self, socket: zmq.asyncio.Socket, engines: Callable[[], Iterable[EngineHandle]]
-    ) -> None:
+    def __init__(self, socket: Sender, engines: Callable[[], Iterable[EngineHandle]]) -> None:
         self._socket, self._engines = socket, engines
         self._batch = Batch()
         self._ledgers: dict[int, Ledger] = {}

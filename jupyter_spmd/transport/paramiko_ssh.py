@@ -191,7 +191,9 @@ class _Channel:
     def sendall(self, data: bytes, /) -> None:
         with _plain_errors():
             channel, rest = self._channel, memoryview(data)
-            can_gather = isinstance(self._link, BufferedLink) and len(data) > channel.out_max_packet_size
+            can_gather = (
+                isinstance(self._link, BufferedLink) and len(data) > channel.out_max_packet_size
+            )
             while rest:
                 # No more than the server has room for, as it makes more only once that has come.
                 room = min(channel.out_window_size, _PACKET_BYTES) if can_gather else 0

@@ -51,8 +51,8 @@ def sizes():
         compare(lambda times: f"{times * _LINES:,} lines from each of 4 ranks", flood)
         compare(lambda times: f"A pull of {times * _TENSOR_MB:,} MB", pull)
     print_table(
-        "Ten times the size",
-        ["Work", "Time", "Ratio", *(f"Peak RSS over the start: {role}" for role in _ROLES)],
+        "Ten times the size, and by how much memory rose at its peak",
+        ["Work", "Time", "Ratio", *(f"Rise of RSS: {role}" for role in _ROLES)],
         rows,
     )
 
@@ -70,7 +70,7 @@ def _run_cells(notebook, prefix, processes):
 
 def cells():
     with open_notebook() as notebook:
-        notebook.allocate(2, 2)
+        notebook.allocate(2, 1)
         roles = notebook.processes()
         del roles["shell"]
         (usual, early), (larger, late) = _run_cells(notebook, "%%spmd\n", roles)
@@ -79,7 +79,7 @@ def cells():
         (_, plain_early), (_, plain_late) = _run_cells(notebook, "", plain)
     early, late = early | plain_early, late | plain_late
     print_table(
-        "Ten times the cells, each with a line of output, on 4 ranks",
+        "Ten times the cells, each with a line of output, on 2 nodes of one rank",
         ["", f"After {_CELLS:,}", f"After {10 * _CELLS:,}", "Change"],
         [
             ["Time", seconds(usual), seconds(larger), f"{larger / usual:.1f} times"],

@@ -50,6 +50,7 @@ class Lane(io.RawIOBase):
         if connection.family == socket.AF_INET:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         else:
+            self.patience = _STALL_S  # hundreds of ranks may be calling at once
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2 * _PIECE_BYTES)
 
     def enter(self, door: Door, certificate: str = "") -> Lane:

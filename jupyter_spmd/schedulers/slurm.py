@@ -89,8 +89,7 @@ class Slurm:
         return sbatch_command(plan)
 
     def submit(self, plan: Plan) -> str:
-        sbatch = self._script(self.command(plan), _NO_OTHER_GPUS * bool(plan.request.gpus.count))
-        answer, queue = self._shell.run_all([sbatch, self._script(_squeue(_by_name(plan.id)))])
+        answer = self._run(self.command(plan), _NO_OTHER_GPUS * bool(plan.request.gpus.count))
         host = self._shell.transport.name
         if answer.status == 127:
             raise SpmdError(f"{host} has no sbatch. Pass host= a login node of a SLURM cluster.")
@@ -98,8 +97,7 @@ class Slurm:
         # been queued. So the queue has the last word, and nothing is submitted twice.
         printed = _SUBMITTED.findall(answer.output)
         suffix = next((f";{cluster}" for _, cluster in printed if cluster), "")
-        if suffix:
-            queue = self._run(_squeue([*_by_name(plan.id), *split_id(suffix)[1]]))
+        queue = self._squeue([*_by_name(plan.id), *split_id(suffix)[1]])
         for job, state, *_ in _rows(queue):
             # Some refusals also leave a job, which is listed as FAILED.
             if answer.status == 0 or PHASES.get(state) is not Phase.ENDED:
@@ -118,7 +116,7 @@ class Slurm:
 
     def state(self, record: Record) -> JobState:
         job, cluster = split_id(record.job)
-        answer = self._run(_squeue([f"--jobs={job}", *cluster] if job else _by_name(record.id)))
+        answer = self._squeue([f"--jobs={job}", *cluster] if job else _by_name(record.id))
         if not (rows := _rows(answer)):
             forgotten = answer.status == 0 or "Invalid job id" in answer.output
             return JobState(
@@ -147,16 +145,12 @@ class Slurm:
         if answer.status and self.state(record).phase is not Phase.ENDED:
             raise SpmdError(f"scancel failed, so the job may still run:\n{answer.output.strip()}")
 
-    def _run(self, command: list[str]) -> Result:
-        return self._shell.run(self._script(command))
+    def _squeue(self, selection: list[str]) -> Result:
+        flags = ["--noheader", "--all", "--states=all", f"--format={_ROW}"]  # hidden partitions too
+        return self._run(["squeue", *flags, *selection])
 
-    def _script(self, command: list[str], before: str = "") -> str:
-        return CLEAN_ENVIRONMENT + before + shlex.join(command)
-
-
-def _squeue(selection: list[str]) -> list[str]:
-    flags = ["--noheader", "--all", "--states=all", f"--format={_ROW}"]  # hidden partitions too
-    return ["squeue", *flags, *selection]
+    def _run(self, command: list[str], before: str = "") -> Result:
+        return self._shell.run(CLEAN_ENVIRONMENT + before + shlex.join(command))
 
 
 def remedy_for(reason: str) -> str:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from ...protocol.errors import SpmdError
 from ...protocol.runs import RunRecord
-from ...transport.shell import Shell
+from ...transport.shell import Result, Shell
 from ..script import JOB_NAME_PREFIX, Plan
 from ..slurm import Slurm, read_seconds, remedy_for, split_id
 from .request import BatchRequest
@@ -40,8 +40,8 @@ class Submission(Slurm):
     def command(self, plan: Plan) -> list[str]:
         return sbatch_command(plan, self._batch)
 
-    def _script(self, command: list[str], before: str = "") -> str:
-        return super()._script(command, f"{before}unset SBATCH_SIGNAL\n")
+    def _run(self, command: list[str], before: str = "") -> Result:
+        return super()._run(command, f"{before}unset SBATCH_SIGNAL\n")
 
 
 class Queue(Slurm):

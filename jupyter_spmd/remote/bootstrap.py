@@ -3,6 +3,7 @@
 Any Python has to be able to parse this file, so that a wrong one gets a clear message.
 """
 
+import gc
 import os
 import signal
 import sys
@@ -21,6 +22,21 @@ def problem():  # type: () -> str | None
     return None
 
 
+def name_bytecode_by_its_place(bundle):  # type: (str) -> None
+    """Our frames are told from the user's by their files, which the notebook could not know."""
+    import _imp
+    from zipimport import zipimporter
+
+    class Importer(zipimporter):
+        def get_code(self, fullname):  # type: ignore[no-untyped-def]
+            code = zipimporter.get_code(self, fullname)
+            if self.archive == bundle:
+                vars(_imp)["_fix_co_filename"](code, os.path.join(bundle, code.co_filename))
+            return code
+
+    sys.path_hooks[sys.path_hooks.index(zipimporter)] = Importer
+
+
 def main():  # type: () -> None
     # SLURM's --signal reaches every process of a job, and a container may have reset these.
     for number in (signal.SIGUSR1, signal.SIGUSR2):
@@ -35,7 +51,11 @@ def main():  # type: () -> None
         from importlib import import_module
 
         sys.path[0] = os.path.abspath(sys.path[0])  # ranks change their working folder
-        import_module("jupyter_spmd.remote." + role).main(*arguments)
+        name_bytecode_by_its_place(sys.path[0])
+        gc.disable()  # imports leave next to no garbage
+        module = import_module("jupyter_spmd.remote." + role)
+        gc.enable()
+        module.main(*arguments)
 
 
 if __name__ == "__main__":

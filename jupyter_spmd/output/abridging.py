@@ -19,6 +19,7 @@ class Abridged(Generic[T]):
         self, budget: int, cost: Callable[[T], int], alarm: Callable[[T], Hashable]
     ) -> None:
         self.budget, self._cost, self._alarm = budget, cost, alarm
+        self._alarm_room = budget // 5
         self.head: list[T] = []
         self.rescued: dict[Hashable, T] = {}
         self.tail: deque[T] = deque()
@@ -59,6 +60,14 @@ class Abridged(Generic[T]):
         return item
 
     def shrink(self, budget: int) -> None:
+        self._alarm_room = budget // 5
+        self._fit(budget)
+
+    def thin_out(self) -> None:
+        """Keep less of the start and the end, and as many alarms."""
+        self._fit(self.budget // 3)
+
+    def _fit(self, budget: int) -> None:
         self.budget = budget
         while self.head and self._head_size > budget // 3:
             item = self.head.pop()
@@ -96,7 +105,7 @@ class Abridged(Generic[T]):
         alarm = self._alarm(item)
         if alarm and alarm not in self.rescued:
             cost = self._cost(item)
-            if self._rescued_size + cost <= self.budget // 5:
+            if self._rescued_size + cost <= self._alarm_room:
                 self.rescued[alarm] = item
                 self._rescued_size += cost
                 self.size += cost

@@ -41,6 +41,8 @@ class MergedLog:
 
     def rows(self, busy: Ranks, last: int | None = None) -> list[Row]:
         """The log, or about its `last` rows."""
+        if not any(log.is_used for log in self._logs.values()):
+            return []
         groups, noise = self._settle(busy), self._noise.copy()
         if last:
             rows = _expand(groups[-last:], noise)

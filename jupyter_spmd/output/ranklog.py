@@ -9,6 +9,7 @@ from itertools import takewhile
 
 from ..protocol.events import Display
 from .abridging import Abridged, with_gaps
+from .backlog import Backlog, Lines, count_outlines
 from .displays import Shown
 from .fields import outline
 from .rows import OMITTED, Row, alarm_in, may_alarm
@@ -18,6 +19,8 @@ DISPLAY = "\0display"  # the outline of every display
 LINE_COST = 50  # what a line is charged beyond its characters
 _DISPLAY_COST = 200
 _MOST_UPDATABLE = 1_000
+_FLOOD_S = 1.0  # a log that is filled anew in this time is a flood, of which less is kept
+_SMALLEST_THINNED = 200_000
 
 
 @dataclass(slots=True, eq=False)
@@ -47,24 +50,42 @@ class Excerpt:
 
 class RankLog:
     def __init__(self, budget: int) -> None:
-        self.serial = 0
+        self._serial = 0
+        self._budget = budget
         self.clearings = 0
         self.time = 0.0  # of the latest output; its owner sets it before each
         self._start(budget)
 
     def _start(self, budget: int) -> None:
         self._kept = Abridged(budget, _cost, lambda e: not e.calm and alarm_in(e.text))
-        self.printed: Counter[str] = Counter()
+        self._backlog = Backlog(LINE_COST)
+        self._printed: Counter[str] = Counter()
         self._partial = ""
         self._below: list[str] = []  # lines under the cursor, the nearest last
         self._updatable: dict[str, list[Entry]] = {}
         self._clear_pending = False
 
     @property
+    def serial(self) -> int:
+        """That of its latest entry."""
+        self._catch_up()
+        return self._serial
+
+    @property
+    def printed(self) -> Counter[str]:
+        self._catch_up()
+        return self._printed
+
+    @property
     def size(self) -> int:
         return self._kept.size + len(self._partial)
 
+    @property
+    def is_used(self) -> bool:
+        return bool(self._serial or self._partial)
+
     def shrink(self, budget: int) -> None:
+        self._budget = budget
         self._kept.shrink(budget)
 
     def clear(self, wait: bool) -> None:
@@ -75,15 +96,45 @@ class RankLog:
     def _clear_if_pending(self) -> None:
         if self._clear_pending:
             self.clearings += 1
-            self._start(self._kept.budget)
+            self._catch_up()
+            self._start(self._budget)
 
     def write(self, text: str) -> None:
         self._clear_if_pending()
-        first, *moves = CURSOR_UP.split(self._partial + text)
+        text = self._partial + text
+        if self._kept.last_lost and not (self._below or CONTROL.search(text) or may_alarm(text)):
+            self._put_off(text)
+            return
+        self._catch_up()
+        first, *moves = CURSOR_UP.split(text)
         self._write_lines(first)
         for count, rest in zip(moves[::2], moves[1::2], strict=True):
             self._move_up(int(count or 1))
             self._write_lines(self._partial + rest)
+
+    def _put_off(self, text: str) -> None:
+        lines, end, rest = text.rpartition("\n")
+        self._partial = unfinished(rest)
+        for passed in self._backlog.add(lines, self.time, self._kept.budget) if end else ():
+            self._pass_over(passed)
+
+    def _pass_over(self, lines: Lines) -> None:
+        earlier, end, last = lines.text.rpartition("\n")
+        if end:
+            self._printed.update(counts := count_outlines(earlier))
+            self._serial += counts.total()
+        entry = self._entry(outline(visible(last)), visible(last), calm=True)
+        entry.time = lines.time
+        self._kept.skip(entry)
+        if self.time - lines.time < _FLOOD_S and self._kept.budget > _SMALLEST_THINNED:
+            self._kept.thin_out()
+
+    def _catch_up(self) -> None:
+        if self._backlog:
+            now = self.time
+            for text, self.time, _ in self._backlog.take():  # noqa: B020
+                self._add_lines(text.split("\n"))
+            self.time = now
 
     def _move_up(self, count: int) -> None:
         for _ in range(count):
@@ -92,7 +143,7 @@ class RankLog:
             if entry.outline is DISPLAY:
                 self._kept.add(entry)
                 return
-            self.printed[entry.outline] -= 1
+            self._printed[entry.outline] -= 1
             self._below.append(visible(self._partial))
             self._partial = f"\r{entry.text}\r"
 
@@ -101,8 +152,10 @@ class RankLog:
         for at in range(1, min(len(lines), len(self._below) + 1)):
             lines[at] = f"\r{self._below.pop()}\r{lines[at]}"
         self._partial = unfinished(lines.pop())
-        if not lines:
-            return
+        if lines:
+            self._add_lines(lines)
+
+    def _add_lines(self, lines: list[str]) -> None:
         written, text = lines, "\n".join(lines)
         if CONTROL.search(text) or max(map(len, lines)) > MAX_LINE_CHARS:
             lines = list(map(visible, lines))
@@ -112,8 +165,8 @@ class RankLog:
         if calm and self._kept.last_lost:
             start = max(0, len(lines) - self._kept.budget // LINE_COST)
         if start:
-            self.printed.update(outlines[: start - 1])
-            self.serial += start - 1
+            self._printed.update(outlines[: start - 1])
+            self._serial += start - 1
             self._kept.skip(self._entry(outlines[start - 1], lines[start - 1]))
         entries = [
             self._entry(*pair, calm) for pair in zip(outlines[start:], lines[start:], strict=True)
@@ -132,6 +185,7 @@ class RankLog:
         if not (shown or display.display_id):
             self.write(text + "\n")
             return
+        self._catch_up()
         entry = self._entry(DISPLAY, text[:MAX_LINE_CHARS])
         entry.shown = shown
         self._kept.add(entry)
@@ -143,6 +197,7 @@ class RankLog:
 
     def excerpt(self, serial: int = 0, with_open: bool = True) -> Excerpt:
         """What follows the entry with that serial number."""
+        self._catch_up()
         kept = self._kept
         head, tail = _since(kept.head, serial), _since(kept.tail, serial)
         tail += self._open_lines() if with_open else ()
@@ -150,12 +205,12 @@ class RankLog:
             return Excerpt(head + tail)
         gap = Entry(OMITTED, 0, kept.last_lost.serial, OMITTED, kept.last_lost.time)
         rescued = [entry for entry in kept.rescued.values() if entry.serial > serial]
-        return Excerpt(head, gap, sorted(rescued, key=lambda e: e.serial), tail, self.printed)
+        return Excerpt(head, gap, sorted(rescued, key=lambda e: e.serial), tail, self._printed)
 
     def _open_lines(self) -> list[Entry]:
         texts = filter(str.strip, (visible(self._partial), *reversed(self._below)))
         return [
-            Entry(shape, self.printed[shape], self.serial + 1, text, self.time, redrawn=True)
+            Entry(shape, self._printed[shape], self._serial + 1, text, self.time, redrawn=True)
             for text in texts
             for shape in [outline(text)]
         ]
@@ -176,11 +231,11 @@ class RankLog:
         return "\n".join(entry.text for entry in excerpt.before + gap + rescued + excerpt.after)
 
     def _entry(self, shape: str, text: str, calm: bool = False) -> Entry:
-        if len(self.printed) > self._kept.budget // 10:
-            self.printed.clear()
-        self.serial += 1
-        self.printed[shape] = (occurrence := self.printed[shape]) + 1
-        return Entry(shape, occurrence, self.serial, text, self.time, calm)
+        if len(self._printed) > self._kept.budget // 10:
+            self._printed.clear()
+        self._serial += 1
+        self._printed[shape] = (occurrence := self._printed[shape]) + 1
+        return Entry(shape, occurrence, self._serial, text, self.time, calm)
 
 
 def _cost(entry: Entry) -> int:

@@ -3,12 +3,13 @@
 import re
 
 import pytest
-from hypothesis import assume, given
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from jupyter_spmd.output import mergedlog
 from jupyter_spmd.output.batching import Batch
 from jupyter_spmd.output.displays import Displays
+from jupyter_spmd.output.ranklog import RankLog
 from jupyter_spmd.output.rows import OMITTED
 from jupyter_spmd.output.streaming import RowStream
 from jupyter_spmd.protocol.events import Cleared, Display, Text
@@ -387,3 +388,26 @@ def test_a_flood_of_displays_keeps_the_first_and_the_last_in_memory():
     assert held[0].data
     assert held[-1].data
     assert sum(shown.size for shown in held if shown.data) <= 10_000
+
+
+@settings(max_examples=60, derandomize=True, deadline=None)
+@given(
+    st.lists(
+        st.tuples(
+            st.sampled_from(
+                ["step {}\n", "a -{}.5 0x1f\n", "\n", "part {}", "\r{}%", "Error {}\n"]
+            ),
+            st.sampled_from([1, 3, 40, 200]),
+        ),
+        max_size=12,
+    )
+)
+def test_lines_that_were_put_off_end_as_if_each_had_been_read_at_once(writes):
+    lazy, eager = RankLog(2_000), RankLog(2_000)
+    for line, count in [("first {}\n", 100), *writes]:
+        for text in (lines := [line.format(at) for at in range(count)]):
+            eager.write(text)
+            eager.excerpt()
+        lazy.write("".join(lines))
+    assert (lazy.serial, +lazy.printed) == (eager.serial, +eager.printed)
+    assert lazy.text() == eager.text()

@@ -83,8 +83,9 @@ class Authentication:
     def run(self) -> None:
         """Raises SpmdError for a refusal, and OSError or EOFError for the network."""
         self._send(_SERVICE_REQUEST, Message().add_string("ssh-userauth"))
+        self._send(_REQUEST, self._body("none", Message()))  # in the same round trip
         self._receive()
-        outcome = self._outcome(*self._request("none", Message()))
+        outcome = self._outcome(*self._receive())
         with contextlib.closing(Agent(self._host)) as agent:
             identities = Identities(self._host, agent, self._conversation, self._notes)
             while outcome is not _Outcome.ACCEPTED:

@@ -1,5 +1,6 @@
 """Who holds an allocation, when it ends, and what it leaves."""
 
+import gzip
 import socket
 import subprocess
 from contextlib import suppress
@@ -87,6 +88,28 @@ def test_deallocate_ends_all_that_the_ranks_started_and_nothing_else(notebook):
     finally:
         bystander.kill()
         bystander.wait()
+
+
+def test_a_restart_finishes_the_files_that_ranks_left_open(bare):
+    bare.run("""
+        %%spmd ranks=0
+        import ctypes, gzip, os, pathlib
+        class Last:
+            def __del__(self, touch=pathlib.Path("finalised").touch):
+                touch()
+        last, own = Last(), open("own.txt", "w")
+        os.plain, os.zipped = open("module.txt", "w"), gzip.open("module.gz", "wt")
+        libc = ctypes.CDLL(None)
+        libc.fopen.restype = ctypes.c_void_p
+        libc.fputs(b"kept", ctypes.c_void_p(libc.fopen(b"c.txt", b"w")))
+        for file in (own, os.plain, os.zipped):
+            file.write("kept")
+    """)
+    bare.run("%spmd_restart")
+    texts = [(bare.home / name).read_text() for name in ("own.txt", "module.txt", "c.txt")]
+    assert texts == ["kept"] * 3
+    assert gzip.decompress((bare.home / "module.gz").read_bytes()) == b"kept"
+    assert (bare.home / "finalised").exists()
 
 
 def test_after_a_killed_kernel_linger_ends_it_but_not_in_mid_cell(notebook, gate):

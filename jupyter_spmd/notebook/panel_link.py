@@ -1,4 +1,4 @@
-"""Messages between this kernel and the JupyterLab extension. See docs/jupyterlab.md.
+"""Messages between this kernel and the JupyterLab extension. See docs/architecture.md.
 
 A comm would not do: its messages queue behind a running cell, which is when they matter most.
 So requests ride in the metadata of a `kernel_info_request` on the control channel, which has a

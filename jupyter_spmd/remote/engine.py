@@ -24,9 +24,10 @@ from ..protocol.messages import Answer, Chunk, Halt, Interrupt, ReadChunk, Refus
 from . import frameworks, processes, streams
 from .channel import Channel, EngineReady, Published
 from .debugger.stops import Stops
-from .environment import READ_ON_IMPORT
 from .errands.running import TaskAfterSync
+from .exiting import exit_quickly
 from .interrupts import InterruptGate, Released
+from .late_settings import LateSettings
 from .lookups.answering import Answerer
 from .prompts import Prompts
 from .recovery.absent import NoRecovery
@@ -53,6 +54,7 @@ def main(
     importlib.invalidate_caches()  # the template's are as old as the allocation
     with contextlib.suppress(EOFError, ConnectionError):  # the agent has gone
         engine.serve()
+    exit_quickly()
 
 
 class Engine:
@@ -81,7 +83,7 @@ class Engine:
             world_size=int(os.environ["WORLD_SIZE"]),
             device=device,
         )
-        self._import_settings = {name: os.environ.get(name) for name in READ_ON_IMPORT}
+        self._late_settings = LateSettings()
         self._variables = Variables(self._rank, self._shell.user_ns)
         self._answerer = Answerer(self._shell, side.send)
         self._prompts = Prompts(self._publish)
@@ -154,7 +156,8 @@ class Engine:
                     self._gate.fire()
                 return self._perform(task.task, task.run)
             finally:
-                self._gate.close()
+                if self._gate.is_open:
+                    self._gate.close()
         except (KeyboardInterrupt, Released):
             self._gate.close()
             return Finished(RankState.INTERRUPTED)
@@ -179,7 +182,7 @@ class Engine:
         self._recovery.begin_cell()
         self._error = self._shell.execute(code, cell)
         self._gate.close()
-        self._warn_of_late_settings()
+        self._late_settings.warn()
         return Finished(RankState.DONE) if self._error is None else self._ended_by(self._error)
 
     def _ended_by(self, error: BaseException) -> Finished:
@@ -197,17 +200,6 @@ class Engine:
             summary = f"The process groups are closed, because {why}. %spmd_restart makes new ranks"
             return Finished(RankState.FAILED, Failure(summary, time=failure.time))
         return Finished(RankState.RELEASED, replace(failure, summary=f"waited {where}".strip()))
-
-    def _warn_of_late_settings(self) -> None:
-        for name, known in self._import_settings.items():
-            if (value := os.environ.get(name)) != known:
-                self._import_settings[name] = value
-                warning = (
-                    f"Warning: this rank read {name} as it started, so changing it now affects "
-                    f"only new processes. Pass env.{name}=... to %allocate.\n"
-                )
-                streams.flush()
-                os.write(2, warning.encode())
 
     def _publish(self, event: Event) -> None:
         if os.getpid() != self._pid:  # a forked worker, which must not share our socket

@@ -30,6 +30,8 @@ from traitlets.config import Config
 from ..output.wording import size, without_colour
 from ..protocol.events import Cleared, Display, Event, Failure
 from . import workers
+from .history import ForgetfulCompiler, RecentHistory
+from .plain_cells import PlainCells
 from .processes import send_signal
 from .stacks import Stack
 from .tracebacks import chain_of, drop_our_frames, users_frames
@@ -98,14 +100,23 @@ class RankShell(InteractiveShell):
     _predefined: Mapping[str, object] = {}
     _shown: tuple[BaseException, str] | None = None
     _failed_at = 0.0
+    _plain_cells: PlainCells | None = None
+    # Not traits, which are slow to set, as each cell does.
+    execution_count: Any = 1
+    last_execution_result: Any = None
+    last_execution_succeeded: Any = True
 
     @classmethod
     def create(cls) -> RankShell:
         config = Config()
         config.HistoryManager.enabled = False  # SQLite locks up on NFS
         shell = cls.instance(
-            config=config, displayhook_class=_ResultHook, display_pub_class=_Publisher
+            config=config,
+            compiler_class=ForgetfulCompiler,
+            displayhook_class=_ResultHook,
+            display_pub_class=_Publisher,
         )
+        shell._plain_cells = PlainCells(shell)
         shell.loop_runner = _run_async
         shell.widgets = TextWidgets(lambda display: shell.publish(display))
         warnings.filterwarnings("ignore", "To exit: use 'exit'")  # ranks refuse that too
@@ -119,6 +130,19 @@ class RankShell(InteractiveShell):
     def init_user_ns(self) -> None:
         super().init_user_ns()
         self.user_ns.update(self._predefined)  # again after %reset
+
+    def init_history(self) -> None:
+        self.history_manager = RecentHistory(shell=self, parent=self)
+        self.configurables.append(self.history_manager)  # type: ignore[arg-type]
+
+    def transform_cell(self, raw_cell: str) -> str:
+        plain = self._plain_cells and self._plain_cells.transform(raw_cell)
+        return plain or str(super().transform_cell(raw_cell))
+
+    def should_run_async(self, raw_cell: str, **known: Any) -> bool:
+        """IPython compiles the cell one more time to find out."""
+        code = known.get("transformed_cell") or raw_cell
+        return ("await" in code or "async" in code) and super().should_run_async(raw_cell, **known)
 
     def execute(self, code: str, cell: int) -> BaseException | None:
         self.execution_count = cell  # so that tracebacks name the cell as the notebook does

@@ -17,11 +17,13 @@ import time
 import traceback
 from collections.abc import Callable
 from functools import partial
+from importlib import import_module
 from importlib.util import find_spec
 
 from ..protocol.codec import Message, to_json
 from . import engine, processes, rendezvous
 from .channel import Channel, EndChildren, EngineExited, ForkEngine, ForkStore, Warm
+from .exiting import keep_torchs_operators
 from .shell import RankShell
 from .workplace import Workplace
 
@@ -51,8 +53,11 @@ class Template:
     def serve(self) -> Callable[[], None] | None:
         """Returns in each child with what it should run, and in the template once it is done."""
         processes.adopt_orphans()
+        gc.disable()  # imports leave next to no garbage
         warm = self.warm_up()
+        keep_torchs_operators()
         gc.freeze()  # or each child's first collection would copy every page
+        gc.enable()
         self._signal_writer.setblocking(False)
         signal.set_wakeup_fd(self._signal_writer.fileno())
         for number in (signal.SIGCHLD, *_ENDING_SIGNALS):
@@ -134,6 +139,8 @@ def _warm_up() -> Warm:
             theirs = error.__traceback__ and error.__traceback__.tb_next
             traceback.print_exception(error.with_traceback(theirs))
             sys.exit(1)
+        with contextlib.suppress(AttributeError, ImportError):  # each rank will say so
+            import_module(".recovery.rank", __package__)
         cuda_built = torch.backends.cuda.is_built()
         warm = Warm(str(torch.__version__), cuda_built, _count_gpus() if cuda_built else 0)
     RankShell.create()

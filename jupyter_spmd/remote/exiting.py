@@ -1,0 +1,50 @@
+"""Ending a rank without taking torch apart, which is most of what a restart would wait for."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import ctypes
+import gc
+import io
+import os
+import threading
+import weakref
+from typing import NoReturn
+
+from . import streams
+
+
+def keep_torchs_operators() -> None:
+    """For a template: each of its children would unregister them, one by one, as it exits."""
+    for finalizer in list(vars(weakref.finalize)["_registry"]):
+        _, function, *_ = finalizer.peek() or (None, None)
+        if getattr(function, "__module__", "") == "torch.library":
+            finalizer.atexit = False
+
+
+def exit_quickly() -> NoReturn:
+    """Threads end, atexit handlers run, the variables are finalised and files are written out."""
+    try:
+        vars(threading)["_shutdown"]()
+        atexit._run_exitfuncs()  # IPython's deletes the variables
+        gc.collect()
+        streams.flush()
+        _finish_open_files()
+        ctypes.CDLL(None).fflush(None)
+    finally:
+        os._exit(0)
+
+
+def _finish_open_files() -> None:
+    """Those that modules hold. Text is written to bytes, and gzip's end to a plain file."""
+    objects = gc.get_objects()
+    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, io.IOBase)}
+    files = [each for each in objects if type(each) in kinds]
+    texts = [file for file in files if isinstance(file, io.TextIOBase)]
+    plain = [file for file in files if isinstance(file, io.BufferedWriter | io.BufferedRandom)]
+    wrappers = [file for file in files if type(file).__module__ != "_io"]
+    for file in (*texts, *wrappers, *plain):
+        with contextlib.suppress(Exception):  # it is closed, or its disk is full
+            if file.writable():
+                file.close()

@@ -110,8 +110,8 @@ class Line:
             return False
         if self._socket in readable:
             assert self._socket
-            return self._hear(*self._socket.recv_multipart())
-        if self._socket and not self._socket.poll(0):
+            return self._hear(*link.receive_parts(self._socket))
+        if self._socket and not link.is_readable(self._socket):
             is_dead = self._conversation and self._silence > _LOST_AFTER_S
             if is_dead or self._monitor in readable:
                 return self._drop()
@@ -164,4 +164,4 @@ class Line:
     def _write(self, parts: Parts) -> None:
         if self._socket:
             with contextlib.suppress(zmq.Again):  # it has just dropped, as the monitor will say
-                self._socket.send_multipart(parts, zmq.DONTWAIT)
+                link.send_parts(self._socket, parts)

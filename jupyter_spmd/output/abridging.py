@@ -65,7 +65,7 @@ class Abridged(Generic[T]):
 
     def thin_out(self) -> None:
         """Keep less of the start and the end, and as many alarms."""
-        self._fit(self.budget // 3)
+        self._fit(self.budget // 6)
 
     def _fit(self, budget: int) -> None:
         self.budget = budget

@@ -13,7 +13,7 @@ from .backlog import Backlog, Lines, count_outlines
 from .displays import Shown
 from .fields import outline
 from .rows import OMITTED, Row, alarm_in, may_alarm
-from .screen import CONTROL, CURSOR_UP, MAX_LINE_CHARS, unfinished, visible
+from .screen import CURSOR_UP, MAX_LINE_CHARS, has_controls, unfinished, visible
 
 DISPLAY = "\0display"  # the outline of every display
 LINE_COST = 50  # what a line is charged beyond its characters
@@ -102,7 +102,7 @@ class RankLog:
     def write(self, text: str) -> None:
         self._clear_if_pending()
         text = self._partial + text
-        if self._kept.last_lost and not (self._below or CONTROL.search(text) or may_alarm(text)):
+        if self._kept.last_lost and not (self._below or has_controls(text) or may_alarm(text)):
             self._put_off(text)
             return
         self._catch_up()
@@ -157,7 +157,7 @@ class RankLog:
 
     def _add_lines(self, lines: list[str]) -> None:
         written, text = lines, "\n".join(lines)
-        if CONTROL.search(text) or max(map(len, lines)) > MAX_LINE_CHARS:
+        if has_controls(text) or max(map(len, lines)) > MAX_LINE_CHARS:
             lines = list(map(visible, lines))
         outlines = outline("\n".join(lines)).split("\n")
         calm, start = not may_alarm(text), 0

@@ -19,7 +19,8 @@ _ERROR_WORDS = (
     *("error", "warn", "exception", "traceback", "critical", "fatal", "failed"),
     *("out of memory", "timed out", "timeout"),
 )
-_GLOG = re.compile(r"[EWF][01][0-9][0-3][0-9] [0-9]{2}:")  # as torch's C++ marks them
+# As torch's C++ marks them. A search that starts with one fixed character is much quicker.
+_GLOG = re.compile(r":(?<=[EWF][01][0-9][0-3][0-9] [0-9]{2}:)")
 
 
 @dataclass(frozen=True, slots=True)

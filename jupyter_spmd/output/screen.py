@@ -6,8 +6,8 @@ import re
 
 MAX_LINE_CHARS = 10_000
 CURSOR_UP = re.compile(r"\x1b\[([0-9]{0,3})[AF]")
-CONTROL = re.compile(r"[\r\b\a]|\x1b(?!\[[0-9;]*m)")  # all but colours
 
+_ESCAPE = re.compile(r"\x1b(?!\[[0-9;]*m)")  # all but colours
 _TO_START = re.compile(r"\x1b\[[01]?G|(?=\x1b\[2K)")
 _NO_COLOUR = r"\x1b\[[0-?]*[ -/]*[@-ln-~]|\x1b\][^\a\x1b]{0,2000}(?:\a|\x1b\\)|\x1b[()][A-Z]|\a"
 _IGNORED = re.compile(_NO_COLOUR)
@@ -24,9 +24,13 @@ def unfinished(line: str) -> str:
     return "\r" * bool(earlier) + last[: MAX_LINE_CHARS + 1]
 
 
+def has_controls(text: str) -> bool:
+    return "\r" in text or "\b" in text or "\a" in text or bool(_ESCAPE.search(text))
+
+
 def visible(line: str) -> str:
     """It keeps the colours, and is cut to the limit."""
-    if CONTROL.search(line):
+    if has_controls(line):
         line = _backspaced(_IGNORED.sub("", _last_written(_TO_START.sub("\r", line).split("\r"))))
     return line if len(line) <= MAX_LINE_CHARS else line[:MAX_LINE_CHARS] + " … (line cut)"
 

@@ -29,8 +29,10 @@ class RankState(enum.Enum):
 
     @property
     def busy(self) -> bool:
-        return self in (RankState.RUNNING, RankState.WAITING, RankState.PAUSED)
+        return self in _BUSY
 
+
+_BUSY = (RankState.RUNNING, RankState.WAITING, RankState.PAUSED)
 
 # Of ranks that did not finish a cell, those in an earlier state are the likelier cause.
 BLAME = (RankState.DEAD, RankState.FAILED, RankState.INTERRUPTED, RankState.RELEASED)

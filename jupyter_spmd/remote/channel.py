@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import cast
 
 from ..protocol.codec import Frame, Message, decode, encode
+from ..protocol.events import Finished, RankState
 
 _LENGTH = struct.Struct("!I")
 
@@ -66,6 +67,10 @@ def _framed(message: Message, number: int, payload: bytes) -> bytes:
     return _LENGTH.pack(len(frame)) + frame
 
 
+DONE = Finished(RankState.DONE)  # how most tasks end
+_FRAMED_DONE = _framed(DONE, 0, b"")
+
+
 class Channel:
     """The blocking end, in templates and engines. Any thread may send; only one may receive."""
 
@@ -77,8 +82,9 @@ class Channel:
         self._poll.register(fd, select.POLLIN)
 
     def send(self, message: Message, number: int = 0, payload: bytes = b"") -> None:
+        frame = _FRAMED_DONE if message is DONE else _framed(message, number, payload)
         with self._sending:
-            self.socket.sendall(_framed(message, number, payload))
+            self.socket.sendall(frame)
 
     def wait(self, timeout_ms: int | None = None) -> bool:
         """Whether a message has arrived. Unlike `receive`, this is safe to interrupt."""

@@ -16,13 +16,13 @@ from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
 
-from ..protocol.codec import from_fields
+from ..protocol.codec import Message, from_fields
 from ..protocol.errors import SpmdError
 from ..protocol.events import Display, Event, Failure, Finished, RankState, TaskKind
 from ..protocol.lookups import Lookup
 from ..protocol.messages import Answer, Chunk, Halt, Interrupt, ReadChunk, Refused, Run, Task
 from . import frameworks, processes, streams
-from .channel import Channel, EngineReady, Published
+from .channel import DONE, Channel, EngineReady, Published
 from .debugger.stops import Stops
 from .errands.running import TaskAfterSync
 from .exiting import exit_quickly
@@ -144,11 +144,11 @@ class Engine:
             if isinstance(task, TaskAfterSync):
                 self._shell.expect_edits()
             if self._variables.begin_task(task.run):
-                return Finished(RankState.DONE)
+                return DONE
             if task.run.kind is TaskKind.HEAL:  # which no interrupt may leave half done
                 plan = from_fields(HealPlan, json.loads(task.run.source))
                 self._tasks.send(self._recovery.heal(self._rank, plan, self._shell.user_ns))
-                return Finished(RankState.DONE)
+                return DONE
             try:
                 self._gate.open()
                 # A signal sent before the gate opened is lost, but its message is not.
@@ -172,7 +172,7 @@ class Engine:
         if run.kind is TaskKind.DEBUG:
             assert self._error is not None
             self._stops.post_mortem(self._error)
-            return Finished(RankState.DONE)
+            return DONE
         return Finished(RankState.DONE, sizes=self._variables.perform(task, run))
 
     def _run_cell(self, code: str, cell: int) -> Finished:
@@ -183,7 +183,7 @@ class Engine:
         self._error = self._shell.execute(code, cell)
         self._gate.close()
         self._late_settings.warn()
-        return Finished(RankState.DONE) if self._error is None else self._ended_by(self._error)
+        return DONE if self._error is None else self._ended_by(self._error)
 
     def _ended_by(self, error: BaseException) -> Finished:
         failure, released = self._shell.failure(error), self._recovery.was_released(error)
@@ -215,21 +215,33 @@ class Engine:
         with contextlib.suppress(EOFError, ConnectionError):  # the agent has gone
             while True:
                 message, number, _ = self._side.receive()
-                match message:
-                    case Published():
-                        self._published.release()
-                    case Probe():
-                        self._side.send(self._look(message.in_detail), number)
-                    case Answer():
-                        self._prompts.deliver(message)
-                    case Halt() if self._busy:
-                        self._stops.halt(message.abandon)
-                    case Free():
-                        self._recovery.free(message.latest_task)
-                    case ReadChunk():
-                        self._send_chunk(message, number)
-                    case Lookup():
-                        self._answerer.start(message.question, number)
+                try:
+                    self._answer(message, number)
+                except ConnectionError:
+                    raise
+                except Exception as error:  # noqa: BLE001 - or no pull would ever work again
+                    if isinstance(message, Probe):
+                        self._side.send(Sighting(self._rank), number)
+                    elif isinstance(message, ReadChunk):
+                        self._side.send(Refused(f"Rank {self._rank}: {error!r}"), number)
+                    os.write(2, f"Warning: a request to this rank failed: {error!r}\n".encode())
+
+    def _answer(self, message: Message, number: int) -> None:
+        match message:
+            case Published():
+                self._published.release()
+            case Probe():
+                self._side.send(self._look(message.in_detail), number)
+            case Answer():
+                self._prompts.deliver(message)
+            case Halt() if self._busy:
+                self._stops.halt(message.abandon)
+            case Free():
+                self._recovery.free(message.latest_task)
+            case ReadChunk():
+                self._send_chunk(message, number)
+            case Lookup():
+                self._answerer.start(message.question, number)
 
     def _look(self, in_detail: bool) -> Sighting:
         stack, busy = Stack.of_main_thread(), self._busy

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -39,7 +40,8 @@ class InterruptGate:
         return callable(handler := signal.getsignal(signal.SIGINT)) and handler != self._on_signal
 
     def install(self) -> None:
-        signal.signal(signal.SIGINT, self._on_signal)
+        # Each cell does this, and signal.signal would look for the old handler in an enum.
+        _signal.signal(signal.SIGINT, self._on_signal)
 
     def open(self) -> None:
         self.fired = self.pending = self._releasing = False

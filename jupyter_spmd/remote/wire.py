@@ -11,9 +11,8 @@ from collections.abc import Callable
 
 import zmq
 
-# As plain numbers, since pyzmq's enums are slow to combine.
-_EVENTS, _READABLE, _HAS_MORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.RCVMORE)
-_LAST, _NOT_LAST = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
+from ..protocol import link
+
 _MESSAGES_AT_A_TIME = 32  # so that a full socket does not starve the rest of the loop
 
 
@@ -36,9 +35,7 @@ class Wire:
     def send(self, parts: list[bytes]) -> bool:
         """False if there is no such peer."""
         try:
-            for part in parts[:-1]:
-                self._socket.send(part, _NOT_LAST)
-            self._socket.send(parts[-1], _LAST)
+            link.send_parts(self._socket, parts)
         except zmq.ZMQError:
             return False
         finally:
@@ -58,12 +55,9 @@ class Wire:
         self._is_reading = True
         try:
             for _ in range(_MESSAGES_AT_A_TIME):
-                if is_drained := not socket.get(_EVENTS) & _READABLE:  # type: ignore[operator]
+                if is_drained := not link.is_readable(socket):
                     break
-                parts = [socket.recv(_LAST)]
-                while socket.get(_HAS_MORE):
-                    parts.append(socket.recv(_LAST))
-                self._deliver(parts)
+                self._deliver(link.receive_parts(socket))
         finally:
             self._is_reading = False
             if not is_drained:

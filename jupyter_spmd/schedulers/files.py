@@ -10,7 +10,7 @@ from shlex import quote
 from ..protocol.errors import SpmdError
 from ..transport.shell import Shell
 
-_PART_BYTES = 2**19
+_PART_BYTES = 2**20
 
 
 def write_files(shell: Shell, files: Mapping[str, bytes]) -> None:
@@ -27,13 +27,25 @@ def write_files(shell: Shell, files: Mapping[str, bytes]) -> None:
     change_files(shell, "\n".join(lines))
 
 
+def write_bulk(shell: Shell, path: str, data: bytes) -> None:
+    """As `write_files`, for one file, and many times quicker for a large one."""
+    draft = f"{quote(path)}.$$"
+    lines = (
+        f"mkdir -p {quote(path.rpartition('/')[0])}",
+        f"cat >{draft}",
+        f"[ $(wc -c <{draft}) -eq {len(data)} ] || {{ rm {draft}; echo Cut short.; false; }}",
+        f"mv -f {draft} {quote(path)}",
+    )
+    change_files(shell, "\n".join(lines), data)
+
+
 def write_large_file(shell: Shell, path: str, data: bytes, advance: Callable[[int], None]) -> None:
     """In parts, so that no command takes long and an interrupt gets its turn."""
     parts = f"{path}.{secrets.token_hex(4)}"
     try:
         for start in range(0, len(data), _PART_BYTES):
             part = data[start : start + _PART_BYTES]
-            write_files(shell, {f"{parts}/{start:012}": part})
+            write_bulk(shell, f"{parts}/{start:012}", part)
             advance(len(part))
         whole = f"{quote(parts)}/whole"
         change_files(shell, f"cat {quote(parts)}/0* >{whole}\nmv -f {whole} {quote(path)}")
@@ -41,8 +53,8 @@ def write_large_file(shell: Shell, path: str, data: bytes, advance: Callable[[in
         shell.run(f"rm -rf {quote(parts)}")
 
 
-def change_files(shell: Shell, script: str) -> None:
-    result = shell.run(f"set -e\numask 077\n{script}")
+def change_files(shell: Shell, script: str, data: bytes = b"") -> None:
+    result = shell.run(f"set -e\numask 077\n{script}", data)
     if result.status:
         raise SpmdError(
             f"Cannot write to the state folder on {shell.transport.name}:\n"

@@ -20,7 +20,7 @@ from ..protocol.records import HubAddress, Record, Secrets
 from . import held_job, values
 from .base import JobState, Scheduler
 from .bundle import UNFIT_PYTHON, bundle
-from .files import read_files, write_files
+from .files import read_files, write_bulk, write_files
 from .node_script import AGENT, Program, is_contained
 from .request import Request
 from .script import Plan, choose_python, job_script
@@ -160,7 +160,7 @@ def ship(site: Site, plan: Plan, program: Program) -> None:
         check_folder()
         if not is_missing():
             return check_python()
-    write_files(site.shell, {plan.bundle: bundle().data})
+    write_bulk(site.shell, plan.bundle, bundle().data)
     return check_python()
 
 

@@ -6,6 +6,7 @@ no command half sent, and a `scancel` always runs after the `sbatch` that was in
 
 from __future__ import annotations
 
+import base64
 import concurrent.futures
 import contextlib
 import functools
@@ -31,7 +32,7 @@ class Result:
     output: str
 
 
-_Command = tuple[str, "concurrent.futures.Future[Result]"]
+_Command = tuple[str, bytes, "concurrent.futures.Future[Result]"]
 
 
 class _NotSent(TransportError):
@@ -58,16 +59,19 @@ class Shell:
         self._leaving: threading.Thread | None = None
         self._ahead = _Ahead()
 
-    def run(self, script: str) -> Result:
-        """`script` travels on standard input, so no other user can see it in a process list."""
+    def run(self, script: str, data: bytes = b"") -> Result:
+        """`script` travels on standard input, so no other user can see it in a process list.
+
+        `data` is the script's own input, which a lost connection may cut short.
+        """
         if self._ahead.is_rehearsing:
             raise _Foreseen(script)
         if result := self._ahead.results.pop(script, None):
             return result
         try:
-            return self._run(script)
+            return self._run(script, data)
         except _NotSent:  # the bash had ended unnoticed
-            return self._run(script)
+            return self._run(script, data)
 
     def run_all(self, scripts: Iterable[str]) -> list[Result]:
         """In one round trip."""
@@ -100,13 +104,13 @@ class Shell:
         finally:
             ahead.results = {}
 
-    def _run(self, script: str) -> Result:
+    def _run(self, script: str, data: bytes) -> Result:
         if not ((worker := self._worker) and worker.has_bash):
             self.transport.log_in()  # here, since the worker may not prompt
         result: concurrent.futures.Future[Result] = concurrent.futures.Future()
         with self._lock:
             self._worker = self._worker or _Worker(self.transport, self._leaving)
-            self._worker.commands.put((script, result))
+            self._worker.commands.put((script, data, result))
         while not concurrent.futures.wait([result], WAKE_S).done:
             pass
         return result.result()
@@ -140,10 +144,10 @@ class _Worker:
         if self._predecessor:
             self._predecessor.join()  # keeps commands in order across a `close`
         while command := self.commands.get():
-            script, result = command
+            script, data, result = command
             try:
                 self._bash = self._bash or _Bash(self._transport)
-                result.set_result(self._bash.exchange(script))
+                result.set_result(self._bash.exchange(script, data))
             except Exception as error:  # noqa: BLE001 - raised again in the caller's thread
                 self._close()
                 result.set_exception(error)
@@ -180,23 +184,29 @@ class _Bash:
             return False
         return True
 
-    def exchange(self, script: str) -> Result:
+    def exchange(self, script: str, data: bytes) -> Result:
         if self.has_ended:
             raise self._lost("it was closed", _NotSent)
         mark = secrets.token_hex(8)  # sets the output apart from whatever else is printed
-        command = f"(eval {shlex.quote(script)}) </dev/null 2>&1"
+        command, payload = f"(eval {shlex.quote(script)}) </dev/null 2>&1", ""
+        if data:  # which bash would read a byte at a time. Were it ever left to, it is a comment.
+            payload = f"#{base64.b64encode(data).decode()}\n"
+            command = (
+                f"head -c {len(payload)} | tail -c +2 | base64 --decode | "
+                f"( (eval {shlex.quote(script)}) 2>&1; status=$?; cat >/dev/null; exit $status )"
+            )
         # The braces keep bash from running a line that a lost connection has cut short.
-        line = f"{{ printf {mark}; {command}; printf {mark}%s{mark} $?; }}\n"
+        line = f"{{ printf {mark}; {command}; printf {mark}%s{mark} $?; }}\n{payload}"
         sending = Attempt(functools.partial(self._write, line.encode(errors="surrogateescape")))
         received = bytearray()
         while received.count(mark.encode()) < 3:
-            if not (data := self._next()):
+            if not (part := self._next()):
                 if sending.ends_within(_CLOSE_S) and not sending.result():
                     raise self._lost("it was closed", _NotSent)
                 # Not the command's own output, which may be half of a secret.
                 said = received.partition(mark.encode())[0].decode(errors="replace")[-500:].strip()
                 raise self._lost(said or "it was closed")
-            received += data
+            received += part
         _, output, status, _ = received.decode(errors="replace").split(mark)
         return Result(int(status), output)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import re
 import threading
@@ -111,7 +112,12 @@ def backends_of(group: dist.ProcessGroup) -> dict[str, Any]:
 
 def gloo_pending() -> dict[str, bool]:
     """For each gloo backend that has ever had a collective, whether its last is unfinished."""
-    status = json.loads(_dump("_dump_fr_trace_json", entries=False)).get("pg_status", {})
+    return _pending_in(_dump("_dump_fr_trace_json", entries=False))
+
+
+@functools.lru_cache(1)
+def _pending_in(dump: bytes) -> dict[str, bool]:
+    status = json.loads(dump).get("pg_status", {})
     return {
         backend: counts["last_enqueued_collective"] != counts["last_completed_collective"]
         for backend, counts in status.items()

@@ -66,7 +66,9 @@ def _cancel(site: Site, wanted: str) -> None:
     for run in cancelled:
         print(f"Job {run.job or run.record.id} on {site.name} was cancelled.")
     held = [job for job in held_jobs(site) if is_called(job, wanted)]
-    if held or not cancelled:
+    if not (held or cancelled) and (ended := _batch_jobs(site, wanted, ended=True)):
+        print(f"Job {ended[-1].job or ended[-1].record.id} on {site.name} has already ended.")
+    elif held or not cancelled:
         (job := _find(held, wanted)).end()
         print(f"{job.title} was cancelled." + " The job itself goes on." * job.record.step)
 

@@ -224,6 +224,8 @@ def test_a_sweep_is_found_again_and_cancelled_at_once(laptop, cluster):
     eventually(lambda: not (cluster.jobs() or cluster.secrets()))
     assert laptop.value("[job.status().state.value for job in jobs]") == ["cancelled"] * 2
     assert jupyter_spmd("output", ids[0], "--host=testbed", place)[1].count("saved on SIGTERM") == 8
+    again = jupyter_spmd("cancel", ids[0], "--host=testbed", place)
+    assert again == (0, f"Job {ids[0]} on testbed has already ended.\n")
 
 
 def test_in_a_container(laptop, cluster):

@@ -7,6 +7,7 @@ import signal
 import time
 import uuid
 from collections.abc import Iterator
+from pathlib import Path
 
 import psutil
 
@@ -72,6 +73,16 @@ def cpu_seconds(processes: set[psutil.Process]) -> float:
             # Linux's id for a process's CPU clock, which is finer than the 10 ms of /proc.
             own = time.clock_gettime(~process.pid << 3 | 2)
             total += own + times.children_user + times.children_system
+    return total
+
+
+def thread_seconds(processes: set[psutil.Process], name: str) -> float:
+    """The CPU time of their threads that have this name."""
+    total = 0.0
+    for thread in (each for p in processes for each in Path(f"/proc/{p.pid}/task").glob("*")):
+        with contextlib.suppress(OSError):
+            if (thread / "comm").read_text().strip() == name:
+                total += int((thread / "schedstat").read_text().split()[0]) / 1e9
     return total
 
 

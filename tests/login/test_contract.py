@@ -1,5 +1,6 @@
 """What every transport promises."""
 
+import hashlib
 import random
 import socket
 import sys
@@ -141,3 +142,10 @@ def test_a_closed_transport_can_log_in_again(transport, shell):
     assert transport.answers()
     transport.close()
     assert shell.run("echo back").output == "back\n"
+
+
+def test_a_command_gets_its_data_whole_and_what_it_leaves_unread_is_not_run(shell):
+    digest = hashlib.sha256(NOISE).hexdigest()
+    assert shell.run("sha256sum", NOISE) == Result(0, f"{digest}  -\n")
+    assert shell.run("echo no >&2; exit 3", b"\necho ran\n" * 50_000) == Result(3, "no\n")
+    assert shell.run("echo next") == Result(0, "next\n")

@@ -104,3 +104,17 @@ def test_a_door_opens_to_its_knock_alone(has_tls):
             assert lane.take(7) == b"private"
     with pytest.raises(ConnectionRefusedError):
         enter(door)
+
+
+def test_a_request_that_fails_on_a_rank_is_refused_and_the_next_one_works(eight):
+    eight.run(
+        "%%spmd\n"
+        "from jupyter_spmd.protocol.parcels import Parcel\n"
+        "small, read = rank, Parcel.read\n"
+        "def fail_once(*_):\n"
+        "    Parcel.read = read\n"
+        "    raise MemoryError\n"
+        "if rank == 1: Parcel.read = fail_once"
+    )
+    assert "Rank 1: MemoryError" in eight.refuse("%spmd_pull small")
+    assert eight.by_rank("small") == list(range(8))

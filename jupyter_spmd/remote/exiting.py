@@ -1,4 +1,4 @@
-"""Ending a rank without taking torch apart, which is most of what a restart would wait for."""
+"""Ending a process that has torch in it, quickly and without an abort."""
 
 from __future__ import annotations
 
@@ -9,10 +9,29 @@ import gc
 import io
 import os
 import threading
+import time
 import weakref
+from pathlib import Path
 from typing import NoReturn
 
 from . import streams
+
+_GLOO_PATIENCE_S = 10
+
+
+def wait_for_gloos_workers() -> None:
+    """One takes the GIL to drop a finished collective. If Python is ending by then, it aborts."""
+    deadline, quiet_looks = time.monotonic() + _GLOO_PATIENCE_S, 0
+    while quiet_looks < 2 and time.monotonic() < deadline:
+        time.sleep(0.001)  # so that one that waits for the GIL shows as running
+        busy = any(map(_is_busy_worker, Path("/proc/self/task").glob("*/stat")))
+        quiet_looks = 0 if busy else quiet_looks + 1
+
+
+def _is_busy_worker(stat: Path) -> bool:
+    with contextlib.suppress(OSError):  # the thread has ended
+        return b"(pt_gloo_runloop) R" in stat.read_bytes()
+    return False
 
 
 def keep_torchs_operators() -> None:
@@ -24,7 +43,10 @@ def keep_torchs_operators() -> None:
 
 
 def exit_quickly() -> NoReturn:
-    """Threads end, atexit handlers run, the variables are finalised and files are written out."""
+    """Leaves torch standing, as taking it apart is most of what a restart would wait for.
+
+    Threads end, atexit handlers run, the variables are finalised and files are written out.
+    """
     try:
         vars(threading)["_shutdown"]()
         atexit._run_exitfuncs()  # IPython's deletes the variables

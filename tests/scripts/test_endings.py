@@ -54,6 +54,26 @@ def test_an_exit_code_fails_the_cell(project, ending, message):
     assert cell.error.endswith(f"The script failed on rank 1: {message}")
 
 
+def test_gloos_threads_may_lag_behind_the_end(project):
+    project.script(
+        """
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
+        cores = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, core := {cores[rank % len(cores)]})
+        for tid in map(int, os.listdir("/proc/self/task")):
+            if open(f"/proc/self/task/{tid}/comm").read() == "pt_gloo_runloop\\n":
+                os.sched_setaffinity(tid, core)
+                os.setpriority(os.PRIO_PROCESS, tid, 10)
+                slowed = True
+        model(torch.ones(4)).sum().backward()
+        assert slowed
+        """,
+        group=True,
+    )
+    for _ in range(3):
+        assert project.run("%spmd_run s.py").text == ""
+
+
 def test_ranks_may_end_early_and_well(project, gate):
     project.script(
         f"""

@@ -18,6 +18,7 @@ from typing import NoReturn
 from ...protocol.events import Finished, RankState
 from ...protocol.messages import Run, Script, Task
 from .. import engine, stacks
+from ..exiting import wait_for_gloos_workers
 from ..recovery.absent import NoRecovery
 from ..recovery.reports import Ledger, Report, Sighting
 from ..tracebacks import MACHINERY
@@ -85,6 +86,7 @@ class ScriptEngine(engine.Engine):
             plain(status)
 
         os._exit = exit_at_once
+        atexit.register(wait_for_gloos_workers)
         atexit.register(self._say_last_word)
 
     def _say_last_word(self) -> None:

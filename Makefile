@@ -11,12 +11,14 @@ MINORS := 3.10 3.11 3.12 3.13
 # The test cluster installs its own packages.
 SYSTEM_PACKAGES := bubblewrap chromium fonts-dejavu-core
 LABEXTENSION := $(wildcard $(addprefix labextension/,package*.json tsconfig.json schema/* src/* style/*))
+# These share one test cluster, so they take turns.
+ON_THE_CLUSTER := test-cluster $(if $(filter test-all,$(MAKECMDGOALS)),test-frameworks)
 # Without Node, the JupyterLab extension is left out, and its lint and tests are skipped. Not in CI.
 ifeq ($(CI),true)
 export SPMD_LABEXTENSION := require
 endif
 
-.PHONY: demo lab test test-all test-frameworks bench bench-scale lint lint-js system-packages
+.PHONY: demo lab test test-all test-cluster test-frameworks bench bench-scale lint lint-js system-packages
 
 demo: $(VENV)/demo.installed
 	$(BIN)/python examples/run_notebook.py examples/quickstart.ipynb
@@ -25,18 +27,23 @@ lab: $(VENV)/lab.installed
 	$(BIN)/jupyter lab examples/quickstart.ipynb
 
 test: system-packages lint $(VENV)/pythons.installed
+	@# Under PYTHONDONTWRITEBYTECODE, each of hundreds of kernels would compile the package again.
+	@$(BIN)/python -m compileall -q jupyter_spmd
 ifdef ARGS
 	$(BIN)/pytest $(ARGS)
 else
 	@# The cluster's tests mostly wait for SLURM, so they run beside the rest.
-	@$(BIN)/pytest -m 'cluster and not frameworks' -p no:cacheprovider >$(VENV)/cluster.log 2>&1 & cluster=$$!; \
+	@$(MAKE) --keep-going --no-print-directory $(ON_THE_CLUSTER) >$(VENV)/cluster.log 2>&1 & cluster=$$!; \
 	trap 'kill $$cluster' INT TERM; \
 	$(BIN)/pytest -m 'not cluster and not frameworks'; rest=$$?; \
 	echo "Waiting for the cluster's tests, whose log is $(VENV)/cluster.log"; \
 	wait $$cluster; status=$$?; cat $(VENV)/cluster.log; [ $$rest$$status = 00 ]
 endif
 
-test-all: test test-frameworks
+test-all: test $(if $(ARGS),test-frameworks)
+
+test-cluster: system-packages $(VENV)/test.installed
+	$(BIN)/pytest -m 'cluster and not frameworks' -p no:cacheprovider $(ARGS)
 
 test-frameworks: system-packages $(FRAMEWORKS)/installed
 	@# Compiling all of the frameworks would take minutes, so Python keeps just what it imports.

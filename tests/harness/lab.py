@@ -95,6 +95,8 @@ class Lab:
         name = f"JupyterLab {theme.title()}"
         self.command("apputils:change-theme", theme=name)
         expect(self.page.locator("body")).to_have_attribute("data-jp-theme-name", name)
+        # Jupyter hides its shell until the next frame, and nothing hidden takes the focus.
+        self.page.wait_for_function("jupyterapp.shell.isVisible")
         expect(self.page.locator("#jupyterlab-splash")).to_have_count(0)
 
 

@@ -1,28 +1,17 @@
-"""The logs of many ranks."""
+"""How the lines of many ranks pair up into rows."""
 
 import re
 
 import pytest
-from hypothesis import assume, given, settings
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from jupyter_spmd.output import mergedlog
 from jupyter_spmd.output.batching import Batch
-from jupyter_spmd.output.displays import Displays
-from jupyter_spmd.output.ranklog import RankLog
-from jupyter_spmd.output.rows import OMITTED
 from jupyter_spmd.output.streaming import RowStream
-from jupyter_spmd.protocol.events import Cleared, Display, Text
+from jupyter_spmd.protocol.events import Text
 
-from .transcripts import fail, finish, lines_of, merged, printed, transcript_of, write
-
-
-def log(*lines):
-    return "".join(f"{line}\n" for line in lines)
-
-
-def steps(numbers, form="step {}"):
-    return log(*map(form.format, numbers))
+from .transcripts import finish, lines_of, log, merged, printed, steps, transcript_of, write
 
 
 @pytest.mark.parametrize(
@@ -108,32 +97,6 @@ def steps(numbers, form="step {}"):
 )
 def test_steps_stay_apart(texts, expected):
     assert merged(texts) == expected.split("|")
-
-
-@pytest.mark.parametrize(
-    ("text", "expected"),
-    [
-        ("a\r\nb\r\n", ["a", "b"]),
-        ("no end", ["no end"]),
-        ("\r1%\r2%\r", ["2%"]),
-        ("\r100%\r    \rmessage\n\r100%\r    \r", ["message"]),
-        ("old\x1b[2K\x1b[1Gnew\n", ["new"]),
-        ("old\r\x1b[K\n", [""]),
-        ("\x1b[?25lkept\r\x1b[?25h\n", ["kept"]),
-        ("1/3\b\b\b2/3\b\b\b3/3\b\n", ["3/3"]),
-        ("\x1b]8;;http://a\x1b\\link\x1b]8;;\x1b\\\a\n", ["link"]),
-        ("\router 0\n\rinner 0\x1b[A\n\rinner 1\x1b[A\router 1", ["outer 1", "inner 1"]),
-        ("\router 0\n\rinner 0\x1b[A\n\r       \x1b[A\router 1\n", ["outer 1"]),
-        ("a\nb\nc\n\x1b[2AB\nC\nd\n", ["a", "B", "C", "d"]),
-        ("\x1b[5Atop\n", ["top"]),
-    ],
-)
-def test_lines_are_as_a_terminal_leaves_them_however_they_arrive(text, expected):
-    for size in (1, 2, 3, 7, len(text)):
-        transcript = transcript_of(1)
-        for start in range(0, len(text), size):
-            write(transcript, 0, text[start : start + size])
-        assert [row.text for row in transcript.rows()] == expected
 
 
 lines = st.tuples(st.sampled_from(["step", "loss", "saved"]), st.integers(-5, 20))
@@ -241,173 +204,3 @@ def test_a_count_in_which_ranks_take_turns_to_differ_stops_standing_out():
     assert sum(row.odd for row in printed(turns).rows()) == 3
     always = [steps([15 if rank == 6 else 16] * 40, "size {}") for rank in range(8)]
     assert sum(row.odd for row in printed(always).rows()) == 40
-
-
-@pytest.mark.parametrize(
-    "line",
-    [
-        "[rank6]:[E0301 07:35:31.288000 ProcessGroupNCCL.cpp:3] Watchdog caught it",
-        "CUDA out of memory, skipping batch",
-        "train.py:3: warning: slow",
-    ],
-)
-def test_a_flood_keeps_torchs_alarms(line):
-    assert f"[0] {line}" in merged([steps(range(20_000)) + log(line) + steps(range(20_000))])
-
-
-def test_a_terminal_gets_a_displays_last_state():
-    transcript, stream = transcript_of(2), RowStream()
-    for text, update in (("start", False), ("half", True), ("end", True)):
-        transcript.apply(Display({"text/plain": text}, {}, "x", update, ranks=frozenset({0, 1})))
-        assert [row.text for row in stream.take(transcript, 0)] == ["start"] * (not update)
-    assert list(map(str, stream.take(transcript, 0, everything=True))) == ["[0-1] end"]
-    assert stream.take(transcript, 0, everything=True) == []
-
-
-def test_a_terminal_waits_briefly_for_an_extra_line_and_longer_for_a_slow_rank():
-    transcript, stream = transcript_of(2), RowStream()
-
-    def shown(now):
-        return list(map(str, stream.take(transcript, now)))
-
-    write(transcript, 0, "step 1\n")
-    assert shown(0) == []
-    write(transcript, 1, "step 1\n")
-    write(transcript, 0, "saving\nstep 2\n")
-    assert (shown(1), shown(4), shown(20)) == (["[0-1] step 1"], ["[0] saving"], [])
-    write(transcript, 1, "step 2\n")
-    write(transcript, 0, "step 3\n")
-    assert (shown(21), shown(60)) == (["[0-1] step 2"], ["[0] step 3"])
-    write(transcript, 0, "step 4\n")
-    write(transcript, 1, "step 3\nstep 4\n")
-    assert shown(61) == ["[1] step 3", "[0-1] step 4"]
-
-
-def test_a_terminal_gets_nested_bars_once():
-    transcript, stream = transcript_of(1), RowStream()
-    for piece in ("\router 0", "\n", "\rinner 1", "\x1b[A", "\router 1", "\n", "\r  \x1b[A", "\n"):
-        write(transcript, 0, piece)
-        assert stream.take(transcript, 0) == []
-    write(transcript, 0, "\rdone\nnext\n")
-    assert [row.text for row in stream.take(transcript, 0)] == ["outer 1", "done", "next"]
-
-
-def test_a_terminal_gets_what_tqdm_writes_above_its_bar():
-    transcript, stream = printed(["\r 1%\r   \rmessage\n\r 2%"]), RowStream()
-    assert [row.text for now in (0, 1) for row in stream.take(transcript, now)] == ["message"]
-    assert [row.text for row in stream.open] == [" 2%"]
-
-
-def test_a_terminal_gets_the_rest_of_a_line_that_a_prompt_has_interrupted():
-    transcript, stream = printed(["loading"]), RowStream()
-    shown = stream.take(transcript, 0, everything=True) + stream.take(transcript, 0, True)
-    write(transcript, 0, " done\n")
-    shown += stream.take(transcript, 1)
-    assert [row.text for row in shown] == ["loading", "loading done"]
-
-
-def test_a_flood_keeps_its_start_its_end_and_the_first_of_each_alarm():
-    def line(rank, step):
-        loss = "nan" if rank == 2 and 20_000 <= step < 20_900 else 1 + rank
-        return f"step {step} loss {loss}" + "\nERROR: disk full" * (step in (9_000, 9_001))
-
-    texts = [log(*(line(rank, step) for step in range(40_000))) for rank in range(3)]
-    rows = merged(texts)
-    gap = rows.index(f"[0-2] {OMITTED}")
-    assert rows[gap + 1 : gap + 4] == [
-        "[0-2] ERROR: disk full",
-        "[2] step 20000 loss nan",
-        rows[gap],
-    ]
-    assert rows[:gap] == [f"[0-2] step {step} loss 1…3" for step in range(gap)]
-    end = rows[gap + 4 :]
-    assert end == [f"[0-2] step {step} loss 1…3" for step in range(40_000 - len(end), 40_000)]
-
-
-def test_a_flood_keeps_the_last_words_of_a_rank_that_left_it():
-    transcript = printed([steps(range(50_000)), steps(range(25_000)) + "giving up\n"])
-    fail(transcript, 1, "ValueError")
-    rows = lines_of(finish(transcript))
-    assert rows[rows.index("[1] step 24999") + 1] == f"[0-1] {OMITTED}"
-    assert rows[-1] == "[0] step 49999"
-
-
-@pytest.mark.parametrize("silent", [0, 3])
-def test_many_ranks_have_as_long_a_log_as_a_few(silent):
-    transcript, padding = transcript_of(256 + silent), "x" * 1000
-    for step in range(120):
-        for rank in range(256):
-            write(transcript, rank, f"step {step} rank {rank} {padding}\n", time=step)
-        if step % 10 == 0:
-            assert transcript.rows(last=3)[-1].text.startswith(f"step {step} ")
-    assert OMITTED in transcript.logs[7].text()
-    assert lines_of(transcript) == [f"[0-255] step {n} rank 0…255 {padding}" for n in range(120)]
-
-    transcript.apply(Cleared(False, ranks=frozenset(range(256))))
-    assert lines_of(transcript) == []
-
-
-def test_a_rank_that_starts_late_still_joins_the_rows_of_the_others():
-    transcript = transcript_of(3)
-    for rank in range(3):
-        write(transcript, rank, steps(range(1_500)), time=1_000 + 5 * rank)
-        transcript.rows(last=1)
-    assert lines_of(transcript) == [f"[0-2] step {step}" for step in range(1_500)]
-
-
-def test_a_rank_that_logs_alone_has_the_room_of_the_silent_ones():
-    assert len(merged([steps(range(5_000)), *[""] * 4095])) == 5_000
-
-
-def picture(name, ranks, **options):
-    data = {"image/png": name, "text/plain": f"<Image at {id(ranks)}>"}
-    return Display(data, {}, ranks=frozenset(ranks), **options)
-
-
-def pictures(transcript):
-    return [(row.label, row.shown.data["image/png"]) for row in transcript.rows()]
-
-
-def test_equal_displays_show_once_beside_an_extra_one_and_after_updates():
-    transcript = transcript_of(3)
-    for event in (picture("own", [1]), picture("a", [0, 1]), picture("a", [2])):
-        transcript.apply(event)
-    transcript.apply(picture("b", [0, 1, 2], display_id="x"))
-    transcript.apply(picture("c", [2], display_id="x", update=True))
-    assert pictures(transcript) == [("[1]", "own"), ("[0-2]", "a"), ("[0-1]", "b"), ("[2]", "c")]
-
-    transcript.apply(Cleared(True, ranks=frozenset({0, 1, 2})))
-    assert len(pictures(transcript)) == 4
-    transcript.apply(picture("d", [0, 1, 2]))
-    assert pictures(transcript) == [("[0-2]", "d")]
-
-
-def test_a_flood_of_displays_keeps_the_first_and_the_last_in_memory():
-    displays = Displays(budget=10_000)
-    held = [displays.hold(picture(f"{n:1000}", [0])) for n in range(100)]
-    assert held[0].data
-    assert held[-1].data
-    assert sum(shown.size for shown in held if shown.data) <= 10_000
-
-
-@settings(max_examples=60, derandomize=True, deadline=None)
-@given(
-    st.lists(
-        st.tuples(
-            st.sampled_from(
-                ["step {}\n", "a -{}.5 0x1f\n", "\n", "part {}", "\r{}%", "Error {}\n"]
-            ),
-            st.sampled_from([1, 3, 40, 200]),
-        ),
-        max_size=12,
-    )
-)
-def test_lines_that_were_put_off_end_as_if_each_had_been_read_at_once(writes):
-    lazy, eager = RankLog(2_000), RankLog(2_000)
-    for line, count in [("first {}\n", 100), *writes]:
-        for text in (lines := [line.format(at) for at in range(count)]):
-            eager.write(text)
-            eager.excerpt()
-        lazy.write("".join(lines))
-    assert (lazy.serial, +lazy.printed) == (eager.serial, +eager.printed)
-    assert lazy.text() == eager.text()

@@ -37,3 +37,11 @@ def lines_of(transcript):
 
 def merged(texts):
     return lines_of(finish(printed(texts)))
+
+
+def log(*lines):
+    return "".join(f"{line}\n" for line in lines)
+
+
+def steps(numbers, form="step {}"):
+    return log(*map(form.format, numbers))

@@ -173,11 +173,13 @@ import os, sys, time
 sys.path.insert(0, {checkout!r})
 from jupyter_spmd.client.frontend import Setting
 from jupyter_spmd.notebook.view import NotebookView
+from jupyter_spmd.protocol.usage import Band, Usage
 from tests.unit.transcripts import fail, finish, printed
 %load_ext jupyter_spmd
 transcript = printed([f"rank {{rank}} is here\\n" + "working\\n" * 80 for rank in range(4096)])
 fail(transcript, 4000, "ValueError: bad shard")
-view = NotebookView(Setting(8, [f"node{{n}}" for n in range(512)], tuple))
+usage = Usage((Band(frozenset(range(4000)), 230, 239), Band(frozenset({{4000}}), 900, 900)))
+view = NotebookView(Setting(8, [f"node{{n}}" for n in range(512)], lambda: usage))
 while not os.path.exists("gate"):
     view.refresh(transcript, "")
     time.sleep(0.1)
@@ -193,7 +195,9 @@ def test_any_of_4096_simulated_ranks_expands_while_the_kernel_is_busy(chromium, 
         expect(ranks).to_have_count(4096)
         output.get_by_text("1 failed").click()
         expect(output.locator(".spmd-about")).to_contain_text("Rank 4000 · node500 · failed")
+        expect(output.locator(".spmd-about")).to_contain_text("RAM 900 MiB")
         ranks.nth(3000).click()
+        expect(output.locator(".spmd-about")).to_contain_text("RAM 230…239 MiB")
         expect(own).to_contain_text("rank 3000 is here")
 
         # With no extension to pass the click on, the rank's last lines are there all the same.

@@ -8,6 +8,8 @@ import sys
 import pexpect
 import pytest
 
+from jupyter_spmd.protocol.ranks import read_ranks
+
 from .harness.waiting import PATIENCE_S, eventually
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
@@ -253,7 +255,8 @@ def test_the_widget_gets_each_ranks_memory(eight, gate):
     cell = eight.start(f"%%spmd\nheavy = b'x' * (2**28 * (rank == 3))\n{gate.wait}\ndel heavy")
 
     def rank_3_is_heavier(cell):
-        memory = cell.widget.get("usage", {}).get("memory")
+        bands = cell.widget.get("usage", {}).get("memory", ())
+        memory = {rank: low for ranks, low, _ in bands for rank in read_ranks(ranks)}
         return memory and memory[3] > memory[4] + 200
 
     cell.until(rank_3_is_heavier)

@@ -1,5 +1,7 @@
 """What a cell costs as ranks are added, in the simulation of `benchmarks/scale`."""
 
+import time
+
 import pytest
 
 from benchmarks.scale.job import read_counts
@@ -32,3 +34,13 @@ def test_ranks_that_agree_cost_a_few_messages_however_many_they_are(simulation, 
         assert 1 <= cost.pages <= 6
         assert cost.page_bytes < 2_500
         assert cost.from_agents <= 5 * nodes  # a slow cell adds probes and the status
+
+
+def test_the_widgets_usage_is_one_short_reply_however_many_ranks_agree(simulation):
+    simulation.run("%deallocate")
+    simulation.allocate(64, 8)
+    before = read_counts(simulation.state_dir)
+    simulation.run(f"%%spmd\ntrain {time.time()} 3", "[0-511] step 3")
+    after = read_counts(simulation.state_dir)
+    assert (replies := after.others - before.others)
+    assert (after.other_bytes - before.other_bytes) / replies < 2_500

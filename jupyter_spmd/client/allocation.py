@@ -33,7 +33,7 @@ from .errands import Errands
 from .following import replay
 from .forwarding import Forwards
 from .results import CellResult
-from .usage import Usage
+from .usage import UsageWatch
 
 MAX_CELL_CHARS = 4 * 2**20
 
@@ -292,9 +292,8 @@ class Allocation:
         self, connection: HubConnection, quiet: bool, apart: Ranks | None = None, procs: int = 0
     ) -> frontend.View:
         names = [node.name for node in self._attachment.nodes]
-        setting = frontend.Setting(
-            procs or self._attachment.procs, names, Usage(connection).latest, apart
-        )
+        usage = UsageWatch(connection, self._attachment.world_size)
+        setting = frontend.Setting(procs or self._attachment.procs, names, usage.latest, apart)
         return frontend.View() if quiet else frontend.active.view(setting)
 
     def _shown_apart(

@@ -13,8 +13,8 @@ from ..output.streaming import RowStream
 from ..output.transcript import Transcript
 from ..output.wording import without_colour
 from ..protocol.events import Display, Text
-from ..protocol.messages import RankStatus
 from ..protocol.ranks import Ranks
+from ..protocol.usage import Usage
 
 _ERASE_LINE = "\r\x1b[K"
 
@@ -25,7 +25,7 @@ class Setting:
 
     ranks_per_node: int
     node_names: Sequence[str]
-    usage: Callable[[], Sequence[RankStatus]]
+    usage: Callable[[], Usage]
     apart: Ranks | None = None  # to show only these ranks, and unmerged
 
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable
 
+from ..output.cohorts import by_rank
+from ..output.ranklog import RankLog
 from ..output.rows import Row
 from ..output.transcript import Transcript
 from ..output.wording import clip, saved_size, without_colour
@@ -26,7 +28,11 @@ def rank_texts(
 ) -> list[tuple[Ranks, str]]:
     """Ranks with equal text share an item. If not all fit: wanted, failed, odd, then rare ones."""
     failed = transcript.ranks_in(RankState.FAILED, RankState.DEAD)
-    ranks_of = ranks_by_value({rank: _text_of(transcript, rank) for rank in transcript.logs})
+    texts = by_rank(transcript.logs, RankLog.text)
+    for rank in texts.keys() & transcript.failures:
+        failure = transcript.failures[rank]
+        texts[rank] = "\n".join(filter(None, (texts[rank], failure.traceback or failure.summary)))
+    ranks_of = ranks_by_value(texts)
 
     def interest(text: str) -> tuple[bool | int, ...]:
         ranks = set(ranks_of[text])
@@ -47,9 +53,3 @@ def rank_texts(
         if budget < _SMALLEST_SHARE:
             break
     return sorted(kept, key=lambda item: min(item[0]))
-
-
-def _text_of(transcript: Transcript, rank: int) -> str:
-    failure = transcript.failures.get(rank)
-    error = (failure.traceback or failure.summary) if failure else ""
-    return "\n".join(filter(None, (transcript.logs[rank].text(), error)))

@@ -11,8 +11,8 @@ from ..output.rows import Row
 from ..output.styling import segments
 from ..output.transcript import Transcript
 from ..output.wording import clip, without_colour
-from ..protocol.messages import RankStatus
 from ..protocol.ranks import Ranks, format_ranks, ranks_by_value
+from ..protocol.usage import Usage
 from .excerpts import odd_ranks, rank_texts
 
 _ROWS = 300
@@ -117,15 +117,10 @@ def _image(shown: Shown) -> str:
     return next((mime for mime in _IMAGE_TYPES if isinstance(shown.data.get(mime), str)), "")
 
 
-def usage_of(statuses: Sequence[RankStatus]) -> dict[str, list[int | None]]:
-    """By rank, in MiB and percent."""
-    usage = {
-        "memory": [_mebibytes(status.memory) for status in statuses],
-        "gpu": [status.gpu_use for status in statuses],
-        "gpuMemory": [_mebibytes(status.gpu_memory) for status in statuses],
+def usage_of(usage: Usage) -> dict[str, list[tuple[str, int, int]]]:
+    kinds = {"memory": usage.memory, "gpu": usage.gpu_use, "gpuMemory": usage.gpu_memory}
+    return {
+        name: [(format_ranks(band.ranks), band.low, band.high) for band in bands]
+        for name, bands in kinds.items()
+        if bands
     }
-    return {name: values for name, values in usage.items() if set(values) - {None}}
-
-
-def _mebibytes(size: int | None) -> int | None:
-    return None if size is None else size >> 20

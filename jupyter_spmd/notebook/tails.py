@@ -25,8 +25,9 @@ class Tails:
         self._due = now + _INTERVAL_S
         tails = {}
         for rank in [*sorted(logs.keys() - self._sent.keys()), *self._sent]:
-            progress = (logs[rank].serial, logs[rank].size)
-            if rank not in covered and self._sent.get(rank) != progress:
+            if rank in covered:
+                continue
+            if self._sent.get(rank) != (progress := (logs[rank].serial, logs[rank].size)):
                 self._sent.pop(rank, None)
                 self._sent[rank] = progress
                 tails[str(rank)] = _end_of(without_colour(logs[rank].text()[-4 * _CHARS :]))

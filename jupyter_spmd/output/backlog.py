@@ -27,6 +27,11 @@ class Backlog:
     def __bool__(self) -> bool:
         return bool(self._parts)
 
+    def copy(self) -> Backlog:
+        twin = Backlog(self._line_cost)
+        twin._parts, twin._cost = self._parts.copy(), self._cost
+        return twin
+
     def add(self, text: str, time: float, budget: int) -> Iterator[Lines]:
         """Yields the oldest lines, for as long as the later ones would fill the budget."""
         cut = text.rfind("\n", 0, max(0, len(text) - budget))

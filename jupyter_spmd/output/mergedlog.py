@@ -8,10 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Mapping
 from functools import cache
+from operator import attrgetter
 
 from ..protocol.ranks import Ranks
 from .abridging import Abridged, with_gaps
 from .alignment import Aligned
+from .cohorts import by_rank
 from .merging import Rescued, arrange, is_display, is_gap, rows_of
 from .outliers import Noise
 from .ranklog import LINE_COST, Entry, RankLog
@@ -31,6 +33,7 @@ class MergedLog:
     def __init__(self, logs: Mapping[int, RankLog]) -> None:
         self._logs = logs
         self._clearings = self._printed = 0
+        self._serials: dict[int, int] = {}
         self._forget()
 
     def _forget(self) -> None:
@@ -41,7 +44,7 @@ class MergedLog:
 
     def rows(self, busy: Ranks, last: int | None = None) -> list[Row]:
         """The log, or about its `last` rows."""
-        if not any(log.is_used for log in self._logs.values()):
+        if not any(log.is_used for log in set(self._logs.values())):
             return []
         groups, noise = self._settle(busy), self._noise.copy()
         if last:
@@ -60,7 +63,7 @@ class MergedLog:
         head, rescued, tail = (_expand(part, Noise()) for part in parts)
         if not kept.last_lost:
             return head + tail
-        ranks = frozenset(rank for rank, log in self._logs.items() if log.serial)
+        ranks = frozenset(rank for rank, serial in self._serials.items() if serial)
         return with_gaps(head, Row(ranks, OMITTED), rescued, tail)
 
     def _settle(self, busy: Ranks) -> list[Aligned]:
@@ -69,9 +72,11 @@ class MergedLog:
         if self._clearings != (clearings := sum(log.clearings for log in logs.values())):
             self._clearings = clearings
             self._forget()
-        excerpts = {rank: log.excerpt(self._cursors.get(rank, 0)) for rank, log in logs.items()}
+        excerpt = cache(RankLog.excerpt)
+        excerpts = {rank: excerpt(log, self._cursors.get(rank, 0)) for rank, log in logs.items()}
         groups = arrange(excerpts, busy)
-        held, printed = sum(map(len, groups)), sum(log.serial for log in logs.values())
+        self._serials = by_rank(logs, attrgetter("serial"))
+        held, printed = sum(map(len, groups)), sum(self._serials.values())
         flooded, self._printed = printed - self._printed > held, printed
         if flooded or held < _SETTLE_AFTER_ENTRIES or not busy:
             return groups
@@ -85,7 +90,7 @@ class MergedLog:
         return rest
 
     def _open_in(self, group: Aligned) -> int:
-        return sum(entry.serial > self._logs[rank].serial for rank, entry in group.items())
+        return sum(entry.serial > self._serials[rank] for rank, entry in group.items())
 
     def _passed(self, groups: list[Aligned], busy: Ranks) -> int:
         """How many groups no rank is still going to join."""

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from ..protocol.ranks import Ranks, ranks_by_value
-from .alignment import Aligned, Shape, align, shapes
+from .alignment import Aligned, Shape, Twins, align, shapes
 from .folding import fold
 from .outliers import Noise
 from .ranklog import DISPLAY, Entry, Excerpt, RankLog
@@ -34,9 +34,11 @@ def arrange(
     shape_of: Callable[[Entry], Shape] | None = None,
 ) -> list[Aligned]:
     """Groups of entries that belong together. What was left out is one group, or two."""
+    twins = _twins(excerpts, busy)
+    excerpts = {rank: excerpts[rank] for rank in twins or excerpts}
     if not any(excerpt.gap for excerpt in excerpts.values()):
         logs = {rank: excerpt.before for rank, excerpt in excerpts.items()}
-        return list(align(logs, shape_of or shapes(logs)))
+        return list(align(logs, shape_of or shapes(logs, twins=twins), twins))
     logs, rescued, missing = {}, {}, _missing(excerpts)
     for rank, excerpt in excerpts.items():
         entries = [*excerpt.before, *filter(None, [excerpt.gap]), *excerpt.after]
@@ -48,11 +50,19 @@ def arrange(
         if rank not in busy:  # its last words, if it did not get as far as the others
             wanted.update(set(ragged[-1:]).intersection(entries[-_LAST_WORDS:]))
         rescued[rank] = sorted(wanted, key=lambda entry: entry.serial)
-    groups = list(align(logs, shape_of or shapes(logs)))
+    groups = list(align(logs, shape_of or shapes(logs, twins=twins), twins))
     at = next(at for at, group in enumerate(groups) if is_gap(group))
-    if middle := list(map(Rescued, align(rescued, shapes({}, by_occurrence=True)))):
+    if middle := list(map(Rescued, align(rescued, shapes({}, by_occurrence=True), twins))):
         groups[at + 1 : at + 1] = *middle, groups[at]
     return groups
+
+
+def _twins(excerpts: Mapping[int, Excerpt], busy: Ranks) -> Twins | None:
+    """Ranks that share an excerpt are aligned as one. None if there are none."""
+    sharers: dict[tuple[int, bool], list[int]] = {}
+    for rank, excerpt in excerpts.items():
+        sharers.setdefault((id(excerpt), rank in busy), []).append(rank)
+    return {each[0]: each for each in sharers.values()} if len(sharers) < len(excerpts) else None
 
 
 def _missing(excerpts: Mapping[int, Excerpt]) -> dict[str, range]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections import Counter
 from collections.abc import Mapping, Reversible, Sequence
 from dataclasses import dataclass, field
@@ -64,6 +65,13 @@ class RankLog:
         self._below: list[str] = []  # lines under the cursor, the nearest last
         self._updatable: dict[str, list[Entry]] = {}
         self._clear_pending = False
+
+    def copy(self) -> RankLog:
+        """The two share their entries, so it may have no display that can be updated."""
+        twin = copy.copy(self)
+        twin._kept, twin._backlog = self._kept.copy(), self._backlog.copy()
+        twin._printed, twin._below, twin._updatable = self._printed.copy(), self._below.copy(), {}
+        return twin
 
     @property
     def serial(self) -> int:

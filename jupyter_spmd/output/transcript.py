@@ -7,11 +7,11 @@ from collections.abc import Hashable
 from ..protocol import events
 from ..protocol.events import BLAME, Failure, RankState
 from ..protocol.ranks import Ranks, ranks_by_value
+from .cohorts import Cohorts
 from .displays import Displays
 from .fields import outline
 from .folding import fold
 from .mergedlog import MergedLog
-from .ranklog import RankLog
 from .rows import Row
 
 _RANK_BUDGET = 450_000
@@ -27,7 +27,8 @@ class Transcript:
         self.kind = events.TaskKind.CELL
         self.is_script = False
         self.states: dict[int, RankState] = {}
-        self.logs: dict[int, RankLog] = {}
+        self._cohorts = Cohorts()
+        self.logs = self._cohorts.logs
         self._merged, self._displays = MergedLog(self.logs), Displays()
         self._rank_budget, self._size = _RANK_BUDGET, 0
         self.failures: dict[int, Failure] = {}
@@ -49,12 +50,9 @@ class Transcript:
             case events.Started():
                 self.task, self.cell, self.kind = event.task, event.cell, event.kind
                 self.is_script = event.is_script
-                for rank in sorted(event.ranks):
-                    self.states[rank] = RankState.RUNNING
-                for rank in sorted(
-                    event.ranks if self._shown is None else event.ranks & self._shown
-                ):
-                    self.logs[rank] = RankLog(self._rank_budget)
+                self.states.update(dict.fromkeys(sorted(event.ranks), RankState.RUNNING))
+                shown = event.ranks if self._shown is None else event.ranks & self._shown
+                self._cohorts.start(shown, self._rank_budget)
             case events.Notice():
                 self.notices.append(event.text)
             case events.InterruptSent():
@@ -83,9 +81,13 @@ class Transcript:
 
     def _log(self, event: events.Text | events.Display | events.Cleared) -> None:
         shown = self._displays.hold(event) if isinstance(event, events.Display) else None
-        for rank in event.ranks:
-            if rank in self.stops or not (log := self.logs.get(rank)):
-                continue
+        cohorts, ranks = self._cohorts, event.ranks.difference(self.stops)
+        if isinstance(event, events.Display) and event.display_id:
+            # An update changes its entry in place, so no copy of a log may share that.
+            logs = [log for rank in ranks for log in cohorts.set_apart([rank])]
+        else:
+            logs = cohorts.set_apart(ranks)
+        for log in logs:
             before, log.time = log.size, getattr(event, "time", log.time)
             match event:
                 case events.Text():
@@ -94,17 +96,18 @@ class Transcript:
                     log.display(event, shown)
                 case events.Cleared():
                     log.clear(event.wait)
-            self._size += log.size - before
-            if self._size > _CELL_BUDGET and self._rank_budget > _SMALLEST_RANK_BUDGET:
+            self._size += (log.size - before) * cohorts.sizes[log]  # as they may yet part
+            while self._size > _CELL_BUDGET and self._rank_budget > _SMALLEST_RANK_BUDGET:
                 self._share_out()
 
     def _share_out(self) -> None:
         """Ranks that print little leave their room to the others, since often only one logs."""
-        largest = max(log.size for log in self.logs.values())
+        sharers = self._cohorts.sizes
+        largest = max(log.size for log in sharers)
         self._rank_budget = max(_SMALLEST_RANK_BUDGET, min(largest, self._rank_budget) * 3 // 4)
-        for log in self.logs.values():
+        for log in sharers:
             log.shrink(self._rank_budget)
-        self._size = sum(log.size for log in self.logs.values())
+        self._size = sum(log.size * count for log, count in sharers.items())
 
     def _apply_to(self, rank: int, event: events.Event) -> None:
         match event:

@@ -10,6 +10,7 @@ from .errands import SyncFolder
 from .events import RankState, TaskKind
 from .ranks import Ranks
 from .transfers import Transfer
+from .usage import Usage, exact_bands
 
 # Counts additions, which a notebook uses only if its hub has them.
 # 1: resuming, files and ports. 2: scripts, pushes and parcels. 3: lanes.
@@ -194,6 +195,7 @@ class GetStatus(Message):
 
     places: bool = True
     stacks: bool = True
+    pooled: bool = False  # only the usage is wanted, in bands. An older hub sends every rank.
 
 
 @dataclass(frozen=True)
@@ -201,6 +203,14 @@ class StatusReport(Message):
     ranks: tuple[RankStatus, ...]
     stacks: str = ""  # of the busy ranks
     sources: tuple[str, ...] = ()  # by rank, the line of a cell that it is running
+    pooled: Usage | None = None  # in place of the ranks
+
+    def usage(self) -> Usage:
+        return self.pooled or Usage(
+            exact_bands({status.rank: status.memory for status in self.ranks}, 2**20),
+            exact_bands({status.rank: status.gpu_use for status in self.ranks}),
+            exact_bands({status.rank: status.gpu_memory for status in self.ranks}, 2**20),
+        )
 
 
 @dataclass(frozen=True)

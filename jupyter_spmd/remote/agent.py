@@ -43,7 +43,7 @@ from .recovery.reports import Free, Probe, Sightings
 from .scripts.crew import ScriptCrew
 from .scripts.orders import EndScript, KillScript, LaunchScript, PrepareScript, ScriptPrepared
 from .uplink import Uplink
-from .usage import Usage
+from .usage import UsageMeter
 from .variables.depot import Depot
 from .wire import Wire
 from .workplace import Workplace
@@ -80,7 +80,7 @@ class Agent:
         self._engines: dict[int, EngineHandle] = {}
         self._has_launched = False
         self._rank_envs: dict[int, dict[str, str]] = {}
-        self._usage = Usage(self._name)
+        self._usage = UsageMeter(self._name)
         self._depot = Depot(self._name)
         self._workplace = Workplace()
 
@@ -291,7 +291,7 @@ class Agent:
             case Probe():
                 self._spawn(self._report_sightings(message, number))
             case messages.GetStatus():
-                self._uplink.send(self._usage.report(self._on_stage), number)
+                self._uplink.send(self._usage.report(self._on_stage, message.pooled), number)
             case messages.Ping():
                 self._uplink.send(message)
             case messages.Credit():

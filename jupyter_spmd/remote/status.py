@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from ..protocol.events import RankState
 from ..protocol.messages import GetStatus, RankStatus, StatusReport
+from ..protocol.usage import pool
 from .fleet import Fleet
 from .recovery.supervisor import Supervisor
 from .stacks import describe_place
@@ -16,6 +17,9 @@ from .world import World
 async def gather_status(
     request: GetStatus, world: World, fleet: Fleet, supervisor: Supervisor
 ) -> StatusReport:
+    if request.pooled:
+        by_node = await fleet.ask(request, StatusReport)
+        return StatusReport((), pooled=pool([report.usage() for report in by_node]))
     wanted = world.busy and request.places
     looking = supervisor.look(in_detail=request.stacks) if wanted else asyncio.sleep(0, {})
     reports, seen = await asyncio.gather(fleet.ask(GetStatus(), StatusReport), looking)

@@ -7,13 +7,14 @@ from collections.abc import Iterable, Mapping
 
 from ..protocol.events import RankState
 from ..protocol.messages import RankStatus, StatusReport
+from ..protocol.usage import pool
 from . import processes
 from .channel import ForkEngine
 from .engine_handle import EngineHandle
 from .nvml import GpuMeter, GpuUse
 
 
-class Usage:
+class UsageMeter:
     def __init__(self, node_name: str) -> None:
         self._node_name = node_name
         self._meter = GpuMeter()
@@ -30,7 +31,7 @@ class Usage:
         gpus = await asyncio.to_thread(self._meter.read_anew, set(self._gpu_names.values()))
         return max((memory or 0 for _, memory in gpus.values()), default=0)
 
-    def report(self, engines: Mapping[int, EngineHandle]) -> StatusReport:
+    def report(self, engines: Mapping[int, EngineHandle], pooled: bool) -> StatusReport:
         table = processes.living_processes(
             [engine.pid for engine in engines.values() if engine.pid]
         )
@@ -43,4 +44,5 @@ class Usage:
                 ranks.append(RankStatus(*who, engine.pid, table[engine.pid].memory, "", *gpu))
             else:
                 ranks.append(RankStatus(*who))
-        return StatusReport(tuple(ranks))
+        report = StatusReport(tuple(ranks))
+        return StatusReport((), pooled=pool([report.usage()])) if pooled else report

@@ -52,7 +52,7 @@ export class Grid {
 
   draw(states, odd, gpu, selected) {
     for (const [rank, button] of this.buttons) {
-      const [state, differs, load] = [states.get(rank), odd.has(rank), gpu?.[rank] ?? 0];
+      const [state, differs, load] = [states.get(rank), odd.has(rank), gpu[rank]?.[0] ?? 0];
       const signature = `${state} ${differs} ${load} ${rank === selected}`;
       if (button.signature === signature) continue;
       button.signature = signature;

@@ -6,7 +6,7 @@ import { Grid, MARKS } from "./grid.js";
 import { claimKeys } from "./keys.js";
 import { Log } from "./log.js";
 import { Pane } from "./pane.js";
-import { clock, describeUsage, readRanks } from "./wording.js";
+import { clock, describeUsage, readRanks, readUsage } from "./wording.js";
 
 const OUR_KEYS = /^(Arrow|Page|Home$|End$|Enter$| $)/;
 
@@ -14,6 +14,7 @@ function render({ model, el }) {
   const world = model.get("world");
   let [states, odd, took] = [new Map(), new Set(), new Map()];
   const tails = new Map();
+  let usage = readUsage(model.get("usage"));
   let selected = null;
   let began = 0;
 
@@ -22,7 +23,7 @@ function render({ model, el }) {
     `Rank ${rank}`,
     world.nodes[Math.floor(rank / world.perNode)],
     `${states.get(rank)}${took.has(rank) ? ` after ${clock(took.get(rank))}` : ""}`,
-    ...describeUsage(model.get("usage"), [rank]),
+    ...describeUsage(usage, [rank]),
   ];
 
   function select(rank) {
@@ -114,7 +115,7 @@ function render({ model, el }) {
     const groups = Object.keys(MARKS).map((state) => [state, snapshot.states[state]]);
     groups.push(["differs", snapshot.odd]);
     fill(chips, groups, () => groups.filter(([, text]) => text).map(chip));
-    grid.draw(states, odd, model.get("usage").gpu, selected);
+    grid.draw(states, odd, usage.gpu, selected);
     caption.hidden = own.hidden = selected === null;
     log.node.hidden = selected !== null || !snapshot.log.length;
     tracebacks.hidden = selected !== null;
@@ -135,7 +136,7 @@ function render({ model, el }) {
   }
 
   function tick() {
-    totals.textContent = [clock(elapsed()), ...describeUsage(model.get("usage"), ranks)].join(" · ");
+    totals.textContent = [clock(elapsed()), ...describeUsage(usage, ranks)].join(" · ");
     if (selected !== null) about.textContent = describe(selected).join(" · ");
   }
 
@@ -151,7 +152,10 @@ function render({ model, el }) {
   }
 
   model.on("change:snapshot", update);
-  model.on("change:usage", draw);
+  model.on("change:usage", () => {
+    usage = readUsage(model.get("usage"));
+    draw();
+  });
   model.on("change:tails", () => {
     keepTails();
     draw();

@@ -28,9 +28,20 @@ function sizes(mebibytes) {
     : range(mebibytes, (size) => (size / 1024).toFixed(1), " GiB");
 }
 
+// From bands of ranks, to each rank's lowest and highest possible value.
+export function readUsage(bands) {
+  const usage = { memory: [], gpu: [], gpuMemory: [] };
+  for (const [name, each] of Object.entries(bands)) {
+    for (const [ranks, ...ends] of each) {
+      for (const rank of readRanks(ranks)) usage[name][rank] = ends;
+    }
+  }
+  return usage;
+}
+
 // `RAM 210…250 MiB`, `GPU 93%` and so on, for whatever is known of these ranks.
 export function describeUsage(usage, ranks) {
-  const known = (name) => ranks.map((rank) => usage[name]?.[rank]).filter(Number.isFinite);
+  const known = (name) => ranks.flatMap((rank) => usage[name][rank] ?? []);
   const [memory, gpu, gpuMemory] = ["memory", "gpu", "gpuMemory"].map(known);
   return [
     memory.length && `RAM ${sizes(memory)}`,

@@ -91,7 +91,8 @@ class Kernel:
     def run(self, code: str, patience: float = PATIENCE_S) -> Output:
         """Returns once the kernel has both replied and gone idle."""
         output, deadline = Output(), time.monotonic() + patience
-        request = self._client.execute(code, allow_stdin=False, stop_on_error=False)
+        # With no stdin, a kernel takes it that nobody watches, and our cells draw no widget.
+        request = self._client.execute(code, allow_stdin=True, stop_on_error=False)
         while True:
             message = self._next(self._client.iopub_channel, deadline)
             output.add(message)

@@ -22,14 +22,14 @@ class Backlog:
     def __init__(self, line_cost: int) -> None:
         self._line_cost = line_cost
         self._parts: deque[Lines] = deque()
-        self._cost = 0
+        self.cost = 0
 
     def __bool__(self) -> bool:
         return bool(self._parts)
 
     def copy(self) -> Backlog:
         twin = Backlog(self._line_cost)
-        twin._parts, twin._cost = self._parts.copy(), self._cost
+        twin._parts, twin.cost = self._parts.copy(), self.cost
         return twin
 
     def add(self, text: str, time: float, budget: int) -> Iterator[Lines]:
@@ -38,13 +38,13 @@ class Backlog:
         for part in [text] if cut < 0 else [text[:cut], text[cut + 1 :]]:
             cost = len(part) + 1 + (part.count("\n") + 1) * (self._line_cost - 1)
             self._parts.append(Lines(part, time, cost))
-            self._cost += cost
-        while len(self._parts) > 1 and self._cost - self._parts[0].cost >= budget:
-            self._cost -= self._parts[0].cost
+            self.cost += cost
+        while len(self._parts) > 1 and self.cost - self._parts[0].cost >= budget:
+            self.cost -= self._parts[0].cost
             yield self._parts.popleft()
 
     def take(self) -> deque[Lines]:
-        parts, self._parts, self._cost = self._parts, deque(), 0
+        parts, self._parts, self.cost = self._parts, deque(), 0
         return parts
 
 

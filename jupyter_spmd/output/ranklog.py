@@ -22,6 +22,7 @@ _DISPLAY_COST = 200
 _MOST_UPDATABLE = 1_000
 _FLOOD_S = 1.0  # a log that is filled anew in this time is a flood, of which less is kept
 _SMALLEST_THINNED = 200_000
+_BURST_CHARS = 4_000  # at once, which may be the start of a flood
 
 
 @dataclass(slots=True, eq=False)
@@ -86,11 +87,12 @@ class RankLog:
 
     @property
     def size(self) -> int:
-        return self._kept.size + len(self._partial)
+        unread = max(0, min(self._backlog.cost, self._kept.budget - self._kept.size))
+        return self._kept.size + unread + len(self._partial)
 
     @property
     def is_used(self) -> bool:
-        return bool(self._serial or self._partial)
+        return bool(self._serial or self._partial or self._backlog)
 
     def shrink(self, budget: int) -> None:
         self._budget = budget
@@ -110,7 +112,8 @@ class RankLog:
     def write(self, text: str) -> None:
         self._clear_if_pending()
         text = self._partial + text
-        if self._kept.last_lost and not (self._below or has_controls(text) or may_alarm(text)):
+        may_flood = self._kept.last_lost or self._backlog or len(text) > _BURST_CHARS
+        if may_flood and not (self._below or has_controls(text) or may_alarm(text)):
             self._put_off(text)
             return
         self._catch_up()
@@ -123,19 +126,33 @@ class RankLog:
     def _put_off(self, text: str) -> None:
         lines, end, rest = text.rpartition("\n")
         self._partial = unfinished(rest)
-        for passed in self._backlog.add(lines, self.time, self._kept.budget) if end else ():
-            self._pass_over(passed)
+        # Filling it for the first time is no flood yet.
+        room = self._kept.budget if self._kept.last_lost else 2 * self._kept.budget
+        for passed in self._backlog.add(lines, self.time, room) if end else ():
+            if self.time - passed.time < _FLOOD_S and self._kept.budget > _SMALLEST_THINNED:
+                self._kept.thin_out()
+            if self._kept.last_lost:
+                self._pass_over(passed.text, passed.time)
+            else:
+                self._keep_the_start(passed)
 
-    def _pass_over(self, lines: Lines) -> None:
-        earlier, end, last = lines.text.rpartition("\n")
+    def _keep_the_start(self, lines: Lines) -> None:
+        most = self._kept.budget // LINE_COST + 2  # more than fit
+        parts = lines.text.split("\n", most)
+        now, self.time = self.time, lines.time
+        self._add_lines(parts[:most])
+        self.time = now
+        for rest in parts[most:]:
+            self._pass_over(rest, lines.time)
+
+    def _pass_over(self, text: str, time: float) -> None:
+        earlier, end, last = text.rpartition("\n")
         if end:
             self._printed.update(counts := count_outlines(earlier))
             self._serial += counts.total()
         entry = self._entry(outline(visible(last)), visible(last), calm=True)
-        entry.time = lines.time
+        entry.time = time
         self._kept.skip(entry)
-        if self.time - lines.time < _FLOOD_S and self._kept.budget > _SMALLEST_THINNED:
-            self._kept.thin_out()
 
     def _catch_up(self) -> None:
         if self._backlog:

@@ -20,6 +20,8 @@ from .recovery.reports import Probe, Sighting
 from .stacks import DUMP_SIGNAL, Stack, describe_place
 
 _PIPE_BYTES = 2**20  # no pipe holds more, so one read empties it
+_GATHER_S = 0.005  # between reads, as waking for each line would cost the rank as much as printing it
+_PIPEFUL = 2**15  # a rank that has written this much may be waiting for room
 _SPARE_FILES = 512
 _LOOK_TIMEOUT_S = 1.0
 _DUMP_S = 0.1
@@ -43,6 +45,7 @@ class EngineHandle:
         self._tasks = AsyncChannel(self._on_frame)
         self._side = AsyncChannel(self._on_frame)
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._gathering: asyncio.TimerHandle | None = None
         self._last_place = ""
         self._looking = asyncio.Lock()
         self._sighted = asyncio.Event()
@@ -129,16 +132,30 @@ class EngineHandle:
 
     def pause_reading(self) -> None:
         self._loop.remove_reader(self._output)
+        if self._gathering:
+            self._gathering.cancel()
 
     def resume_reading(self) -> None:
-        self._loop.add_reader(self._output, self._read_output)
+        self._loop.add_reader(self._output, self._on_output)
+
+    def _on_output(self) -> None:
+        if 0 < len(data := self._read_pipe()) < _PIPEFUL:
+            self.pause_reading()
+            self._gathering = self._loop.call_later(_GATHER_S, self.resume_reading)
+        self._pass_on(data)  # last, as it may pause for longer
 
     def _read_output(self) -> None:
+        self._pass_on(self._read_pipe())
+
+    def _read_pipe(self) -> bytes:
         if not self._unread.poll(0):
-            return
+            return b""
         if not (data := os.read(self._output, _PIPE_BYTES)):
             self.pause_reading()
-        elif text := self._decoder.decode(data):
+        return data
+
+    def _pass_on(self, data: bytes) -> None:
+        if data and (text := self._decoder.decode(data)):
             self._emit(self.rank, Text(text, task=self.task))
 
     def _on_frame(self, frame: Frame) -> None:

@@ -42,14 +42,14 @@ def test_lines_are_as_a_terminal_leaves_them_however_they_arrive(text, expected)
             st.sampled_from(
                 ["step {}\n", "a -{}.5 0x1f\n", "\n", "part {}", "\r{}%", "Error {}\n"]
             ),
-            st.sampled_from([1, 3, 40, 200]),
+            st.sampled_from([1, 3, 40, 200, 700]),
         ),
         max_size=12,
     )
 )
 def test_lines_that_were_put_off_end_as_if_each_had_been_read_at_once(writes):
     lazy, eager = RankLog(2_000), RankLog(2_000)
-    for line, count in [("first {}\n", 100), *writes]:
+    for line, count in writes:
         for text in (lines := [line.format(at) for at in range(count)]):
             eager.write(text)
             eager.excerpt()

@@ -113,6 +113,8 @@ class NotebookView(View):
         self._due = time.monotonic() + _MOVE_AFTER_S
 
     def finish(self, transcript: Transcript) -> None:
+        if not (self._live or transcript.notices or transcript.has_output):
+            return
         outputs = static_outputs(transcript, self._setting.apart if transcript.logs else None)
         if self._live:
             self._live.replace(outputs.pop(0) if outputs and not self._above_a_prompt else NOTHING)

@@ -44,8 +44,6 @@ class MergedLog:
 
     def rows(self, busy: Ranks, last: int | None = None) -> list[Row]:
         """The log, or about its `last` rows."""
-        if not any(log.is_used for log in set(self._logs.values())):
-            return []
         groups, noise = self._settle(busy), self._noise.copy()
         if last:
             rows = _expand(groups[-last:], noise)

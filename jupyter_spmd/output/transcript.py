@@ -42,10 +42,11 @@ class Transcript:
         self.recovering = False
         self.recovery_notes: tuple[str, ...] = ()
         self.revision = 0
+        self._busy: Ranks | None = None
 
     def apply(self, event: events.Event) -> None:
         self.revision += 1
-        self.quiet = ""
+        self.quiet, self._busy = "", None
         match event:
             case events.Started():
                 self.task, self.cell, self.kind = event.task, event.cell, event.kind
@@ -132,14 +133,20 @@ class Transcript:
 
     @property
     def busy(self) -> Ranks:
-        return frozenset(rank for rank, state in self.states.items() if state.busy)
+        if self._busy is None:
+            self._busy = frozenset(rank for rank, state in self.states.items() if state.busy)
+        return self._busy
 
     @property
     def ended(self) -> bool:
         return bool(self.states) and not self.busy and not self.recovering
 
+    @property
+    def has_output(self) -> bool:
+        return any(log.is_used for log in self._cohorts.sizes)
+
     def rows(self, last: int | None = None) -> list[Row]:
-        return self._merged.rows(self.busy, last)
+        return self._merged.rows(self.busy, last) if self.has_output else []
 
     def root_causes_first(self) -> list[int]:
         """A death or an error explains the errors that follow it on other ranks."""

@@ -20,7 +20,7 @@ from .recovery.reports import Probe, Sighting
 from .stacks import DUMP_SIGNAL, Stack, describe_place
 
 _PIPE_BYTES = 2**20  # no pipe holds more, so one read empties it
-_GATHER_S = 0.005  # between reads, as waking for each line would cost the rank as much as printing it
+_GATHER_S = 0.005  # between reads, or a rank would wake its agent for each line
 _PIPEFUL = 2**15  # a rank that has written this much may be waiting for room
 _SPARE_FILES = 512
 _LOOK_TIMEOUT_S = 1.0

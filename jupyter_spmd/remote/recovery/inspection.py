@@ -24,8 +24,7 @@ Names = dict[int, str]  # by id
 def inspect_models(
     rank: int, models: list[Model], namespace: Mapping[str, Any], mid_step: bool
 ) -> Inspection:
-    optimizers = instances(torch.optim.Optimizer)
-    schedulers = instances(LRScheduler)
+    optimizers, schedulers = instances(torch.optim.Optimizer, LRScheduler)
     chained = {id(inner) for each in schedulers for inner in getattr(each, "_schedulers", ())}
     schedulers = [each for each in schedulers if id(each) not in chained]
     wrapped = [m for m in models if isinstance(m, Ddp) and m.is_in_use]

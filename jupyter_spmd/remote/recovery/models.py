@@ -199,9 +199,10 @@ class Pipeline(Model):
 
 
 def find_models() -> list[Model]:
-    return [
-        kind(found)
+    bases = {
+        kind: base
         for kind in (Ddp, Fsdp2, Fsdp1, Pipeline)
         if (base := getattr(sys.modules.get(kind.module), kind.class_name, None))
-        for found in instances(base)
-    ]
+    }
+    by_kind = zip(bases, instances(*bases.values()), strict=True)
+    return [kind(each) for kind, found in by_kind for each in found]

@@ -17,13 +17,15 @@ _BATCH = 64
 _FUNCTION_FIELDS = ("__defaults__", "__kwdefaults__")
 
 
-def instances(base: type) -> list[Any]:
-    classes, unvisited = {base}, [base]
+def instances(*bases: type) -> list[list[Any]]:
+    """Of each base, in one pass over the heap, which is what takes the time."""
+    classes, unvisited = set(bases), list(bases)
     while unvisited:
         children: set[type] = set(type.__subclasses__(unvisited.pop())) - classes
         classes |= children
         unvisited += children
-    return [found for found in gc.get_referrers(*classes) if type(found) in classes]
+    found = gc.get_referrers(*classes) if classes else []
+    return [[each for each in found if base in type(each).__mro__] for base in bases]
 
 
 @contextlib.contextmanager

@@ -23,7 +23,7 @@ def _milliseconds(value, _):
 
 
 _PANELS = (
-    ("A cell's bytes to the notebook", simulated.MORE_NODES, "page_bytes", _bytes),
+    ("A cell's bytes to the notebook", simulated.MORE_NODES, "all_bytes", _bytes),
     ("Hub CPU per cell, as nodes are added", simulated.MORE_NODES, "hub_cpu", _milliseconds),
     ("Hub CPU per cell, on 32 nodes", simulated.MORE_RANKS_PER_NODE, "hub_cpu", _milliseconds),
 )

@@ -37,6 +37,10 @@ class Cost(NamedTuple):
     other_bytes: int
     shown_bytes: int
 
+    @property
+    def all_bytes(self):
+        return self.page_bytes + self.other_bytes
+
 
 def _works(world):
     """By title: how often to repeat it, its code, and how to run and check that."""

@@ -59,3 +59,28 @@ def test_a_second_interrupt_gives_the_notebook_back(eight, gate):
     assert eight.run("%spmd ranks=0 'free'").text == "[0] 'free'"
     gate.open()
     eventually(lambda: "running" not in eight.run("%spmd_status").text)
+
+
+@pytest.mark.parametrize(
+    ("call", "steps", "said", "length"),
+    [
+        ("run('late = b\"ran\"', quiet=True)", 1, "had already finished", 3),
+        ("pull('late')", 1, "nothing was changed", 0),
+        ("push({'late': b'small'})", 1, "nothing was changed", 0),
+        ("push({'late': bytes(2**21)})", 1, "nothing was changed", 0),
+        ("push({'late': bytes(2**21)})", 2, "nothing was changed", 0),
+        ("push({'late': bytes(2**21)})", 3, "already been given `late`", 2**21),
+    ],
+)
+def test_an_interrupt_that_the_ranks_outran_still_counts(eight, call, steps, said, length):
+    eight.run("%spmd late = b''")
+    stopped = eight.start(f"""
+        import itertools, signal, unittest.mock
+        def interrupt(*_, ended=itertools.count(1)):
+            if next(ended) == {steps}:
+                signal.raise_signal(signal.SIGINT)
+        with unittest.mock.patch("jupyter_spmd.client.frontend.View.finish", interrupt):
+            jupyter_spmd.current().{call}
+    """).finish()
+    assert said in stopped.error
+    assert eight.by_rank("len(late)") == [length] * 8

@@ -11,9 +11,9 @@ from ..protocol.errors import Interrupted
 from ..protocol.events import RankState
 from ..protocol.ranks import Ranks, name_ranks
 from .connection import EarlierFailure, HubConnection
-from .following import Follower, replay, run_task
+from .following import Follower, replay
 from .frontend import View
-from .results import CellError, CellResult, conclude, failure_so_far
+from .results import CellError, CellInterrupted, CellResult, conclude, failure_so_far
 
 
 class _Watcher(Follower):
@@ -29,10 +29,14 @@ class _Watcher(Follower):
 
 
 def finish(connection: HubConnection, run: messages.Run, view: View) -> CellResult:
-    transcript = run_task(connection, run, view)[1]
-    if transcript.ended:
-        return conclude(transcript)
-    return conclude(transcript, connection.call(messages.GetStatus(), messages.StatusReport).stacks)
+    follower = Follower(connection, view)
+    if not (transcript := follower.follow(run)).ended:
+        stacks = connection.call(messages.GetStatus(), messages.StatusReport).stacks
+        return conclude(transcript, stacks)
+    result = conclude(transcript)
+    if follower.has_unsent_interrupt:  # or a loop over short cells could not be stopped
+        raise CellInterrupted("The ranks had already finished when the interrupt came.", transcript)
+    return result
 
 
 def begin(connection: HubConnection, run: messages.Run, quiet: bool) -> None:

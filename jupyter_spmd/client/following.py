@@ -22,12 +22,6 @@ _TICK_S = 0.1
 _GIVE_UP_GRACE_S = 1.0  # so that a double click on the stop button does not abandon a cell
 
 
-def run_task(connection: HubConnection, run: messages.Run, view: View) -> tuple[int, Transcript]:
-    """Returns the task's number and transcript. Ranks are still busy after a second interrupt."""
-    transcript = Follower(connection, view).follow(run)
-    return transcript.task, transcript
-
-
 def replay(connection: HubConnection, task: int) -> Iterator[Event]:
     """The events of a task so far."""
     with connection.exchange() as exchange:
@@ -84,7 +78,13 @@ class Follower:
     def is_done(self) -> bool:
         return self._caught_up and self.transcript.ended
 
+    @property
+    def has_unsent_interrupt(self) -> bool:
+        """A short task can end before it is known by its number, which an interrupt needs."""
+        return bool(self.interrupts) and not self._handled
+
     def follow(self, request: Message) -> Transcript:
+        """Ranks may still be busy after a second interrupt."""
         with self._connection.exchange() as exchange, interrupts_call(self.note_interrupt):
             self._exchange, self._wake = exchange, exchange.wake
             exchange.send(request)

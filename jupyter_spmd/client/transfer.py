@@ -12,9 +12,9 @@ from ..protocol import messages
 from ..protocol.errors import SpmdError
 from ..protocol.events import RankState, TaskKind
 from ..protocol.ranks import Ranks, name_ranks
-from ..protocol.transfers import Transfer
+from ..protocol.transfers import Step, Transfer
 from .connection import HubConnection
-from .following import run_task
+from .following import Follower
 from .frontend import View
 from .results import CellInterrupted
 
@@ -52,12 +52,24 @@ class Steps:
         run = messages.Run(
             TaskKind.PULL, ranks, source, same_python=self.same_python, transfer=transfer
         )
-        return run_task(self.connection, run, view or View())[1]
+        follower = Follower(self.connection, view or View())
+        transcript = follower.follow(run)
+        # The step may have ended before the interrupt reached it. The next one must not begin.
+        if follower.interrupts and transcript.ranks_in(RankState.DONE) == ranks:
+            if transfer and transfer.step is Step.ASSIGN:
+                raise CellInterrupted(
+                    f"The ranks had already been given {self.quoted}.", transcript
+                )
+            raise self._interrupted(transcript)
+        return transcript
+
+    def _interrupted(self, transcript: Transcript) -> CellInterrupted:
+        said = f"The {self.verb} was interrupted, and nothing was changed."
+        return CellInterrupted(said, transcript)
 
     def check(self, transcript: Transcript, hint: str = "") -> Transcript:
         if transcript.ranks_in(RankState.INTERRUPTED) or not transcript.ended:
-            said = f"The {self.verb} was interrupted, and nothing was changed."
-            raise CellInterrupted(said, transcript)
+            raise self._interrupted(transcript)
         if problems := describe_problems(transcript):
             raise SpmdError(f"Nothing was {self.verb}ed. {problems}{hint and chr(10)}{hint}")
         return transcript

@@ -30,6 +30,7 @@ def run(*command, **options):
 @pytest.fixture(autouse=True)
 def _default_build(monkeypatch):
     monkeypatch.delenv("SPMD_LABEXTENSION", raising=False)
+    monkeypatch.delenv("PYTHONPATH", raising=False)  # A checkout there would hide the install.
 
 
 @pytest.fixture

@@ -123,6 +123,14 @@ def each_python(request, tmp_path_factory):
 
 
 @pytest.fixture
+def no_torch(tmp_path_factory, monkeypatch):
+    """Hides torch from the kernels and local ranks that a test starts, which saves seconds."""
+    folder = tmp_path_factory.mktemp("no-torch")
+    (folder / "sitecustomize.py").write_text(testbed.HIDE_TORCH)
+    monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+
+
+@pytest.fixture
 def python_without(tmp_path):
     """Makes a real interpreter that has this one's packages, but for the one named."""
 

@@ -37,6 +37,7 @@ def test_allocate_takes_the_options_of_the_magic():
     assert Options.__annotations__.keys() == OPTIONS.keys() - {"dry_run"} | {"env"}
 
 
+@pytest.mark.usefixtures("no_torch")
 def test_a_program_runs_cells(tmp_path, capsys):
     with jupyter_spmd.allocate(procs=2, host="local", state_dir=tmp_path, env={"A": "b"}) as ranks:
         assert jupyter_spmd.current() is ranks
@@ -59,6 +60,7 @@ def test_a_program_runs_cells(tmp_path, capsys):
         ranks.run("1")
 
 
+@pytest.mark.usefixtures("no_torch")
 def test_a_program_that_forgets_to_release_leaves_nothing(tmp_path):
     program = f"""
         import jupyter_spmd
@@ -70,6 +72,7 @@ def test_a_program_that_forgets_to_release_leaves_nothing(tmp_path):
     assert not list(tmp_path.rglob("secrets.json*"))
 
 
+@pytest.mark.usefixtures("no_torch")
 def test_terminal_ipython_shows_plain_text(tmp_path):
     code = f"%allocate procs=2 host=local state_dir={tmp_path}\n%spmd print('hi', rank)"
     command = [sys.executable, "-m", "IPython", f"--ipython-dir={tmp_path}", "--ext=jupyter_spmd"]

@@ -26,6 +26,7 @@ def expands_with_no_kernel(output):
     expect(output.locator("b", has_text="loading")).to_have_count(0)
 
 
+@pytest.mark.usefixtures("no_torch")
 @pytest.mark.parametrize("app", ["lab", "notebook"])
 def test_a_cell_from_its_start_to_the_debugger_and_an_export(chromium, tmp_path, gate, app):
     cells = [
@@ -101,6 +102,7 @@ if rank != 0:
             expands_with_no_kernel(page.locator(".jp-OutputArea").nth(1))
 
 
+@pytest.mark.usefixtures("no_torch")
 @pytest.mark.usefixtures("labextension")
 def test_a_reload_during_a_run_keeps_the_log_and_gets_the_end(chromium, tmp_path, gate):
     cells = [
@@ -129,6 +131,7 @@ def test_a_reload_during_a_run_keeps_the_log_and_gets_the_end(chromium, tmp_path
         expect(lab.start(2)).to_contain_text("was released")
 
 
+@pytest.mark.usefixtures("no_torch")
 def test_reading_a_log_that_streams_on(chromium, tmp_path, gate):
     cells = [
         "%load_ext jupyter_spmd\n%allocate procs=2 host=local linger=0s",

@@ -132,7 +132,7 @@ dist.all_reduce(torch.ones(1))""",
 
 
 def test_a_job_near_its_time_limit(chromium, cluster, open_notebook, tmp_path):
-    allocate = f"%allocate {cluster.options} procs=2 name=shared time=5m"
+    allocate = f"%allocate {cluster.options} procs=2 name=shared time=5m {cluster.without_torch}"
     other = open_notebook("other.ipynb")
     other.run(allocate)
     (job,) = cluster.jobs()
@@ -203,6 +203,7 @@ def test_toggling_cells_and_showing_4096_ranks(chromium, tmp_path):
         page.screenshot(path=tmp_path / "4096.png")
 
 
+@pytest.mark.usefixtures("no_torch")
 def test_the_spmd_kernel_toggles_local_and_a_reloaded_page_can_end_a_prompt(chromium, tmp_path):
     cells = ["%allocate host=local linger=0s", "breakpoint()", "%deallocate"]
     with open_lab(chromium, tmp_path, cells, kernel="spmd") as lab:

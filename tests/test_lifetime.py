@@ -6,6 +6,7 @@ import subprocess
 from contextlib import suppress
 
 import psutil
+import pytest
 
 from .harness.command import jupyter_spmd
 from .harness.waiting import eventually, is_alive
@@ -21,6 +22,7 @@ def test_loading_and_using_the_extension_imports_no_torch(notebook):
     assert notebook.value("'torch' in __import__('sys').modules") is False
 
 
+@pytest.mark.usefixtures("no_torch")
 def test_the_same_line_re_attaches_also_after_a_kernel_restart(open_notebook):
     first = open_notebook()
     first.run("%allocate procs=2\n%spmd kept = rank + 10")
@@ -33,6 +35,7 @@ def test_the_same_line_re_attaches_also_after_a_kernel_restart(open_notebook):
     assert second.by_rank("kept") == [10, 11]
 
 
+@pytest.mark.usefixtures("no_torch")
 def test_restart_leaves_a_cell_running_and_its_output_is_all_there(notebook, gate):
     notebook.run("%allocate procs=2")
     cell = notebook.start(f"%%spmd\nprint('before')\n{gate.wait}\nprint('after'); kept = rank")
@@ -45,6 +48,7 @@ def test_restart_leaves_a_cell_running_and_its_output_is_all_there(notebook, gat
     assert notebook.by_rank("kept") == [0, 1]
 
 
+@pytest.mark.usefixtures("no_torch")
 def test_a_name_hands_an_allocation_to_another_notebook(open_notebook):
     first, second = open_notebook("first.ipynb"), open_notebook("second.ipynb")
     first.run("%allocate procs=2 name=shared\n%spmd kept = 1")
@@ -68,6 +72,7 @@ def test_two_notebooks_get_their_own_ranks_though_port_29500_is_taken(open_noteb
     assert notebooks[1].run("%spmd dist.barrier(); dist.get_world_size()").text == "[0-1] 2"
 
 
+@pytest.mark.usefixtures("no_torch")
 def test_deallocate_ends_all_that_the_ranks_started_and_nothing_else(notebook):
     bystander = subprocess.Popen(["sleep", "999"])
     try:
@@ -112,6 +117,7 @@ def test_a_restart_finishes_the_files_that_ranks_left_open(bare):
     assert (bare.home / "finalised").exists()
 
 
+@pytest.mark.usefixtures("no_torch")
 def test_after_a_killed_kernel_linger_ends_it_but_not_in_mid_cell(notebook, gate):
     notebook.run("%allocate procs=2 linger=1s")
     ours = family_of(notebook)
@@ -124,6 +130,7 @@ def test_after_a_killed_kernel_linger_ends_it_but_not_in_mid_cell(notebook, gate
     assert not list(notebook.home.rglob("secrets.json*"))
 
 
+@pytest.mark.usefixtures("no_torch")
 def test_a_rank_that_dies_is_named_and_the_others_keep_their_variables(notebook):
     notebook.run("%allocate procs=3\n%spmd kept = rank")
     cell = notebook.fail("%%spmd\nimport ctypes\nif rank == 1: ctypes.string_at(0)")
@@ -134,6 +141,7 @@ def test_a_rank_that_dies_is_named_and_the_others_keep_their_variables(notebook)
     assert notebook.run("%spmd ranks=0,2 kept").text == "[0,2] 0…2"
 
 
+@pytest.mark.usefixtures("no_torch")
 def test_the_command_lists_and_cancels(notebook):
     def command(*arguments):
         state = ["--host=local", f"--state-dir={notebook.home}/.jupyter_spmd"]

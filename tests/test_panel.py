@@ -154,6 +154,7 @@ def test_a_command_that_is_late_or_wrong_does_nothing(bare, page, action, change
     assert bare.by_rank("kept") == [0, 1, 2, 3]
 
 
+@pytest.mark.usefixtures("no_torch")
 def test_an_allocation_is_announced_once_and_can_be_released_during_a_cell(notebook, gate):
     page = Page(notebook)
     notebook.run("%reload_ext jupyter_spmd\nimport threading")

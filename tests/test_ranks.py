@@ -50,6 +50,7 @@ def test_ranks_draw_different_random_numbers(notebook, fork):
         assert len(set(notebook.by_rank(draw))) == 3, draw
 
 
+@pytest.mark.usefixtures("no_torch")
 def test_each_rank_has_its_own_cpus(notebook):
     cpus = os.sched_getaffinity(0)
     if len(cpus) < 2:
@@ -86,6 +87,7 @@ def test_reset_keeps_the_predefined_variables(eight):
     assert eight.by_rank("rank") == list(range(8))
 
 
+@pytest.mark.usefixtures("no_torch")
 def test_an_environment_that_was_activated_in_vain_is_pointed_out(notebook, python_without):
     activate = python_without("nothing").with_name("activate")
     assert "add python=python" in notebook.run(f"%%allocate\nsource {activate}").text
@@ -172,6 +174,7 @@ def test_without_torch_the_ranks_still_run(notebook, python_without):
     assert notebook.by_rank("(rank, device)") == [(0, "cpu"), (1, "cpu")]
 
 
+@pytest.mark.usefixtures("no_torch")
 def test_env_and_cwd_are_the_ranks(notebook, tmp_path):
     (tmp_path / "my work").mkdir()
     notebook.run(r"""%allocate cwd="~/my work" env.A="$HOME/x $(id)" env.B='$HOME' env.C=r$RANK""")

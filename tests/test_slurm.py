@@ -12,10 +12,16 @@ from .harness.waiting import eventually
 
 
 @pytest.fixture
-def allocate(cluster):
+def with_torch(cluster):
     """The start of an %allocate line. Afterwards the cluster has to be as it was."""
     yield f"%allocate {cluster.options}"
     eventually(cluster.is_clean)
+
+
+@pytest.fixture
+def allocate(with_torch, cluster):
+    """The same for ranks that need no torch."""
+    return f"{with_torch} {cluster.without_torch}"
 
 
 @pytest.fixture
@@ -73,8 +79,8 @@ def test_a_restarted_kernel_keeps_its_place_in_the_queue(open_notebook, allocate
     second.run("%deallocate")
 
 
-def test_ranks_see_slurm_as_one_task_each(notebook, allocate, cluster):
-    banner = notebook.run(f"{allocate} nodes=2 gpus=2 cpus=3 mem=2GB time=1:30").text
+def test_ranks_see_slurm_as_one_task_each(notebook, with_torch, cluster):
+    banner = notebook.run(f"{with_torch} nodes=2 gpus=2 cpus=3 mem=2GB time=1:30").text
     assert "2 min granted" in banner  # SLURM rounds 90 seconds up
     assert f"Python   {sys.executable} " in banner
     assert "Folder   /home/spmd" in banner
@@ -164,7 +170,7 @@ def test_a_job_that_is_cancelled_from_outside_is_reported(notebook, allocate, cl
 def test_a_job_of_another_cluster_with_the_same_home_is_left_alone(
     allocate, open_notebook, cluster
 ):
-    first, line = open_notebook(), f"{allocate} {cluster.without_torch}"
+    first, line = open_notebook(), allocate
     first.run(line)
     (secret,) = cluster.secrets()
     record = secret.with_name("record.json")
@@ -176,7 +182,7 @@ def test_a_job_of_another_cluster_with_the_same_home_is_left_alone(
 
 
 def test_a_waiting_job_outlasts_a_dropped_login_and_a_wrong_code(notebook, allocate, cluster):
-    line = f"{allocate.replace('host=testbed', 'host=testbed-mfa')} gpus=1 {cluster.without_torch}"
+    line = f"{allocate.replace('host=testbed', 'host=testbed-mfa')} gpus=1"
     password = (cluster.state / "password").read_text().strip()
     with all_gpus_taken(cluster) as blocker:
         cell = notebook.start(line, typed=[password, *["mistyped"] * 3])
@@ -187,10 +193,10 @@ def test_a_waiting_job_outlasts_a_dropped_login_and_a_wrong_code(notebook, alloc
     assert f"Job {job} on" in notebook.run(line, typed=[password]).text
 
 
-def test_two_allocations_share_a_node(open_notebook, allocate):
+def test_two_allocations_share_a_node(open_notebook, with_torch):
     notebooks = [open_notebook(name) for name in ("first.ipynb", "second.ipynb")]
     for notebook in notebooks:
-        notebook.run(f"{allocate} procs=2 sbatch=--nodelist=node1")
+        notebook.run(f"{with_torch} procs=2 sbatch=--nodelist=node1")
         notebook.run("%spmd import torch.distributed as dist; dist.init_process_group()")
     for notebook in notebooks:
         notebook.run("%spmd dist.barrier()\n%deallocate")
@@ -207,9 +213,9 @@ ALL_REDUCE = """
 
 
 @pytest.mark.parametrize("host", ["node1", "node2"])
-def test_the_first_nodes_name_may_resolve_to_loopback(notebook, allocate, cluster, host):
+def test_the_first_nodes_name_may_resolve_to_loopback(notebook, with_torch, cluster, host):
     with hosts_file(cluster, host, r"s/^\S*\(\s.*node1\)/127.0.1.1\1/"):
-        notebook.run(f"{allocate} nodes=2")
+        notebook.run(f"{with_torch} nodes=2")
         assert notebook.run(ALL_REDUCE).text == "[0-1] 2.0"
         assert all(a.endswith(".11") for a in notebook.by_rank("os.environ['MASTER_ADDR']"))
 
@@ -223,8 +229,8 @@ def test_the_users_own_address_and_interface_are_kept(notebook, allocate, cluste
     assert notebook.by_rank(settings) == [[address, "mine"]] * 2
 
 
-def test_healing_and_restarting_across_nodes(notebook, allocate, cluster):
-    notebook.run(f"{allocate} nodes=2 gpus=2")
+def test_healing_and_restarting_across_nodes(notebook, with_torch, cluster):
+    notebook.run(f"{with_torch} nodes=2 gpus=2")
     (job,) = cluster.jobs()
     notebook.run(ALL_REDUCE)
     error = notebook.fail("%spmd assert rank != 3; dist.barrier()").error

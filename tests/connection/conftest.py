@@ -9,7 +9,12 @@ from ..harness.waiting import eventually
 @pytest.fixture
 def allocate(cluster):
     """Makes an %allocate line for an alias. Afterwards the cluster has to be as it was."""
-    yield lambda alias="testbed": f"%allocate host={alias} ssh_config={cluster.ssh_config}"
+
+    def line(alias="testbed", torch=False):
+        options = f"host={alias} ssh_config={cluster.ssh_config}"
+        return f"%allocate {options}" if torch else f"%allocate {options} {cluster.without_torch}"
+
+    yield line
     eventually(cluster.is_clean)
 
 

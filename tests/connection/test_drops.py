@@ -104,7 +104,7 @@ def test_an_idle_notebook_comes_back_by_itself_but_takes_no_control(
 
 @pytest.mark.parametrize("line", ["%spmd_restart", "%%spmd wait=false\nkept = 2"])
 def test_what_was_given_up_in_a_cut_never_happens(notebook, allocate, cluster, line):
-    notebook.run(f"{allocate()} {cluster.without_torch}\n%spmd kept = 1")
+    notebook.run(f"{allocate()}\n%spmd kept = 1")
     with cut(cluster):
         cell = notebook.start(line).until(says_reconnecting)
         notebook.interrupt()
@@ -125,12 +125,12 @@ def test_a_drop_while_first_attaching_keeps_the_job(notebook, allocate, cluster)
 
         Reach.address_of = drop_once
     """)
-    notebook.run(f"{allocate()} {cluster.without_torch}")
+    notebook.run(allocate())
     assert (notebook.value("len(drops)"), notebook.by_rank("rank")) == (1, [0])
 
 
 def test_deallocating_with_the_link_down(notebook, open_notebook, allocate, cluster):
-    line = f"{allocate()} name=wanted {cluster.without_torch}"
+    line = f"{allocate()} name=wanted"
     notebook.run(f"{line}\n%spmd kept = 1")
     with cut(cluster):
         assert "was not released" in notebook.refuse("%deallocate")
@@ -145,7 +145,7 @@ def test_deallocating_with_the_link_down(notebook, open_notebook, allocate, clus
 
 
 def test_a_slow_link_is_not_a_dead_one(notebook, allocate, cluster):
-    notebook.run(f"{allocate()} {cluster.without_torch}")
+    notebook.run(allocate())
     notebook.run("%spmd import os; data = os.urandom(900_000)")
     with slow_link(cluster, "400kbit"):  # at which this one frame takes 18 s
         notebook.run("%spmd_pull data rank=0")
@@ -153,7 +153,7 @@ def test_a_slow_link_is_not_a_dead_one(notebook, allocate, cluster):
 
 
 def test_a_suspended_job_is_named_and_carries_on(notebook, allocate, cluster, gate):
-    notebook.run(f"{allocate()} nodes=2 {cluster.without_torch}")
+    notebook.run(f"{allocate()} nodes=2")
     cell = notebook.start(f"%%spmd\nprint('in')\n{gate.wait}").until(lambda cell: "in" in cell.live)
     (job,) = cluster.jobs()
     cluster.as_root("login", f"scontrol suspend {job}")
@@ -179,7 +179,7 @@ def test_prompts_outlast_a_dropped_login(notebook, allocate, cluster):
 
 @pytest.mark.parametrize("client", ["paramiko", "openssh"])
 def test_transfers_outlast_a_dropped_login(notebook, allocate, cluster, client):
-    notebook.run(f"{allocate()} nodes=2 ssh={client} {cluster.without_torch}")
+    notebook.run(f"{allocate()} nodes=2 ssh={client}")
     notebook.run(WATCH)
     notebook.run("""
         sent = os.urandom(60 * 2**20)

@@ -34,7 +34,7 @@ def assert_named(notebook, cell, cause):
 
 @pytest.mark.parametrize("alias", ["testbed", "testbed-hardened"])
 def test_scancel(notebook, allocate, cluster, alias):
-    notebook.run(f"{allocate(alias)} nodes=2\nheld = jupyter_spmd.current()")
+    notebook.run(f"{allocate(alias, torch=True)} nodes=2\nheld = jupyter_spmd.current()")
     earlier = notebook.run("%spmd print('first of', rank)\n%spmd print('x' * 2_000_000, 'end')")
     cell = at_work(notebook)
     cluster.shell(f"scancel {cluster.jobs()[0]}")
@@ -46,14 +46,14 @@ def test_scancel(notebook, allocate, cluster, alias):
 
 
 def test_preemption(notebook, allocate, cluster):
-    notebook.run(f"{allocate()} nodes=2 gpus=1 partition=preemptible")
+    notebook.run(f"{allocate(torch=True)} nodes=2 gpus=1 partition=preemptible")
     cell = at_work(notebook)
     cluster.shell("sbatch -N2 --gpus-per-node=4 -o /dev/null --wrap true")
     assert_named(notebook, cell, "it was preempted")
 
 
 def test_the_time_limit_is_announced_and_named(notebook, allocate, cluster):
-    notebook.run(f"{allocate()} partition=short")
+    notebook.run(f"{allocate(torch=True)} partition=short")
     cell = at_work(notebook)
     cell.until(lambda cell: "reaches its time limit in " in str(cell.snapshots[-1]))
     assert_named(notebook, cell, "it reached its time limit")
@@ -61,7 +61,7 @@ def test_the_time_limit_is_announced_and_named(notebook, allocate, cluster):
 
 
 def test_status_knows_of_a_changed_time_limit(notebook, allocate, cluster):
-    notebook.run(f"{allocate()} time=2h {cluster.without_torch}")
+    notebook.run(f"{allocate()} time=2h")
     cluster.shell(f"scontrol update jobid={cluster.jobs()[0]} timelimit=10")
     notebook.run("jupyter_spmd.client.time_limit._SHORTEST_GAP_S = 0")
     eventually(lambda: notebook.value("jupyter_spmd.current().status().time_left") <= 600)
@@ -69,7 +69,7 @@ def test_status_knows_of_a_changed_time_limit(notebook, allocate, cluster):
 
 @pytest.mark.parametrize("node", ["node1", "node2"])
 def test_a_node_failure(notebook, allocate, cluster, node):
-    notebook.run(f"{allocate()} nodes=2")
+    notebook.run(f"{allocate(torch=True)} nodes=2")
     cell = at_work(notebook)
     with cut(cluster, node):
         if node == "node1":  # the hub's
@@ -97,7 +97,7 @@ def test_output_that_was_missed_is_shown_though_the_job_has_ended(
 
 
 def test_a_job_that_ended_with_no_kernel_is_explained_once(allocate, open_notebook, cluster):
-    first, line = open_notebook(), f"{allocate()} {cluster.without_torch}"
+    first, line = open_notebook(), allocate()
     first.run(f"{line}\n%spmd print('over', 'night')")
     first.kill()
     (job,) = cluster.jobs()

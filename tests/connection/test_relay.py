@@ -32,7 +32,7 @@ def no_tcp_from_login_to_the_nodes(cluster):
 
 
 def test_with_forwarding_forbidden_everything_goes_through_srun(open_notebook, allocate, cluster):
-    notebook, line = open_notebook(), f"{allocate('testbed-hardened')} nodes=2 gpus=2"
+    notebook, line = open_notebook(), f"{allocate('testbed-hardened', torch=True)} nodes=2 gpus=2"
     assert "Link     through srun" in notebook.run(line).text
     cluster.shell(f"scancel --signal=USR1 {cluster.jobs()[0]}")
     assert relays(cluster) == 1

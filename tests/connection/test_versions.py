@@ -21,6 +21,7 @@ def started_by(open_notebook):
     return start
 
 
+@pytest.mark.usefixtures("no_torch")
 def test_a_hub_that_cannot_resume_is_spoken_to_in_its_own_way(started_by):
     notebook = started_by(revision=None)
     notebook.run("%allocate host=local\nheld = jupyter_spmd.client.api.latest_attachment()")
@@ -29,12 +30,14 @@ def test_a_hub_that_cannot_resume_is_spoken_to_in_its_own_way(started_by):
     assert "older jupyter_spmd, which has no %spmd_sync" in notebook.refuse("%spmd_sync")
 
 
+@pytest.mark.usefixtures("no_torch")
 def test_later_additions_do_no_harm(started_by):
     notebook = started_by(revision=99, novelty="unheard of")
     notebook.run("%allocate host=local")
     assert notebook.by_rank("kept") == [1]
 
 
+@pytest.mark.usefixtures("no_torch")
 def test_another_protocol_says_what_to_do_and_can_still_be_ended(started_by):
     notebook = started_by(protocol=99)
     assert "To keep its variables, upgrade jupyter_spmd" in notebook.refuse("%allocate host=local")

@@ -105,6 +105,7 @@ def test_post_mortem_and_nothing_to_debug(four, terminal, tmp_path):
     four.run("%spmd 1")
 
 
+@pytest.mark.usefixtures("no_torch")
 def test_a_killed_kernel_strands_no_rank(open_notebook):
     first = open_notebook()
     first.run("%allocate procs=2")
@@ -117,6 +118,7 @@ def test_a_killed_kernel_strands_no_rank(open_notebook):
     assert second.by_rank("i") == [2, 2]
 
 
+@pytest.mark.usefixtures("no_torch")
 def test_a_breakpoint_that_nobody_opens_counts_as_idle(open_notebook, tmp_path):
     notebook = open_notebook()
     notebook.run("%allocate linger=1s\n%spmd wait=false breakpoint()")
@@ -126,7 +128,7 @@ def test_a_breakpoint_that_nobody_opens_counts_as_idle(open_notebook, tmp_path):
 
 
 def test_over_ssh(cluster, notebook, terminal):
-    notebook.run(f"%allocate nodes=2 {cluster.options}")
+    notebook.run(f"%allocate nodes=2 {cluster.options} {cluster.without_torch}")
     notebook.run("%spmd wait=false import socket; breakpoint(); print('on')")
     until_states(notebook, "paused", "paused")
     session = terminal(notebook, "1", "--host", "testbed", "--ssh-config", str(cluster.ssh_config))

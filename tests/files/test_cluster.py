@@ -23,7 +23,7 @@ def notebook(cluster, open_notebook, tmp_path):
 
 
 def test_a_shared_folder_is_written_once_and_ports_are_the_nodes_own(notebook, cluster, tmp_path):
-    notebook.run(f"%allocate {cluster.options} nodes=2 procs=1")
+    notebook.run(f"%allocate {cluster.options} nodes=2 procs=1 {cluster.without_torch}")
     write(tmp_path / "project", {"synced/model.py": "SIZE = 3"})
     try:
         assert notebook.run("%spmd_sync synced").text == (
@@ -58,7 +58,7 @@ def test_nodes_own_disks_where_ssh_forwarding_is_forbidden(notebook, cluster, tm
     here, login = tmp_path / "project", f"host=testbed-hardened ssh_config={cluster.ssh_config}"
     on_nodes("mkdir -p /tmp/small && mount -t tmpfs -o size=8m,mode=1777 tmpfs /tmp/small")
     try:
-        notebook.run(f"%allocate {login} nodes=2 procs=1 cwd=/tmp/small")
+        notebook.run(f"%allocate {login} nodes=2 procs=1 cwd=/tmp/small {cluster.without_torch}")
         write(here, {"data": "old"})
         assert "on node1, node2 (2 separate folders)" in notebook.run("%spmd_sync").text
 

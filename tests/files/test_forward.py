@@ -115,6 +115,7 @@ def test_bad_lines(site, line, message):
     assert message in site.notebook.refuse(f"%spmd_forward {line}")
 
 
+@pytest.mark.usefixtures("no_torch")
 def test_errands_end_with_control_a_node_or_the_allocation(open_notebook, tmp_path):
     def fetch(notebook, rank):
         cell = notebook.start(f"%spmd_fetch big copy rank={rank}")

@@ -71,6 +71,7 @@ def test_the_ranks_own_folder_is_recognised_under_another_name(site):
     assert os.listdir(site.there) == ["past the limit"]
 
 
+@pytest.mark.usefixtures("no_torch")
 def test_a_working_folder_within_the_project_is_not_copied_into_itself(open_notebook, tmp_path):
     write(tmp_path, {"a.py": "", "run/out.txt": ""})
     notebook = open_notebook()
@@ -156,6 +157,7 @@ def test_fetching_everything_keeps_what_was_edited_here(site):
     assert read(site.here)["model.py"] == "first"
 
 
+@pytest.mark.usefixtures("no_torch")
 def test_another_projects_file_in_the_home_folder_is_kept(notebook, tmp_path):
     write(tmp_path, {"train.py": "another project's", "project/train.py": "mine"})
     notebook.run("%allocate host=local cwd=~\n%cd project")

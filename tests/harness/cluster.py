@@ -16,6 +16,14 @@ from .waiting import is_alive
 
 SCRIPT = Path(__file__).parents[1] / "testbed" / "cluster"
 
+HIDE_TORCH = "import sys; sys.modules['torch'] = None"  # as a sitecustomize.py
+
+
+def instance():
+    """Each of pytest-xdist's workers has a cluster, as a test wants one to itself."""
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    return int(os.environ.get("SPMD_TEST_INSTANCE", 0)) + 10 * worker
+
 
 def why_unavailable():
     if not Path("/etc/debian_version").exists() or os.geteuid() != 0:
@@ -29,7 +37,12 @@ class Cluster:
     HOME = "/home/spmd"  # `home` as the hosts see it
 
     def __init__(self):
-        self._was_up = subprocess.run([SCRIPT, "status"], capture_output=True).returncode == 0
+        self._env = os.environ | {
+            "SPMD_TEST_INSTANCE": str(instance()),
+            "SPMD_TEST_SHARE": sys.prefix,
+        }
+        status = subprocess.run([SCRIPT, "status"], env=self._env, capture_output=True)
+        self._was_up = status.returncode == 0
         self.control("up")
         exports = (shlex.split(line)[1] for line in self.control("env").splitlines())
         settings = dict(export.removeprefix("SPMD_TEST_").split("=", 1) for export in exports)
@@ -44,8 +57,7 @@ class Cluster:
             self.control("down")
 
     def control(self, *arguments):
-        env = os.environ | {"SPMD_TEST_SHARE": sys.prefix}
-        done = subprocess.run([SCRIPT, *arguments], env=env, capture_output=True, text=True)
+        done = subprocess.run([SCRIPT, *arguments], env=self._env, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout.strip()
 
@@ -53,7 +65,9 @@ class Cluster:
         return self.control("exec", host, "bash", "-c", script)
 
     def start(self, host, *command):
-        return subprocess.Popen([SCRIPT, "exec", host, *command], start_new_session=True)
+        return subprocess.Popen(
+            [SCRIPT, "exec", host, *command], env=self._env, start_new_session=True
+        )
 
     def write(self, name, text):
         """Makes a file of the user's, which may be a script. Returns its path on the hosts."""
@@ -74,7 +88,7 @@ class Cluster:
     @cached_property
     def without_torch(self):
         """An option for ranks that need no torch, which then start in a fraction of the time."""
-        hiding = self.write("no-torch/sitecustomize.py", "import sys; sys.modules['torch'] = None")
+        hiding = self.write("no-torch/sitecustomize.py", HIDE_TORCH)
         return f"env.PYTHONPATH={Path(hiding).parent}"
 
     def as_root(self, host, script):

@@ -37,6 +37,8 @@ def _server(home, module):
     settings = home / ".jupyter/lab/user-settings/@jupyterlab/apputils-extension"
     settings.mkdir(parents=True, exist_ok=True)
     (settings / "notification.jupyterlab-settings").write_text('{"fetchNews": "false"}')
+    (page := home / ".jupyter/labconfig").mkdir(exist_ok=True)
+    (page / "page_config.json").write_text('{"buildCheck": false}')  # It takes seconds.
     command = [
         *(sys.executable, "-m", module, "--no-browser", "--allow-root", "--port=0"),
         *("--ip=127.0.0.1", "--expose-app-in-browser", f"--IdentityProvider.token={token}"),

@@ -11,10 +11,11 @@ PATIENCE_S = float(
 
 
 def eventually(condition):
-    deadline = time.monotonic() + PATIENCE_S
+    deadline, gap = time.monotonic() + PATIENCE_S, 0.02
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.05)
+        time.sleep(gap)
+        gap = min(gap * 1.5, 0.5)  # Asking SLURM takes CPU time from the other tests.
     return value
 
 

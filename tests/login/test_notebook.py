@@ -108,6 +108,7 @@ def test_ssh_does_not_outlive_a_killed_kernel(notebook, scripted, ssh_processes,
 
 def test_a_second_factor_is_asked_once_for_each_login(notebook, cluster, client, password):
     line = f"%allocate host=testbed-mfa ssh_config={cluster.ssh_config} ssh={client}"
+    line += f" {cluster.without_torch}"
     assert len(notebook.run(f"{line}\n%spmd kept = 1", typed=[password] * 2).prompts) == 1
     assert notebook.by_rank("kept") == [1]
     assert notebook.run("%deallocate", typed=[password]).prompts == []
@@ -117,7 +118,7 @@ def test_a_second_factor_is_asked_once_for_each_login(notebook, cluster, client,
 def test_ranks_run_through_one_session_with_no_forwarding(notebook, cluster, sshd, config, client):
     server = sshd("MaxSessions 1", "AllowTcpForwarding no", shell="/usr/bin/tcsh")
     options = f"ssh_config={config(Port=server.port)} ssh={client} state_dir=/home/spmd/strict"
-    notebook.run(f"%allocate host=login {options} cwd=/tmp")
+    notebook.run(f"%allocate host=login {options} cwd=/tmp {cluster.without_torch}")
     assert notebook.by_rank("rank") == [0]
     notebook.run("%deallocate")
     eventually(cluster.is_clean)

@@ -11,14 +11,20 @@ MINORS := 3.10 3.11 3.12 3.13
 # The test cluster installs its own packages.
 SYSTEM_PACKAGES := bubblewrap chromium fonts-dejavu-core
 LABEXTENSION := $(wildcard $(addprefix labextension/,package*.json tsconfig.json schema/* src/* style/*))
-# These share one test cluster, so they take turns.
-ON_THE_CLUSTER := test-cluster $(if $(filter test-all,$(MAKECMDGOALS)),test-frameworks)
+# The tests wait about half of the time, so it takes four workers to keep two cores busy.
+WORKERS ?= 4
+# A file's tests share ranks, so they stay together. Those that wait longest for SLURM come first.
+SPREAD = -n $(WORKERS) --dist=loadfile --no-loadscope-reorder --ignore=tests/frameworks
+REPORT = --durations=25 --junitxml=build/reports/$@.xml
+# pip would compile on one core, and the packages' own tests too. Some files are for newer Pythons.
+COMPILE := $(BIN)/python -m compileall -qq -j0 -x 'site-packages/.*/tests/' $(VENV)/lib || true
 # Without Node, the JupyterLab extension is left out, and its lint and tests are skipped. Not in CI.
 ifeq ($(CI),true)
 export SPMD_LABEXTENSION := require
 endif
 
-.PHONY: demo lab test test-all test-cluster test-frameworks bench bench-scale lint lint-js system-packages
+.PHONY: demo lab test-fast test test-all test-main test-slow test-cluster test-frameworks bytecode
+.PHONY: bench bench-scale lint lint-fast lint-js system-packages
 
 demo: $(VENV)/demo.installed
 	$(BIN)/python examples/run_notebook.py examples/quickstart.ipynb
@@ -26,28 +32,29 @@ demo: $(VENV)/demo.installed
 lab: $(VENV)/lab.installed
 	$(BIN)/jupyter lab examples/quickstart.ipynb
 
-test: system-packages lint $(VENV)/pythons.installed
-	@# Under PYTHONDONTWRITEBYTECODE, each of hundreds of kernels would compile the package again.
-	@$(BIN)/python -m compileall -q jupyter_spmd
-ifdef ARGS
-	$(BIN)/pytest $(ARGS)
-else
-	@# The cluster's tests mostly wait for SLURM, so they run beside the rest.
-	@$(MAKE) --keep-going --no-print-directory $(ON_THE_CLUSTER) >$(VENV)/cluster.log 2>&1 & cluster=$$!; \
-	trap 'kill $$cluster' INT TERM; \
-	$(BIN)/pytest -m 'not cluster and not frameworks'; rest=$$?; \
-	echo "Waiting for the cluster's tests, whose log is $(VENV)/cluster.log"; \
-	wait $$cluster; status=$$?; cat $(VENV)/cluster.log; [ $$rest$$status = 00 ]
-endif
+test-fast: lint-fast bytecode
+	$(BIN)/pytest $(REPORT) $(SPREAD) -m fast $(ARGS)
 
-test-all: test $(if $(ARGS),test-frameworks)
+test: lint test-main
 
-test-cluster: system-packages $(VENV)/test.installed
-	$(BIN)/pytest -m 'cluster and not frameworks' -p no:cacheprovider $(ARGS)
+test-all: test test-slow test-frameworks
+
+test-main: system-packages bytecode
+	$(BIN)/pytest $(REPORT) $(SPREAD) -m 'not slow' $(ARGS)
+
+test-slow: system-packages bytecode $(VENV)/pythons.installed
+	$(BIN)/pytest $(REPORT) $(SPREAD) -m slow $(ARGS)
+
+test-cluster: system-packages bytecode
+	$(BIN)/pytest $(REPORT) $(SPREAD) -m cluster $(ARGS)
 
 test-frameworks: system-packages $(FRAMEWORKS)/installed
 	@# Compiling all of the frameworks would take minutes, so Python keeps just what it imports.
-	PYTHONDONTWRITEBYTECODE= $(FRAMEWORKS)/bin/pytest tests/frameworks $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(FRAMEWORKS)/bin/pytest $(REPORT) tests/frameworks $(ARGS)
+
+# Under PYTHONDONTWRITEBYTECODE, each of hundreds of kernels would compile the package again.
+bytecode: $(VENV)/test.installed
+	@$(BIN)/python -m compileall -q jupyter_spmd
 
 bench: $(BENCH)/installed
 	@PYTHONPATH=$${PYTHONPATH:-$(CURDIR)} $(BENCH)/bin/python -m benchmarks.field $(ARGS)
@@ -55,11 +62,13 @@ bench: $(BENCH)/installed
 bench-scale: $(VENV)/test.installed
 	@$(BIN)/python -m benchmarks.scale $(ARGS)
 
-lint: $(VENV)/test.installed
+lint-fast: $(VENV)/test.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+lint: lint-fast
+	$(BIN)/mypy
 	@if command -v npm >/dev/null || [ "$(CI)" = true ]; then $(MAKE) --no-print-directory lint-js; \
 	else echo "Skipped eslint and tsc, which need Node.js."; fi
 
@@ -75,7 +84,7 @@ system-packages:
 
 $(VENV)/torch.installed:
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet $(TORCH)
+	$(BIN)/pip install --quiet --no-compile $(TORCH)
 	touch $@
 
 $(VENV)/pythons.installed: $(VENV)/torch.installed
@@ -87,12 +96,14 @@ $(VENV)/pythons.installed: $(VENV)/torch.installed
 	touch $@
 
 $(VENV)/demo.installed: pyproject.toml $(VENV)/torch.installed
-	SPMD_LABEXTENSION=skip $(BIN)/pip install --quiet --editable .
+	SPMD_LABEXTENSION=skip $(BIN)/pip install --quiet --no-compile --editable .
+	$(COMPILE)
 	touch $@
 
 $(VENV)/lab.installed $(VENV)/test.installed: $(VENV)/%.installed: pyproject.toml $(VENV)/torch.installed \
         hatch_build.py kernelspec/kernel.json $(LABEXTENSION)
-	$(BIN)/pip install --quiet --editable '.[$*]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[$*]'
+	$(COMPILE)
 	touch $@
 
 $(FRAMEWORKS)/installed: pyproject.toml

@@ -1,3 +1,4 @@
+import collections
 import os
 import shutil
 import sys
@@ -16,6 +17,12 @@ from .harness.prelude import PRELUDE
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
+OWN_PYTHON = sysconfig.get_python_version()
+SHARED_RANKS = {"_eight_ranks", "_four_ranks", "_apart", "_project", "each_python"}
+OWN_PROCESSES = {"open_notebook", "no_torch", "python_without", "kernel", "simulation"}
+NOT_FAST = {"slow", "cluster", "browser", "frameworks", "gpu"}
+FAST_TESTS_PER_FILE = 3
+
 
 def pytest_collection_modifyitems(items):
     for item in items:
@@ -24,6 +31,25 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(marker)
         if item.path.parent.name == "frameworks":
             item.add_marker("frameworks")
+        if "each_python" in item.fixturenames and item.callspec.params["each_python"] != OWN_PYTHON:
+            item.add_marker("slow")
+    for item in fast_tests(items):
+        item.add_marker("fast")
+
+
+def fast_tests(items):
+    """Those that need no kernel, and one case of each file's first tests on shared ranks."""
+    chosen = collections.defaultdict(set)
+    for item in items:
+        fixtures, markers = set(item.fixturenames), {mark.name for mark in item.iter_markers()}
+        if fixtures & OWN_PROCESSES or markers & NOT_FAST:
+            continue
+        if fixtures & SHARED_RANKS:
+            names = chosen[item.path]
+            if item.originalname in names or len(names) == FAST_TESTS_PER_FILE:
+                continue
+            names.add(item.originalname)
+        yield item
 
 
 def unavailable(reason):
@@ -115,7 +141,7 @@ def each_python(request, tmp_path_factory):
     found = [Path(sys.prefix, "bin", f"python{request.param}")]
     found.append(Path(sys.prefix, request.param, "bin", "python"))
     if not (python := next(filter(Path.exists, found), None)):
-        pytest.skip(f"`make test` found no Python {request.param}")
+        pytest.skip(f"`make test-slow` found no Python {request.param}")
     notebook = Notebook(tmp_path_factory.mktemp("python"))
     assert f"({request.param}." in notebook.run(f"%allocate host=local python={python}").text
     yield notebook

@@ -27,7 +27,7 @@ def expands_with_no_kernel(output):
 
 
 @pytest.mark.usefixtures("no_torch")
-@pytest.mark.parametrize("app", ["lab", "notebook"])
+@pytest.mark.parametrize("app", ["lab", pytest.param("notebook", marks=pytest.mark.slow)])
 def test_a_cell_from_its_start_to_the_debugger_and_an_export(chromium, tmp_path, gate, app):
     cells = [
         "%load_ext jupyter_spmd\n%allocate nodes=2 procs=4 host=local linger=0s",
@@ -131,6 +131,7 @@ def test_a_reload_during_a_run_keeps_the_log_and_gets_the_end(chromium, tmp_path
         expect(lab.start(2)).to_contain_text("was released")
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("no_torch")
 def test_reading_a_log_that_streams_on(chromium, tmp_path, gate):
     cells = [
@@ -190,6 +191,7 @@ view.finish(finish(transcript))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("labextension")
 def test_any_of_4096_simulated_ranks_expands_while_the_kernel_is_busy(chromium, tmp_path, gate):
     with open_lab(chromium, tmp_path, [SIMULATION.format(checkout=str(CHECKOUT))]) as lab:

@@ -60,6 +60,7 @@ def test_each_failure_comes_with_its_fix(examine, tmp_path):
     assert (status, verdicts(text)["Login"], "Widget" in verdicts(text)) == (1, "FAILED", True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("setting", "said"),
     [

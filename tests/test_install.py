@@ -93,6 +93,7 @@ def test_a_wheel_carries_the_extension_and_the_kernelspec(npm, tmp_path, python_
     check_quickstart(python, tmp_path)
 
 
+@pytest.mark.slow
 def test_an_install_from_git_needs_no_node(tmp_path, python_without):
     python = python_without("jupyter_spmd")
     shown, status = pexpect.run(
@@ -110,6 +111,7 @@ def test_an_install_from_git_needs_no_node(tmp_path, python_without):
     check_quickstart(python, tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mode", "succeeds", "said"),
     [

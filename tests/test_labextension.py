@@ -59,7 +59,7 @@ def expect_states(lab, **counts):
         expect(lab.page.locator(f".jp-spmd-rank[data-state={state}]")).to_have_count(count)
 
 
-@pytest.mark.parametrize("app", ["lab", "notebook"])
+@pytest.mark.parametrize("app", [pytest.param("lab", marks=pytest.mark.slow), "notebook"])
 def test_watching_and_controlling_ranks(chromium, tmp_path, app):
     cells = [
         "%load_ext jupyter_spmd\n%allocate nodes=2 procs=2 host=local linger=0s",
@@ -131,6 +131,7 @@ dist.all_reduce(torch.ones(1))""",
         expect(part(lab, "status")).to_be_hidden()
 
 
+@pytest.mark.slow
 def test_a_job_near_its_time_limit(chromium, cluster, open_notebook, tmp_path):
     allocate = f"%allocate {cluster.options} procs=2 name=shared time=5m {cluster.without_torch}"
     other = open_notebook("other.ipynb")
@@ -163,6 +164,7 @@ def test_a_job_near_its_time_limit(chromium, cluster, open_notebook, tmp_path):
     eventually(cluster.is_clean)
 
 
+@pytest.mark.slow
 def test_toggling_cells_and_showing_4096_ranks(chromium, tmp_path):
     cells = ["%%spmd ranks=0\nx = 1", "y = 2", "%allocate", MANY_RANKS]
     with open_lab(chromium, tmp_path, cells) as lab:

@@ -59,6 +59,7 @@ def test_a_name_hands_an_allocation_to_another_notebook(open_notebook):
     assert second.by_rank("kept") == [1, 1]
 
 
+@pytest.mark.slow
 def test_two_notebooks_get_their_own_ranks_though_port_29500_is_taken(open_notebook):
     with socket.socket() as squatter:
         with suppress(OSError):  # someone else has taken it for us
@@ -117,6 +118,7 @@ def test_a_restart_finishes_the_files_that_ranks_left_open(bare):
     assert (bare.home / "finalised").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("no_torch")
 def test_after_a_killed_kernel_linger_ends_it_but_not_in_mid_cell(notebook, gate):
     notebook.run("%allocate procs=2 linger=1s")
@@ -158,6 +160,7 @@ def test_the_command_lists_and_cancels(notebook):
     notebook.run("%allocate")
 
 
+@pytest.mark.slow
 def test_a_renamed_notebook_keeps_its_ranks_or_is_told_of_them(open_notebook, python_without):
     line = f"%allocate host=local python={python_without('torch')}"
     first = open_notebook("Untitled.ipynb")
@@ -176,6 +179,7 @@ def test_a_renamed_notebook_keeps_its_ranks_or_is_told_of_them(open_notebook, py
     assert later.by_rank("kept") == [1]
 
 
+@pytest.mark.slow
 def test_a_copy_of_a_notebook_is_not_told_to_end_the_originals_ranks(open_notebook, python_without):
     line = f"%allocate host=local name=train python={python_without('torch')}"
     original, copy = open_notebook(), open_notebook("copy.ipynb")

@@ -4,6 +4,7 @@ import re
 import sys
 
 import psutil
+import pytest
 
 from .harness.waiting import eventually, is_alive
 
@@ -56,6 +57,7 @@ def work(notebook):
     assert notebook.run("%spmd dist.barrier(); len(losses)").text == "[0-7] 30"
 
 
+@pytest.mark.slow
 def test_on_this_machine(notebook):
     banner = notebook.run("%allocate nodes=2 gpus=4").text
     assert "This machine: 8 ranks on 2 simulated nodes" in banner

@@ -269,6 +269,7 @@ def test_a_run_with_nobody_watching_opens_no_widget(eight):
     assert (cell.text, cell.snapshots) == ("[0-7] done", [])
 
 
+@pytest.mark.slow
 def test_sixty_four_ranks_flat_out_cause_few_and_bounded_messages(notebook, python_without):
     notebook.run(f"%allocate host=local nodes=8 procs=8 python={python_without('torch')}")
     cell = notebook.run("%%spmd\nfor step in range(5_000): print('step', step, 'rank', rank)")

@@ -42,7 +42,9 @@ def test_the_environment_has_all_that_torchrun_sets(open_notebook, tmp_path):
     assert not any(misled.by_rank("__import__('torch').distributed.is_initialized()"))
 
 
-@pytest.mark.parametrize("fork", ["1", "0"], ids=["forked", "fresh"])
+@pytest.mark.parametrize(
+    "fork", ["1", pytest.param("0", marks=pytest.mark.slow)], ids=["forked", "fresh"]
+)
 def test_ranks_draw_different_random_numbers(notebook, fork):
     notebook.run(f"%allocate procs=3 env.JUPYTER_SPMD_FORK={fork}")
     notebook.run("%spmd import random, numpy, torch")
@@ -87,6 +89,7 @@ def test_reset_keeps_the_predefined_variables(eight):
     assert eight.by_rank("rank") == list(range(8))
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("no_torch")
 def test_an_environment_that_was_activated_in_vain_is_pointed_out(notebook, python_without):
     activate = python_without("nothing").with_name("activate")
@@ -120,7 +123,7 @@ def test_a_rank_is_an_ipython_shell(eight, code, expected):
         ("import sys; sys.exit(3)", "SystemExit: 3"),
         ("exit()", "A rank cannot exit by itself"),
         ("%no_such_magic", "not found"),
-        ("def deep(): deep()\ndeep()", "RecursionError"),
+        pytest.param("def deep(): deep()\ndeep()", "RecursionError", marks=pytest.mark.slow),
         ("%%capture\n1 / 0", "ZeroDivisionError"),
         ("open(f'f{rank}.py', 'w').write('1 / 0')\n%run f{rank}.py", "ZeroDivisionError"),
         ("%debug", "nothing to debug"),

@@ -36,6 +36,7 @@ def test_ranks_that_agree_cost_a_few_messages_however_many_they_are(simulation, 
         assert cost.from_agents <= 5 * nodes  # a slow cell adds probes and the status
 
 
+@pytest.mark.slow
 def test_the_widgets_usage_is_one_short_reply_however_many_ranks_agree(simulation):
     simulation.run("%deallocate")
     simulation.allocate(64, 8)

@@ -58,6 +58,7 @@ def test_a_pending_job_shows_why_and_an_interrupt_cancels_it(notebook, allocate,
         assert (cluster.jobs(), cluster.secrets()) == ([blocker], [])
 
 
+@pytest.mark.slow
 def test_a_job_that_fits_one_of_its_partitions_keeps_waiting(notebook, allocate, cluster):
     with all_gpus_taken(cluster):
         cell = notebook.start(f"{allocate} gpus=1 partition=short,gpu time=1h")
@@ -96,6 +97,7 @@ def test_ranks_see_slurm_as_one_task_each(notebook, with_torch, cluster):
     assert re.search(r"\(node\[1-2\]\), .* left\n", notebook.run("%spmd_status").text)
 
 
+@pytest.mark.slow
 def test_python3_after_set_up_stands_in_for_an_interpreter_that_is_not_there(notebook, allocate):
     notebook.run("import os, sys\nfolder = os.path.dirname(sys.executable)")
     notebook.run("sys.executable = '/laptop/bin/python'")
@@ -105,6 +107,7 @@ def test_python3_after_set_up_stands_in_for_an_interpreter_that_is_not_there(not
     assert notebook.by_rank("__import__('os').environ['FROM_SETUP']") == ["a b"]
 
 
+@pytest.mark.slow
 def test_requests_that_cannot_work_say_why_and_leave_nothing(notebook, allocate, cluster):
     for options, expected in {
         "partition=nowhere": "Invalid partition name specified",
@@ -126,6 +129,7 @@ def test_requests_that_cannot_work_say_why_and_leave_nothing(notebook, allocate,
         eventually(lambda: not cluster.jobs())
 
 
+@pytest.mark.slow
 def test_a_partial_start_names_the_missing_node(notebook, allocate, cluster):
     stalling = cluster.home / "stalling-python"
     stalling.write_text(
@@ -158,6 +162,7 @@ def test_a_killed_kernel_leaves_nothing_once_linger_has_passed(notebook, allocat
     eventually(cluster.is_clean)
 
 
+@pytest.mark.slow
 def test_a_job_that_is_cancelled_from_outside_is_reported(notebook, allocate, cluster):
     notebook.run(f"{allocate} nodes=2")
     cell = notebook.start("%spmd import time; print('in'); time.sleep(999)")
@@ -167,6 +172,7 @@ def test_a_job_that_is_cancelled_from_outside_is_reported(notebook, allocate, cl
     assert "run %allocate for new ranks" in notebook.refuse("%spmd 1")
 
 
+@pytest.mark.slow
 def test_a_job_of_another_cluster_with_the_same_home_is_left_alone(
     allocate, open_notebook, cluster
 ):
@@ -181,6 +187,7 @@ def test_a_job_of_another_cluster_with_the_same_home_is_left_alone(
     assert cluster.secrets() == [secret]
 
 
+@pytest.mark.slow
 def test_a_waiting_job_outlasts_a_dropped_login_and_a_wrong_code(notebook, allocate, cluster):
     line = f"{allocate.replace('host=testbed', 'host=testbed-mfa')} gpus=1"
     password = (cluster.state / "password").read_text().strip()
@@ -193,6 +200,7 @@ def test_a_waiting_job_outlasts_a_dropped_login_and_a_wrong_code(notebook, alloc
     assert f"Job {job} on" in notebook.run(line, typed=[password]).text
 
 
+@pytest.mark.slow
 def test_two_allocations_share_a_node(open_notebook, with_torch):
     notebooks = [open_notebook(name) for name in ("first.ipynb", "second.ipynb")]
     for notebook in notebooks:
@@ -212,6 +220,7 @@ ALL_REDUCE = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("host", ["node1", "node2"])
 def test_the_first_nodes_name_may_resolve_to_loopback(notebook, with_torch, cluster, host):
     with hosts_file(cluster, host, r"s/^\S*\(\s.*node1\)/127.0.1.1\1/"):
@@ -220,6 +229,7 @@ def test_the_first_nodes_name_may_resolve_to_loopback(notebook, with_torch, clus
         assert all(a.endswith(".11") for a in notebook.by_rank("os.environ['MASTER_ADDR']"))
 
 
+@pytest.mark.slow
 def test_the_users_own_address_and_interface_are_kept(notebook, allocate, cluster):
     message = notebook.refuse(f"{allocate} nodes=2 env.MASTER_ADDR=node2")
     assert "cannot reach the first node at MASTER_ADDR=node2" in message

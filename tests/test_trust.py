@@ -136,7 +136,9 @@ def test_nonsense_from_a_peer_with_the_secret_costs_only_its_connection(eight, a
     assert eight.by_rank("rank") == list(range(8))
 
 
-@pytest.mark.parametrize("alias", ["testbed", "testbed-hardened"])
+@pytest.mark.parametrize(
+    "alias", ["testbed", pytest.param("testbed-hardened", marks=pytest.mark.slow)]
+)
 def test_other_users_of_a_cluster_see_no_secret(cluster, open_notebook, alias):
     notebook, token = open_notebook(), "token-" + secrets.token_hex(8)
     kernel = psutil.Process(notebook.value("__import__('os').getpid()"))

@@ -6,12 +6,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from ..harness.waiting import eventually
 from .projects import hurrying
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
+@pytest.mark.slow
 def test_a_run_resumes_from_its_checkpoint_on_the_short_partition(cluster, tmp_path):
     cluster.write("venv/bin/activate", f"PATH={sys.prefix}/bin:$PATH")
     site = tmp_path / "spmd.toml"

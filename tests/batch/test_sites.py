@@ -1,11 +1,14 @@
 """Batch jobs among sites' habits."""
 
+import pytest
+
 from ..harness.waiting import eventually
 from ..sites.test_quirks import NO_ANSWER, TIMES_OUT, Site
 from ..test_slurm import hosts_file
 from .projects import write
 
 
+@pytest.mark.slow
 def test_wrapped_and_failing_commands(cluster):
     cluster.write("alone/t.py", "")
     site = Site(cluster)

@@ -3,6 +3,8 @@
 import json
 import shutil
 
+import pytest
+
 from ..conftest import unavailable
 from ..harness.command import jupyter_spmd
 from ..harness.waiting import eventually
@@ -228,6 +230,7 @@ def test_a_sweep_is_found_again_and_cancelled_at_once(laptop, cluster):
     assert again == (0, f"Job {ids[0]} on testbed has already ended.\n")
 
 
+@pytest.mark.slow
 def test_in_a_container(laptop, cluster):
     if not shutil.which("bwrap"):
         unavailable("the container tests need bubblewrap")

@@ -34,7 +34,9 @@ def assert_ran_once_and_all_was_shown(notebook):
     assert shown == [f"step {step}" for step in range(1, steps + 1)]
 
 
-@pytest.mark.parametrize("alias", ["testbed", "testbed-hardened"])
+@pytest.mark.parametrize(
+    "alias", ["testbed", pytest.param("testbed-hardened", marks=pytest.mark.slow)]
+)
 def test_a_cell_carries_on_through_dropped_logins(notebook, allocate, cluster, gate, alias):
     notebook.run(allocate(alias))
     cell = start_counting(notebook, gate)
@@ -85,6 +87,7 @@ def test_an_interrupt_ends_only_the_waiting(notebook, allocate, cluster, gate):
     assert notebook.by_rank("runs") == [1]
 
 
+@pytest.mark.slow
 def test_an_idle_notebook_comes_back_by_itself_but_takes_no_control(
     notebook, open_notebook, allocate, cluster
 ):
@@ -102,6 +105,7 @@ def test_an_idle_notebook_comes_back_by_itself_but_takes_no_control(
     eventually(lambda: "it was released" in notebook.start("%spmd 1").finish().error)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("line", ["%spmd_restart", "%%spmd wait=false\nkept = 2"])
 def test_what_was_given_up_in_a_cut_never_happens(notebook, allocate, cluster, line):
     notebook.run(f"{allocate()}\n%spmd kept = 1")
@@ -112,6 +116,7 @@ def test_what_was_given_up_in_a_cut_never_happens(notebook, allocate, cluster, l
     assert notebook.by_rank("kept") == [1]
 
 
+@pytest.mark.slow
 def test_a_drop_while_first_attaching_keeps_the_job(notebook, allocate, cluster):
     notebook.run("""
         from jupyter_spmd.client.reaching import Reach
@@ -129,6 +134,7 @@ def test_a_drop_while_first_attaching_keeps_the_job(notebook, allocate, cluster)
     assert (notebook.value("len(drops)"), notebook.by_rank("rank")) == (1, [0])
 
 
+@pytest.mark.slow
 def test_deallocating_with_the_link_down(notebook, open_notebook, allocate, cluster):
     line = f"{allocate()} name=wanted"
     notebook.run(f"{line}\n%spmd kept = 1")
@@ -144,6 +150,7 @@ def test_deallocating_with_the_link_down(notebook, open_notebook, allocate, clus
     assert "was released" in other.run(f"{LINE}.hang_up()\n%deallocate").text
 
 
+@pytest.mark.slow
 def test_a_slow_link_is_not_a_dead_one(notebook, allocate, cluster):
     notebook.run(allocate())
     notebook.run("%spmd import os; data = os.urandom(900_000)")
@@ -177,7 +184,7 @@ def test_prompts_outlast_a_dropped_login(notebook, allocate, cluster):
     assert "[0] after" in cell.finish().text
 
 
-@pytest.mark.parametrize("client", ["paramiko", "openssh"])
+@pytest.mark.parametrize("client", ["paramiko", pytest.param("openssh", marks=pytest.mark.slow)])
 def test_transfers_outlast_a_dropped_login(notebook, allocate, cluster, client):
     notebook.run(f"{allocate()} nodes=2 ssh={client}")
     notebook.run(WATCH)
@@ -218,7 +225,9 @@ def test_a_second_factor_is_asked_for_again_in_the_waiting_cell(
     assert notebook.run("%deallocate").prompts == []
 
 
-@pytest.mark.parametrize("alias", ["testbed-jump", "testbed-hardened"])
+@pytest.mark.parametrize(
+    "alias", ["testbed-jump", pytest.param("testbed-hardened", marks=pytest.mark.slow)]
+)
 def test_the_systems_client_reconnects_too(notebook, allocate, cluster, gate, alias):
     notebook.run(f"{allocate(alias)} ssh=openssh")
     cell = start_counting(notebook, gate)

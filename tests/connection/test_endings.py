@@ -32,7 +32,9 @@ def assert_named(notebook, cell, cause):
     assert "so far" in notebook.run("%spmd_output").text
 
 
-@pytest.mark.parametrize("alias", ["testbed", "testbed-hardened"])
+@pytest.mark.parametrize(
+    "alias", ["testbed", pytest.param("testbed-hardened", marks=pytest.mark.slow)]
+)
 def test_scancel(notebook, allocate, cluster, alias):
     notebook.run(f"{allocate(alias, torch=True)} nodes=2\nheld = jupyter_spmd.current()")
     earlier = notebook.run("%spmd print('first of', rank)\n%spmd print('x' * 2_000_000, 'end')")
@@ -45,6 +47,7 @@ def test_scancel(notebook, allocate, cluster, alias):
     assert "has no cell 99" in notebook.refuse("%spmd_output cell=99")
 
 
+@pytest.mark.slow
 def test_preemption(notebook, allocate, cluster):
     notebook.run(f"{allocate(torch=True)} nodes=2 gpus=1 partition=preemptible")
     cell = at_work(notebook)
@@ -67,7 +70,7 @@ def test_status_knows_of_a_changed_time_limit(notebook, allocate, cluster):
     eventually(lambda: notebook.value("jupyter_spmd.current().status().time_left") <= 600)
 
 
-@pytest.mark.parametrize("node", ["node1", "node2"])
+@pytest.mark.parametrize("node", [pytest.param("node1", marks=pytest.mark.slow), "node2"])
 def test_a_node_failure(notebook, allocate, cluster, node):
     notebook.run(f"{allocate(torch=True)} nodes=2")
     cell = at_work(notebook)
@@ -96,6 +99,7 @@ def test_output_that_was_missed_is_shown_though_the_job_has_ended(
     assert "[0] so far\n[0] while away" in cell.text
 
 
+@pytest.mark.slow
 def test_a_job_that_ended_with_no_kernel_is_explained_once(allocate, open_notebook, cluster):
     first, line = open_notebook(), allocate()
     first.run(f"{line}\n%spmd print('over', 'night')")

@@ -30,6 +30,7 @@ def test_a_hub_that_cannot_resume_is_spoken_to_in_its_own_way(started_by):
     assert "older jupyter_spmd, which has no %spmd_sync" in notebook.refuse("%spmd_sync")
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("no_torch")
 def test_later_additions_do_no_harm(started_by):
     notebook = started_by(revision=99, novelty="unheard of")
@@ -45,6 +46,7 @@ def test_another_protocol_says_what_to_do_and_can_still_be_ended(started_by):
     assert not list(notebook.home.rglob("secrets.json"))
 
 
+@pytest.mark.slow
 def test_without_parcels_a_pull_is_plain_pickles(started_by):
     notebook = started_by(revision=1)
     notebook.run("%allocate host=local\n%spmd import torch; ones = torch.ones(300_000)")

@@ -5,11 +5,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from jupyter_spmd.output.wording import without_colour
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
+@pytest.mark.slow
 def test_the_nan_is_found_on_rank_2_and_fixed(tmp_path):
     command = [sys.executable, "run_notebook.py", "debugging.ipynb"]
     env = os.environ | {"HOME": str(tmp_path)}

@@ -71,6 +71,7 @@ def test_a_typed_collective_needs_all_of_its_ranks(four, stopped):
     assert untouched(four)
 
 
+@pytest.mark.slow
 def test_nor_do_ddp_and_dtensor_communicate_from_one_prompt(four):
     cell = four.start("""
         %%spmd
@@ -128,6 +129,7 @@ def test_switching_to_a_running_rank_stops_it(four, gate):
     assert cell.text.endswith("[0-3] 10.0")
 
 
+@pytest.mark.slow
 def test_a_pause_outlasts_the_groups_timeout(bare):
     cell = bare.start("""
         %%spmd
@@ -158,6 +160,7 @@ def test_a_failure_elsewhere_releases_nobody_until_the_pause_ends(four):
     assert "which rank 0 never called" in cell.error
 
 
+@pytest.mark.slow
 def test_a_breakpoint_in_a_compiled_function(four):
     four.run(STEP)
     cell = four.start("%spmd torch.compile(step, backend='eager')(torch.ones(1)).item()")
@@ -165,11 +168,13 @@ def test_a_breakpoint_in_a_compiled_function(four):
     assert cell.text.endswith("[0-3] 4.0")
 
 
+@pytest.mark.slow
 def test_a_breakpoint_in_a_worker_process_says_that_it_was_skipped(four):
     loader = "torch.utils.data.DataLoader([1], num_workers=1, collate_fn=lambda _: breakpoint())"
     assert "was skipped: a worker process" in four.run(f"%spmd ranks=0 list({loader})").text
 
 
+@pytest.mark.slow
 def test_with_no_prompt_a_breakpoint_fails_the_cell(four):
     error = four.fail("%spmd rank < 2 and breakpoint(); total()", stdin=False).error
     assert "RuntimeError: breakpoint() needs a prompt" in error

@@ -118,6 +118,7 @@ def test_a_killed_kernel_strands_no_rank(open_notebook):
     assert second.by_rank("i") == [2, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("no_torch")
 def test_a_breakpoint_that_nobody_opens_counts_as_idle(open_notebook, tmp_path):
     notebook = open_notebook()

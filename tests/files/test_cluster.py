@@ -50,6 +50,7 @@ def test_a_shared_folder_is_written_once_and_ports_are_the_nodes_own(notebook, c
     eventually(lambda: is_closed(port) and is_closed(other))
 
 
+@pytest.mark.slow
 def test_nodes_own_disks_where_ssh_forwarding_is_forbidden(notebook, cluster, tmp_path):
     def on_nodes(script):
         for node in ("node1", "node2"):

@@ -86,6 +86,7 @@ def test_all_pipes_together_put_a_bounded_amount_in_the_link():
     assert ends.in_flight == 0
 
 
+@pytest.mark.slow
 def test_a_server_that_has_gone_or_is_late(site, ports):
     notebook, port = site.notebook, forward(site.notebook, ports[0])
     notebook.run("%spmd ranks=0 server.shutdown(); server.server_close()")
@@ -115,6 +116,7 @@ def test_bad_lines(site, line, message):
     assert message in site.notebook.refuse(f"%spmd_forward {line}")
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("no_torch")
 def test_errands_end_with_control_a_node_or_the_allocation(open_notebook, tmp_path):
     def fetch(notebook, rank):

@@ -106,6 +106,7 @@ def test_ssh_does_not_outlive_a_killed_kernel(notebook, scripted, ssh_processes,
     assert server.typed == [server.PASSWORD] * (not at_prompt)
 
 
+@pytest.mark.slow
 def test_a_second_factor_is_asked_once_for_each_login(notebook, cluster, client, password):
     line = f"%allocate host=testbed-mfa ssh_config={cluster.ssh_config} ssh={client}"
     line += f" {cluster.without_torch}"
@@ -115,6 +116,7 @@ def test_a_second_factor_is_asked_once_for_each_login(notebook, cluster, client,
     eventually(cluster.is_clean)
 
 
+@pytest.mark.slow
 def test_ranks_run_through_one_session_with_no_forwarding(notebook, cluster, sshd, config, client):
     server = sshd("MaxSessions 1", "AllowTcpForwarding no", shell="/usr/bin/tcsh")
     options = f"ssh_config={config(Port=server.port)} ssh={client} state_dir=/home/spmd/strict"

@@ -54,6 +54,7 @@ def test_an_exit_code_fails_the_cell(project, ending, message):
     assert cell.error.endswith(f"The script failed on rank 1: {message}")
 
 
+@pytest.mark.slow
 def test_gloos_threads_may_lag_behind_the_end(project):
     project.script(
         """

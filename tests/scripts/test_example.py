@@ -7,9 +7,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
+@pytest.mark.slow
 def test_the_edit_brings_the_loss_down(tmp_path):
     copy = shutil.copy(EXAMPLES / "script.ipynb", tmp_path)  # as it writes files beside itself
     command = [sys.executable, EXAMPLES / "run_notebook.py", copy]

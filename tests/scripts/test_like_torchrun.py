@@ -6,6 +6,8 @@ import subprocess
 import sys
 import time
 
+import pytest
+
 TRAIN = """
     import atexit, builtins, json, logging, os, sys, threading, time
     import torch, torch.distributed as dist
@@ -51,6 +53,7 @@ TRAIN = """
 """
 
 
+@pytest.mark.slow
 def test_the_result_equals_torchruns(project):
     project.write("job/train.py", TRAIN)
     project.write("job/layers.py", "import torch\nmake = lambda: torch.nn.Linear(4, 2)")
@@ -126,6 +129,7 @@ def test_spawned_workers_import_the_script(project):
     assert result[3].strip() == "__mp_main__"
 
 
+@pytest.mark.slow
 def test_cold_is_in_time_for_what_torch_reads_on_import(project):
     project.script(
         """

@@ -79,6 +79,7 @@ def test_ranks_in_a_wrap_that_hides_the_host(notebook, cluster):
     assert seen == [(["here"], False, None)] * 4
 
 
+@pytest.mark.slow
 def test_what_is_missing_inside_is_named(notebook, cluster):
     state = "--bind ~/.jupyter_spmd ~/.jupyter_spmd"
     hidden = "node1: the state folder /home/spmd/.jupyter_spmd cannot be read and written inside"
@@ -112,6 +113,7 @@ def test_a_container_gets_the_folders_that_it_needs(notebook, cluster):
     assert notebook.by_rank("len(os.listdir('../.jupyter_spmd/allocations'))") == [1, 1]
 
 
+@pytest.mark.slow
 def test_a_prefix_works_on_this_machine_too(open_notebook, python_without):
     notebook = open_notebook()
     python = python_without("torch")

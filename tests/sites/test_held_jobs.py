@@ -50,6 +50,7 @@ def test_ranks_come_and_go_in_a_job_that_stays(hold, open_notebook, cluster):
     eventually(lambda: only_the_job_is_left(cluster, job))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("host", "flags", "gpus", "step"),
     [("testbed", "--gres=gpu:2", "0,1", 0), ("testbed-hardened", "--gpus=8", "0,1,2,3", 1)],
@@ -67,6 +68,7 @@ def test_any_jobs_gpus_and_the_loss_of_either_step(
     assert "has ended" in notebook.refuse("%spmd 1")
 
 
+@pytest.mark.slow
 def test_a_step_in_sallocs_job_ends_with_it(tidy, notebook, cluster):
     cluster.shell("salloc --no-shell --nodes=2")
     (job,) = cluster.jobs()
@@ -79,6 +81,7 @@ def test_a_step_in_sallocs_job_ends_with_it(tidy, notebook, cluster):
     assert "has ended: it was cancelled" in notebook.refuse("%spmd 1")
 
 
+@pytest.mark.slow
 def test_a_task_of_an_array_leaves_the_others_alone(hold, notebook, cluster):
     array = hold("--array=1-2", running=False)
     eventually(lambda: cluster.shell("squeue --noheader --format=%T") == "RUNNING\nRUNNING")
@@ -119,6 +122,7 @@ def test_jobs_that_will_not_do_are_explained(hold, notebook, cluster):
     eventually(lambda: only_the_job_is_left(cluster, running))
 
 
+@pytest.mark.slow
 def test_another_notebook_shares_an_allocation_only_by_naming_it(tidy, open_notebook, cluster):
     first, second = open_notebook("first.ipynb"), open_notebook("second.ipynb")
     place = f"%allocate {cluster.options}"

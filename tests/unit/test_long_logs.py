@@ -46,6 +46,7 @@ def test_a_flood_keeps_the_last_words_of_a_rank_that_left_it():
     assert rows[-1] == "[0] step 49999"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("silent", [0, 3])
 def test_many_ranks_have_as_long_a_log_as_a_few(silent):
     transcript, padding = transcript_of(256 + silent), "x" * 1000

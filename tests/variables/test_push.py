@@ -1,5 +1,7 @@
 """%spmd_push."""
 
+import pytest
+
 
 def test_data_of_every_kind(eight):
     eight.run("""
@@ -23,6 +25,7 @@ def test_to_some_ranks_and_from_the_api(eight):
     assert eight.by_rank("few") == ["api", "yes", None, None, None, None, "yes", None]
 
 
+@pytest.mark.slow
 def test_a_model_with_its_optimizer_trains(four):
     four.run("""
         import torch

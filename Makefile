@@ -32,6 +32,8 @@ demo: $(VENV)/demo.installed
 lab: $(VENV)/lab.installed
 	$(BIN)/jupyter lab examples/quickstart.ipynb
 
+# These wait less, and each worker starts the shared ranks again.
+test-fast: WORKERS = 3
 test-fast: lint-fast bytecode
 	$(BIN)/pytest $(REPORT) $(SPREAD) -m fast $(ARGS)
 

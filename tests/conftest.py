@@ -19,8 +19,9 @@ hypothesis.settings.load_profile("seeded")
 
 OWN_PYTHON = sysconfig.get_python_version()
 SHARED_RANKS = {"_eight_ranks", "_four_ranks", "_apart", "_project", "each_python"}
-OWN_PROCESSES = {"open_notebook", "no_torch", "python_without", "kernel", "simulation"}
-NOT_FAST = {"slow", "cluster", "browser", "frameworks", "gpu"}
+# The tests that use these start their own kernels or ranks, or train models.
+COSTLY_FIXTURES = {"open_notebook", "no_torch", "python_without", "kernel", "simulation", "trainer"}
+COSTLY_MARKERS = {"slow", "cluster", "browser", "frameworks", "gpu"}
 FAST_TESTS_PER_FILE = 3
 
 
@@ -42,7 +43,7 @@ def fast_tests(items):
     chosen = collections.defaultdict(set)
     for item in items:
         fixtures, markers = set(item.fixturenames), {mark.name for mark in item.iter_markers()}
-        if fixtures & OWN_PROCESSES or markers & NOT_FAST:
+        if fixtures & COSTLY_FIXTURES or markers & COSTLY_MARKERS:
             continue
         if fixtures & SHARED_RANKS:
             names = chosen[item.path]

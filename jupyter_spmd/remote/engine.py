@@ -24,6 +24,7 @@ from ..protocol.messages import Answer, Chunk, Halt, Interrupt, ReadChunk, Refus
 from . import frameworks, processes, streams
 from .channel import DONE, Channel, EngineReady, Published
 from .debugger.stops import Stops
+from .device import pin_when_used
 from .errands.running import TaskAfterSync
 from .exiting import exit_quickly
 from .interrupts import InterruptGate, Released
@@ -32,7 +33,7 @@ from .lookups.answering import Answerer
 from .prompts import Prompts
 from .recovery.absent import NoRecovery
 from .recovery.guard import start_recovery
-from .recovery.reports import Free, HealPlan, Ledger, Probe, Report, Sighting
+from .recovery.reports import Arm, Free, HealPlan, Ledger, Probe, Report, Sighting
 from .rendezvous import Rendezvous
 from .shell import RankShell, is_interrupt
 from .stacks import Stack, dump_stacks_to
@@ -70,6 +71,7 @@ class Engine:
         self._recovery = NoRecovery()
         self._reported = Ledger()
         self._busy = False
+        self._gpu = gpu
         device = self._prepare_torch(gpu) if find_spec("torch") else "cpu"
         if "numpy.random" in sys.modules:
             sys.modules["numpy.random"].seed()  # forked ranks would all draw the same numbers
@@ -101,7 +103,7 @@ class Engine:
         torch.default_generator.seed()
         if torch.distributed.is_available():
             self._rendezvous.install()
-            self._recovery = start_recovery(self._gate)
+            self._recovery = start_recovery(self._gate, self._gpu)
 
     def _prepare_torch(self, gpu: int | None) -> Any:
         import torch
@@ -109,8 +111,7 @@ class Engine:
         self._adopt_torch()
         if gpu is None:
             return torch.device("cpu")
-        # set_device makes a CUDA context at once, so it waits for the user's first use of CUDA.
-        torch.cuda._lazy_call(lambda: torch.cuda.set_device(gpu))
+        pin_when_used(gpu)
         return torch.device("cuda", gpu)
 
     def serve(self) -> None:
@@ -130,7 +131,8 @@ class Engine:
                 streams.flush()
                 if os.getpid() != self._pid:
                     os._exit(0)  # the child of a bare os.fork() reached the end of the cell
-                if (ledger := self._recovery.end_task()) != self._reported:
+                ledger = self._recovery.end_task(finished.state is RankState.DONE)
+                if ledger != self._reported:
                     self._tasks.send(Report(self._rank, ledger))
                     self._reported = ledger
                 self._busy = False
@@ -154,7 +156,10 @@ class Engine:
                 # A signal sent before the gate opened is lost, but its message is not.
                 if self._tasks.wait(0) and isinstance(self._tasks.receive().message, Interrupt):
                     self._gate.fire()
-                return self._perform(task.task, task.run)
+                finished = self._perform(task.task, task.run)
+                if finished.state is RankState.DONE:
+                    return self._wait_for_gpu() or finished
+                return finished
             finally:
                 if self._gate.is_open:
                     self._gate.close()
@@ -165,6 +170,16 @@ class Engine:
             return Finished(RankState.FAILED, Failure(str(error)))
         except Exception as error:  # noqa: BLE001 - reported; it must not cost the variables
             return Finished(RankState.FAILED, self._shell.failure(error))
+
+    def _wait_for_gpu(self) -> Finished | None:
+        """Returns how the task has ended after all, if its GPU work did not end well."""
+        try:
+            self._recovery.wait_for_gpu()
+        except Released:
+            return Finished(RankState.RELEASED, Failure("waited for the GPU at the cell's end"))
+        except RuntimeError as error:
+            return Finished(RankState.FAILED, self._shell.failure(error))
+        return None
 
     def _perform(self, task: int, run: Run) -> Finished:
         if run.kind is TaskKind.CELL:
@@ -231,6 +246,8 @@ class Engine:
             case Published():
                 self._published.release()
             case Probe():
+                if isinstance(message, Arm):
+                    self._recovery.arm(message)
                 self._side.send(self._look(message.in_detail), number)
             case Answer():
                 self._prompts.deliver(message)

@@ -28,6 +28,19 @@ READ_ON_IMPORT = (
 )
 # A container's hooks work these out from SLURM's tasks, of which we have one per node.
 SET_BY_HOOKS = re.compile(r"(LOCAL_|NODE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)")
+_FOR_RECOVERY = {
+    # By default, each of these has torch's watchdog kill a rank, and with it the variables.
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
+    # After an error, the watchdog sleeps four times this long, and no collective can start.
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "100",
+    # Otherwise NCCL connects at each algorithm's first use, where it is not safe to abort.
+    "NCCL_RUNTIME_CONNECT": "0",
+    # The Flight Recorder says which collectives have finished. torch 2.9 leaves it off. This is
+    # the weaker of its two names, so that the user's own setting wins under either.
+    "TORCH_NCCL_TRACE_BUFFER_SIZE": "2000",
+}
 _JAX_PORTS = range(61001, 65536)  # above those that Linux hands out by itself
 
 
@@ -73,9 +86,7 @@ class NodeEnvironment:
     def _base(self) -> dict[str, str]:
         env = {
             "PYTHONUNBUFFERED": "1",  # as under torchrun; it also unbuffers C's stdio
-            # torchrun's default, 1, kills a rank whose collective times out, and its variables.
-            "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
-            "TORCH_NCCL_ENABLE_MONITORING": "0",
+            **_FOR_RECOVERY,
             "MPLBACKEND": "module://matplotlib_inline.backend_inline",
             **account_variables(),
             **{k: v for k, v in self.inherited.items() if not SET_BY_HOOKS.fullmatch(k)},

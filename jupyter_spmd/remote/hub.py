@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import logging
 import signal
 import time
 import traceback
@@ -35,8 +36,8 @@ from .folder import Folder
 from .journal import Journal
 from .lifetime import running_until
 from .lookups.routing import ask_a_rank
+from .recovery.coordinator import Coordinator
 from .recovery.summaries import Reports
-from .recovery.supervisor import Supervisor
 from .scripts.stage import Stage
 from .silence import Silence
 from .status import gather_status
@@ -50,6 +51,8 @@ _FIRST_ATTACH_GRACE_S = 30  # or a short linger could pass before the notebook h
 
 
 def main(path: str) -> None:
+    logging.basicConfig(format="%(asctime)s hub: %(message)s")  # stderr is the job's log
+    logging.getLogger("jupyter_spmd").setLevel(logging.INFO)
     asyncio.run(Hub(Folder(path)).run())
 
 
@@ -77,20 +80,20 @@ class Hub:
         self._switchboard = Switchboard(listen(context, self._folder), self._receive, self._lose)
         self._control = Control(self._switchboard, self._holders, self._record.local)
         async with running_until(self._ended) as self._spawn:
-            self._supervisor = Supervisor(
+            self._coordinator = Coordinator(
                 self._world, self._fleet, self._on_event, self._start_task, self._spawn
             )
             self._stage = Stage(
                 self._world,
                 self._fleet,
-                self._supervisor,
+                self._coordinator,
                 self._on_event,
                 self._folder.path / records.LOG,
             )
             self._opener = Opener(
-                self._world, self._fleet, self._holders, self._supervisor, self._start_task
+                self._world, self._fleet, self._holders, self._coordinator, self._start_task
             )
-            for part in (self._start(), self._supervisor.watch(), self._shut_down()):
+            for part in (self._start(), self._coordinator.watch(), self._shut_down()):
                 self._spawn(part)
         self._switchboard.close()
         authenticator.stop()
@@ -183,7 +186,7 @@ class Hub:
             case events.Event():
                 self._on_event(self._stage.reword(message))
             case Reports():
-                self._supervisor.receive(message)
+                self._coordinator.receive(message)
             case Errand():
                 self._errands.from_agent(frame)
             case messages.Credit():
@@ -199,14 +202,14 @@ class Hub:
         for entry in self._world.apply(event):
             task = self._world.tasks.get(entry.task)
             if task and isinstance(entry, events.Finished):
-                self._supervisor.nudge()
+                self._coordinator.nudge()
                 if not task.busy and not self._restarting:
-                    self._supervisor.end_of(task)
+                    self._coordinator.end_of(task)
             self._feed.record(entry, task)
             if isinstance(entry, events.Prompted | events.Answered):
-                self._supervisor.nudge()
+                self._coordinator.nudge()
             elif isinstance(entry, events.DebuggerClosed):
-                self._supervisor.note_resumed()
+                self._coordinator.note_resumed()
             self._holders.after(entry, task)
         if isinstance(event, events.Prompted) and not self._control.is_attended:
             self._holders.end_questions()
@@ -227,7 +230,7 @@ class Hub:
                 attended = self._control.is_connected
                 self._send(peer, replace(self._fleet.attached, attended=attended), number)
             case messages.GetStatus():
-                report = gather_status(message, self._world, self._fleet, self._supervisor)
+                report = gather_status(message, self._world, self._fleet, self._coordinator)
                 self._spawn(self._reply(peer, number, report))
             case messages.FindCell():
                 tasks = self._world.tasks.of_cell(message.cell)
@@ -328,7 +331,9 @@ class Hub:
                 self._stage.note_interrupt()
                 self._on_event(events.InterruptSent(task=task.number))
                 self._holders.end_prompts(task)
-        self._supervisor.nudge()
+        if (ended := self._world.recovering) and interrupt.task in (None, ended.number):
+            ended.interrupts += 1  # the second one ends the wait for its GPU work
+        self._coordinator.nudge()
 
     async def _debug(self, peer: bytes, number: int, request: messages.Debug) -> None:
         try:
@@ -349,7 +354,7 @@ class Hub:
         self._fleet.send(run.ranks, messages.Task(task.number, run))
         what = run.kind, task.cell, run.source, run.script is not None
         self._on_event(events.Started(*what, task=task.number, ranks=run.ranks))
-        self._supervisor.nudge()
+        self._coordinator.nudge()
         return task
 
     async def _restart(self, peer: bytes, number: int, shape: Record, cold: bool) -> None:
@@ -370,7 +375,7 @@ class Hub:
                 f"The ranks did not restart. {error}\n{self._folder.path / records.LOG} has their "
                 "output. The nodes are still held: correct it, and run %spmd_restart again."
             )
-        self._supervisor.forget()
+        self._coordinator.forget()
         self._restarting = False
         self._send(peer, reply, number)
 

@@ -66,10 +66,22 @@ class InterruptGate:
             if self.pending:
                 self.fire()
 
+    @contextmanager
+    def reopened(self) -> Iterator[None]:
+        """For a wait of our own after the user's code. It hears what has come in between."""
+        self._open = True
+        try:
+            if self.pending:
+                self.fire()
+            yield
+        finally:
+            self.close()
+
     def release(self) -> None:
-        """From another thread: raise `Released` in the user's code as soon as Python runs."""
+        """From another thread: raise `Released` in the user's code, at its next good moment."""
         self._releasing = True
-        signal_main_thread(signal.SIGINT)
+        if not self._delay:  # a second signal would not wait for that
+            signal_main_thread(signal.SIGINT)
 
     def resume(self) -> None:
         """Raise an interrupt that came at a bad moment, if that is over."""
@@ -89,7 +101,7 @@ class InterruptGate:
     def _on_signal(self, *_: object) -> None:
         if not self._open:
             self.pending = True
-        elif self._delay or self._releasing or not self.is_bad_moment():
+        elif self._delay or not self.is_bad_moment():
             self.fire()
         else:
             self._delay = threading.Timer(_LONGEST_DELAY_S, signal_main_thread, [signal.SIGINT])

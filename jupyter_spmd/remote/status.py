@@ -9,19 +9,19 @@ from ..protocol.events import RankState
 from ..protocol.messages import GetStatus, RankStatus, StatusReport
 from ..protocol.usage import pool
 from .fleet import Fleet
-from .recovery.supervisor import Supervisor
+from .recovery.coordinator import Coordinator
 from .stacks import describe_place
 from .world import World
 
 
 async def gather_status(
-    request: GetStatus, world: World, fleet: Fleet, supervisor: Supervisor
+    request: GetStatus, world: World, fleet: Fleet, coordinator: Coordinator
 ) -> StatusReport:
     if request.pooled:
         by_node = await fleet.ask(request, StatusReport)
         return StatusReport((), pooled=pool([report.usage() for report in by_node]))
     wanted = world.busy and request.places
-    looking = supervisor.look(in_detail=request.stacks) if wanted else asyncio.sleep(0, {})
+    looking = coordinator.look(in_detail=request.stacks) if wanted else asyncio.sleep(0, {})
     reports, seen = await asyncio.gather(fleet.ask(GetStatus(), StatusReport), looking)
     reported = {status.rank: status for report in reports for status in report.ranks}
     ranks = []
@@ -46,7 +46,7 @@ async def gather_status(
         sources = (seen[at].source if at in seen else "" for at in range(len(ranks)))
         return StatusReport(tuple(ranks), sources=tuple(sources) if seen else ())
     moving = frozenset(at for at, rank in enumerate(world.ranks) if rank.task and not rank.stop)
-    notes = [supervisor.describe(seen, moving) if seen else ""]
+    notes = [coordinator.describe(seen, moving) if seen else ""]
     if world.aside:
         notes.append("These are the script's ranks. The notebook's are back with its next cell.")
     notes += map(world.explain_pause, world.running_tasks())

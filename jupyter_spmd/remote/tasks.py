@@ -27,7 +27,7 @@ class TaskRecord:
     end: int = 0
     milestones: list[bytes] = field(default_factory=list)  # its start and finishes, as journalled
     grown: asyncio.Event = field(default_factory=asyncio.Event)
-    interrupted: bool = False
+    interrupts: int = 0  # from the user
     stopped: bool = False  # it was sent an interrupt of the hub's own
     troubled: bool = False  # it did not end well on some rank
     problem: str = ""  # the first failure
@@ -45,6 +45,10 @@ class TaskRecord:
     @property
     def is_open(self) -> bool:
         return bool(self.busy) or self.recovering
+
+    @property
+    def interrupted(self) -> bool:
+        return self.interrupts > 0
 
     @property
     def expects_releases(self) -> bool:

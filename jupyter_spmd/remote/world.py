@@ -206,7 +206,8 @@ class World:
             raise SpmdError(f"The script left no frames on rank {wanted}: {failure.summary}")
         if wanted in failed:
             raise SpmdError(
-                "The cell ended before any of its code ran, so there are no frames to debug."
+                "The cell ended before any of its code ran, or as it waited for the GPU after its "
+                "last line, so there are no frames to debug."
             )
         hint = (
             f"That cell failed on {name_ranks(failed)}: try %debug_rank {self.root_cause()}."
@@ -228,7 +229,7 @@ class World:
             case events.Started(kind=TaskKind.CELL) if late := self._late.take():
                 return [event, events.Notice(late, aside=True, task=event.task)]
             case events.InterruptSent() if task:
-                task.interrupted = True
+                task.interrupts += 1
             case events.Waiting() if task:
                 for number in task.busy:
                     self.ranks[number].waiting = number in event.ranks

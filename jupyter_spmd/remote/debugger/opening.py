@@ -13,7 +13,7 @@ from ...protocol.events import TaskKind
 from ...protocol.messages import Debug, Debugging, Halt, Run
 from ..fleet import Fleet
 from ..lifetime import wait_at_most
-from ..recovery.supervisor import Supervisor
+from ..recovery.coordinator import Coordinator
 from ..stacks import describe_place
 from ..tasks import TaskRecord
 from ..world import World
@@ -31,11 +31,11 @@ class Opener:
         world: World,
         fleet: Fleet,
         holders: Holders,
-        supervisor: Supervisor,
+        coordinator: Coordinator,
         start_task: Callable[[Run], TaskRecord],
     ) -> None:
         self._world, self._fleet, self._holders = world, fleet, holders
-        self._supervisor, self._start_task = supervisor, start_task
+        self._coordinator, self._start_task = coordinator, start_task
 
     async def open(
         self, peer: bytes, request: Debug, notebook: bytes | None
@@ -72,7 +72,7 @@ class Opener:
         if cause is not None and all(task.number <= world.ranks[cause].last_task for task in cells):
             return cause
         if running:
-            return min(running - await self._supervisor.waiters() or running)
+            return min(running - await self._coordinator.waiters() or running)
         raise SpmdError(
             "There is nothing to debug: no rank is running or stopped, and none failed in its last "
             "cell. A failure is kept until the next cell runs on that rank."
@@ -104,9 +104,9 @@ class Opener:
             return rank not in task.busy or bool(record.stop and record.prompt)
 
         await wait_at_most(_PEERS_S, task.grown, settled)
-        if not settled() and rank not in await self._supervisor.waiters():
+        if not settled() and rank not in await self._coordinator.waiters():
             await wait_at_most(_OWN_WORK_S, task.grown, settled)
-        seen = {} if settled() else await self._supervisor.look(in_detail=True)
+        seen = {} if settled() else await self._coordinator.look(in_detail=True)
         if rank not in task.busy:
             raise SpmdError(f"Rank {rank} left the cell before it could be stopped.")
         if not settled():
@@ -115,7 +115,7 @@ class Opener:
             place = describe_place(seen[rank].call, seen[rank].line) if rank in seen else ""
             raise SpmdError(
                 f"Rank {rank} cannot prompt until it is back in Python{place and ': it is '}{place}"
-                f". It was not stopped.\n{self._supervisor.describe(seen, frozenset({rank}))}"
+                f". It was not stopped.\n{self._coordinator.describe(seen, frozenset({rank}))}"
             )
 
     def _summary(self, task: TaskRecord) -> bytes:

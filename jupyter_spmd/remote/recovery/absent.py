@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from ...protocol.ranks import Ranks
-from .reports import HealPlan, Inspection, Ledger, Sighting
+from .reports import Arm, HealPlan, Inspection, Ledger, Sighting
 
 
 class NoRecovery:
@@ -26,7 +26,10 @@ class NoRecovery:
             print(self.warning)
             self.warning = ""
 
-    def end_task(self) -> Ledger:
+    def wait_for_gpu(self) -> None:
+        """A task ends when its GPU work has. Raises that work's error, or `Released`."""
+
+    def end_task(self, has_waited: bool) -> Ledger:
         return Ledger()
 
     def was_released(self, error: BaseException) -> bool:
@@ -42,6 +45,9 @@ class NoRecovery:
 
     def look(self, seen: Sighting, busy: bool, in_detail: bool) -> Sighting:
         return seen if busy else replace(seen, progress=0)
+
+    def arm(self, order: Arm) -> None:
+        pass
 
     def free(self, latest_task: int) -> None:
         pass

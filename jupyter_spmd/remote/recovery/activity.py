@@ -13,6 +13,8 @@ from pathlib import Path
 
 from ..stacks import current_frames
 
+# Where NCCL connects, which it does by sleeping in a loop.
+_CONNECTING = re.compile(r"/torch/(distributed/distributed_c10d|_ops)\.py|/recovery/accounts\.py")
 _COMMUNICATION = re.compile(r"/torch/distributed/(distributed_c10d|checkpoint/)")
 
 
@@ -35,7 +37,11 @@ def progress(thread: threading.Thread, waits_by_spinning: bool) -> int | None:
     state = ""
     with contextlib.suppress(OSError):
         state = Path(f"/proc/self/task/{tid}/wchan").read_text()
-    if "nanosleep" in state or not (frame := current_frames().get(thread.ident or 0)):
+    if not (frame := current_frames().get(thread.ident or 0)):
+        return None
+    if "nanosleep" in state and not (
+        waits_by_spinning and _CONNECTING.search(frame.f_code.co_filename)
+    ):
         return None
     if waits_by_spinning or sys.platform != "linux":  # as CUDA does
         return hash((id(frame), frame.f_lasti))

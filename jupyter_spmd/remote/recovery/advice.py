@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
-from ...protocol.ranks import format_ranks, name_ranks, ranks_by_value
+from ...protocol.ranks import Ranks, format_ranks, name_ranks, ranks_by_value
 from .diagnosis import Ledgers
 from .reports import Inspection, Replica
 
@@ -15,8 +15,19 @@ _CHECKPOINT = "Load a checkpoint before you train on."
 _RECIPES_SHOWN = 4
 
 
-def advise(ledgers: Ledgers, found: Mapping[int, Inspection], aborted_nccl: bool) -> list[str]:
-    """`ledgers` are those of the ranks that ran the cell."""
+def about_queued_work(affected: Ranks, blind: Ranks) -> list[str]:
+    """A GPU goes on with its queue after an abort, on whatever the collective left behind."""
+    if not affected:
+        return []
+    return [
+        f"On {name_ranks(affected)}, results that the GPU computed after the unfinished collective "
+        "cannot be trusted, nor can what it changed in place"
+        + ("." if blind else ". No optimizer step was part of that.")
+    ]
+
+
+def advise(ledgers: Ledgers, found: Mapping[int, Inspection], blind: Ranks) -> list[str]:
+    """`ledgers` are those of the ranks that ran the cell. The `blind` ones stepped on garbage."""
     steps = {rank: ledger.steps_ended for rank, ledger in ledgers.items()}
     torn = {rank for rank, ledger in ledgers.items() if ledger.steps_begun > ledger.steps_ended}
     epochs = {rank: sum(found[rank].epochs) for rank in steps.keys() & found.keys()}
@@ -30,6 +41,11 @@ def advise(ledgers: Ledgers, found: Mapping[int, Inspection], aborted_nccl: bool
         notes.append(f"The learning-rate schedulers are out of step: {_tell(epochs)}.")
     if torn:
         notes.append(f"On {name_ranks(torn)}, an optimizer step was stopped halfway.")
+    if blind:
+        notes.append(
+            f"On {name_ranks(blind)}, an optimizer step ran without a collective's result."
+        )
+    torn |= blind
     for copies in parted[:_RECIPES_SHOWN]:
         versions = " against ".join(f"[{format_ranks(r)}]" for r in _versions(copies))
         notes.append(f"The replicas of a DDP model now differ: {versions}.")
@@ -37,8 +53,7 @@ def advise(ledgers: Ledgers, found: Mapping[int, Inspection], aborted_nccl: bool
         return []
     if parted and not any(inspection.sharded for inspection in found.values()):
         return notes + [_copy(copies, steps, epochs, torn) for copies in parted[:_RECIPES_SHOWN]]
-    # Ranks that are ahead may have stepped on what an aborted collective left behind.
-    if torn or (_lagging(steps) and aborted_nccl) or (parted and not _lagging(steps)):
+    if torn or (parted and not _lagging(steps)):
         return [*notes, _CHECKPOINT]
     return notes + list(_catch_up(_lagging(steps), _lagging(epochs), found))
 
@@ -77,7 +92,7 @@ def _copy(
 ) -> str:
     if not (whole := copies.keys() - torn):
         return _CHECKPOINT
-    # The rank that is behind, since the others may have used an aborted collective's result.
+    # The rank that is behind, so that the step which it missed can be taken again on all.
     source = min(whole, key=lambda rank: (steps.get(rank, 0), -epochs.get(rank, 0), rank))
     names = copies[source].names
     if not names or any(replica.names != names for replica in copies.values()):

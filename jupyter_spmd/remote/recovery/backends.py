@@ -1,4 +1,4 @@
-"""What recovery needs from gloo and from NCCL, behind one interface."""
+"""All that differs between gloo, NCCL and the backends that recovery does not know."""
 
 from __future__ import annotations
 
@@ -7,20 +7,19 @@ import functools
 import json
 import re
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
 
-from .reports import Collective
+from . import releases
 
-_C10D: Any = torch._C._distributed_c10d
 _UNUSED_TAG = 0x5BD00000
-_ABORT_PATIENCE_S = 30
 _LOST_CONNECTION = re.compile(
-    r"pair closure|communicator was aborted"
+    r"pair closure|communicator was aborted|NCCL not initialized"
     r"|(gloo|NCCL).*(closed by peer|reset by peer|Broken pipe|remote process exited)",
     re.DOTALL,
 )
@@ -28,18 +27,44 @@ _TIMED_OUT = re.compile(r"gloo.*Timed out waiting|monitoredBarrier")
 
 
 class Backend:
-    """A kind of backend that can be neither freed nor healed, and the base of those that can."""
+    """A kind of backend that can be neither freed nor healed, and the base of those that can.
+
+    The methods take torch's own objects of that kind, of which a group has one for each device.
+    """
 
     healable = False
     counts_p2p = False  # in its sequence number
-    # Whether a freed operation returns as if it had worked, so that the rank has to be stopped.
-    fails_silently = False
+    # Whether its calls return once they are queued on the GPU, and after an abort as if done.
+    is_queued = False
+    # How long a thread has to stay in one call to count as waiting, where only time can tell.
+    settle_time = 0.0
+
+    def __init__(self, name: str) -> None:
+        self.name = name
 
     def sequence_number(self, backend: Any) -> int:
         return int(backend._get_sequence_number_for_group()) if self.healable else 0
 
-    def free(self, backends: Sequence[Any]) -> None:
-        """End every wait on these. Called from the side thread."""
+    def may_be_pending(self) -> bool:
+        """Whether any group of this kind may have an unfinished collective."""
+        return True
+
+    def has_failed(self, backend: Any) -> bool:
+        return False
+
+    def connect(self, group: dist.ProcessGroup, backend: Any, device: torch.device) -> None:
+        """Do now what the first collective would do. All members of the new group are here."""
+
+    def connects_pairs(self, group: dist.ProcessGroup) -> bool:
+        """Whether a first send or receive waits for its peer where no abort reaches."""
+        return False
+
+    def abort(self, backends: Sequence[Any]) -> list[threading.Event]:
+        """End every wait on these, from the side thread. Each event is set as an abort returns."""
+        return []
+
+    def retire(self) -> None:
+        """All groups of this kind have been aborted."""
 
     def options_like(self, backend: Any) -> Any:
         return None
@@ -51,94 +76,131 @@ class Backend:
 
 class Gloo(Backend):
     healable = counts_p2p = True
+    _retired: frozenset[str] = frozenset()  # as the Flight Recorder names them
 
-    def free(self, backends: Sequence[Any]) -> None:
+    def may_be_pending(self) -> bool:
+        recorded = _last_is_unfinished(releases.dump_record(self.name, entries=False))
+        return not recorded or any(recorded[each] for each in recorded.keys() - self._retired)
+
+    def retire(self) -> None:
+        self._retired = frozenset(_last_is_unfinished(releases.dump_record(self.name, False)))
+
+    def abort(self, backends: Sequence[Any]) -> list[threading.Event]:
         """`abort` does nothing here. But a receive that times out closes all of the connections."""
         for backend in backends:
             for device in range(len(backend.options._devices)):  # the tag picks the device
                 for peer in set(range(backend.size())) - {backend.rank()}:
                     try:
-                        work = backend.recv([torch.empty(1)], peer, _UNUSED_TAG + device)
+                        work = backend.recv(
+                            [torch.empty(1, device="cpu")], peer, _UNUSED_TAG + device
+                        )
                         work.wait(timedelta(milliseconds=1))
                     except RuntimeError as error:
                         if _TIMED_OUT.search(str(error)):  # otherwise that peer had closed first
                             break
+        return []
 
     def recorded(self) -> bytes:
-        return _dump("_dump_fr_trace_json", entries=True)
+        return releases.dump_record(self.name, entries=True)
 
 
 class Nccl(Backend):
-    healable = fails_silently = True
+    """torch's first ProcessGroupNCCL. Without `device_id=`, it connects at first use."""
 
-    def free(self, backends: Sequence[Any]) -> None:
-        def abort() -> None:
-            # As one NCCL group call, or communicators that wait for each other would deadlock.
-            backends[0]._group_start()
-            try:
-                for backend in reversed(backends):
-                    backend.abort()
-            finally:
-                backends[0]._group_end()
+    healable = is_queued = True
+    settle_time = 1.0  # a wait for the GPU spins, and so looks like any other long call
 
-        aborting = threading.Thread(target=abort, name="spmd-abort", daemon=True)
-        aborting.start()
-        aborting.join(_ABORT_PATIENCE_S)  # an abort can itself hang
+    def has_failed(self, backend: Any) -> bool:
+        return releases.has_failed(backend)
+
+    def connect(self, group: dist.ProcessGroup, backend: Any, device: torch.device) -> None:
+        """torch can abort a communicator only once it is made, and making it waits for all.
+
+        A collective makes it. Binding the device would too, but that changes how torch makes
+        subgroups, and puts the sends to all peers in one queue.
+        """
+        releases.name_the_members(backend)
+        is_lazy = not group.bound_device_id or getattr(backend.options, "lazy_init", False)
+        if is_lazy and backend.size() > 1:
+            backend.allreduce([torch.zeros(1, device=device)]).wait()
+
+    def connects_pairs(self, group: dist.ProcessGroup) -> bool:
+        return not group.bound_device_id
+
+    def abort(self, backends: Sequence[Any]) -> list[threading.Event]:
+        """Each in a thread, since an abort waits for the kernels of all the other groups."""
+        return list(map(_abort_in_a_thread, backends))
 
     def options_like(self, backend: Any) -> Any:
         """Without `split_from`, which names a communicator that has been aborted."""
-        options = _C10D.ProcessGroupNCCL.Options()
-        options.is_high_priority_stream = backend.options.is_high_priority_stream
-        options.config, options._timeout = backend.options.config, backend.options._timeout
+        old, options = backend.options, type(backend.options)()
+        options.is_high_priority_stream = old.is_high_priority_stream
+        options.config, options._timeout = old.config, old._timeout
         return options
 
     def recorded(self) -> bytes:
-        return _dump("_dump_nccl_trace_json", entries=True)
+        return releases.dump_record(self.name, entries=True)
 
 
-_KINDS = {"gloo": Gloo(), "nccl": Nccl()}
+class Nccl2(Nccl):
+    """ProcessGroupNCCL2, which torch 2.15 and later make for "nccl". It connects at once."""
+
+    def connects_pairs(self, group: dist.ProcessGroup) -> bool:
+        return False
+
+
+class NcclLazy(Nccl2):
+    """The same, with a communicator for each pair of ranks that exchange messages."""
+
+    def connects_pairs(self, group: dist.ProcessGroup) -> bool:
+        return True
+
+
+_KINDS = {
+    each.name: each
+    for each in (
+        Gloo("gloo"),
+        *(Nccl("nccl"), Nccl("nccl-legacy"), Nccl2("nccl2"), NcclLazy("nccl-lazy")),
+    )
+}
 
 
 def kind(name: str) -> Backend:
-    return _KINDS.get(name, Backend())
+    return _KINDS.get(name) or Backend(name)
 
 
-def backends_of(group: dist.ProcessGroup) -> dict[str, Any]:
-    """By name. A group may have one for each kind of device."""
+def kinds_named(backend: str | None) -> frozenset[Backend]:
+    """What `backend=` asks for. "nccl" may turn out to be any of its implementations."""
+    config = c10d.BackendConfig(dist.Backend(backend or "undefined"))
+    return frozenset(kind(str(name)) for name in config.get_device_backend_map().values())
+
+
+def backends_of(group: dist.ProcessGroup) -> dict[Backend, Any]:
+    """torch's objects, by their kinds. A group may have one for each kind of device."""
     found = (group._get_backend(device) for device in group._device_types)
     # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps them.
-    return {each.name(): each for each in (getattr(b, "wrapped_pg", b) for b in found)}
+    return {kind(each.name()): each for each in (getattr(b, "wrapped_pg", b) for b in found)}
 
 
-def gloo_pending() -> dict[str, bool]:
-    """For each gloo backend that has ever had a collective, whether its last is unfinished."""
-    return _pending_in(_dump("_dump_fr_trace_json", entries=False))
+def _abort_in_a_thread(backend: Any) -> threading.Event:
+    def abort() -> None:
+        with contextlib.suppress(RuntimeError):  # CUDA has failed, which the ledger reports
+            backend.abort()
+        returned.set()
+
+    returned = threading.Event()
+    threading.Thread(target=abort, name="spmd-abort", daemon=True).start()
+    return returned
 
 
 @functools.lru_cache(1)
-def _pending_in(dump: bytes) -> dict[str, bool]:
+def _last_is_unfinished(dump: bytes) -> dict[str, bool]:
+    """For each backend that has ever had a collective."""
     status = json.loads(dump).get("pg_status", {})
     return {
         backend: counts["last_enqueued_collective"] != counts["last_completed_collective"]
         for backend, counts in status.items()
     }
-
-
-def unfinished(name: str, keys: Mapping[str, str], since_ns: int) -> Iterator[Collective]:
-    """The oldest of each group. `keys` are by the groups' names, which earlier ones had too."""
-    left = dict(keys)
-    for entry in json.loads(kind(name).recorded()).get("entries", ()):
-        operation = entry["profiling_name"].partition(":")[2]
-        if entry.get("retired") or entry.get("is_p2p") or operation == "coalesced":
-            continue
-        if entry["time_created_ns"] > since_ns and (key := left.pop(entry["process_group"][0], "")):
-            yield Collective(f"{key}/{name}", entry["collective_seq_id"], operation)
-
-
-def _dump(function: str, entries: bool) -> bytes:
-    with contextlib.suppress(AttributeError):  # older releases record nothing for gloo
-        return bytes(getattr(_C10D, function)(entries, False))
-    return b"{}"
 
 
 def lost_connection(error: BaseException) -> bool:

@@ -6,7 +6,6 @@ rank is never taken for a failed one.
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
@@ -17,6 +16,7 @@ from ...protocol.ranks import Ranks, name_ranks
 from .reports import Ledger, Sighting, Tally
 
 Ledgers = Mapping[int, Ledger]  # of the living ranks
+Seen = Mapping[int, Sighting]
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,14 @@ class Wait:
     any_will_do: bool = False
     timeout: float = math.inf
     timed_out: bool = False
-    clash: tuple[str, str] | None = None  # the kind of its collective, and of theirs
+    clash: tuple[str, str] | None = None  # its collective, and theirs
+    is_queued: bool = False  # it is the GPU that waits, and the rank's code may be further on
+    behind: int | None = None  # the rank that has matched it, but waits for `peers` itself
+    has_failed: bool = False  # the backend has reported an error
+
+
+def ledgers_of(seen: Seen) -> dict[int, Ledger]:
+    return {rank: sighting.ledger for rank, sighting in seen.items() if sighting.ledger}
 
 
 class _Books:
@@ -93,8 +100,10 @@ def waits(ledgers: Ledgers) -> dict[int, list[Wait]]:
     for book in _books(ledgers).values():
         for rank, tally in book.tallies.items():
             if not tally.destroyed:
-                started = _unmatched(rank, ledgers[rank], book)
-                found[rank] += (replace(wait, timeout=tally.timeout) for wait in started)
+                found[rank] += (
+                    replace(wait, timeout=tally.timeout, is_queued=tally.is_queued)
+                    for wait in _unmatched(rank, book)
+                )
     arrived: dict[str, set[int]] = defaultdict(set)
     for rank, ledger in ledgers.items():
         for tally in filter(None, (*ledger.tallies, ledger.joining)):
@@ -105,10 +114,10 @@ def waits(ledgers: Ledgers) -> dict[int, list[Wait]]:
     return {rank: unmatched for rank, unmatched in found.items() if unmatched}
 
 
-def _unmatched(rank: int, ledger: Ledger, book: _Books) -> Iterator[Wait]:
+def _unmatched(rank: int, book: _Books) -> Iterator[Wait]:
     tally = book.tallies[rank]
     # gloo's count also rises with sends that bypass the group, so ask that something is pending.
-    if (behind := book.behind(tally)) and (ledger.gloo_pending or tally.backend != "gloo"):
+    if (behind := book.behind(tally)) and tally.may_be_pending:
         yield Wait("collective", behind)
     for peer, _ in tally.sent:
         if book.unread(rank, peer) > book.listening(peer):
@@ -122,13 +131,18 @@ def _unmatched(rank: int, ledger: Ledger, book: _Books) -> Iterator[Wait]:
             yield Wait("recv", others, any_will_do=True)
 
 
-def doomed(unmatched: Mapping[int, list[Wait]], gone: Ranks) -> dict[int, Wait]:
-    """Ranks that wait for those that are `gone` from the cell, or for others that do."""
+def doomed(
+    unmatched: Mapping[int, list[Wait]], gone: Ranks, draining: Ranks = frozenset()
+) -> dict[int, Wait]:
+    """Ranks that wait for those that are `gone` from the cell, or for others that do.
+
+    Those that are `draining` will start nothing more either, but may be waiting themselves.
+    """
     found: dict[int, Wait] = {}
-    lost = set(gone)
+    lost = set(gone | draining)
     while wave := {
         rank: wait
-        for rank in unmatched.keys() - lost
+        for rank in unmatched.keys() - gone - found.keys()
         for wait in reversed(unmatched[rank])
         if (wait.peers <= lost if wait.any_will_do else not wait.peers.isdisjoint(lost))
     }:
@@ -138,35 +152,71 @@ def doomed(unmatched: Mapping[int, list[Wait]], gone: Ranks) -> dict[int, Wait]:
 
 
 def overdue(
-    seen: Mapping[int, Sighting], unmatched: Mapping[int, list[Wait]], waited: Mapping[int, float]
+    seen: Seen, unmatched: Mapping[int, list[Wait]], waited: Mapping[int, float]
 ) -> dict[int, Wait]:
     """Ranks that have `waited` for more seconds than their group's timeout."""
     found = {}
     for rank, seconds in waited.items():
-        pending, ledger = unmatched.get(rank, []), seen[rank].ledger
-        if not pending and seen[rank].in_collective and ledger and ledger.tallies:
-            # The counts agree, as when ranks call different collectives. The group is not known.
-            longest = max(tally.timeout for tally in ledger.tallies)
-            pending = [Wait("collective", frozenset(), timeout=longest)]
+        pending = unmatched.get(rank) or _matched_waits(seen[rank])
         for wait in pending:
             if seconds > wait.timeout:
                 found[rank] = replace(wait, timed_out=True)
     return found
 
 
-def clashes(seen: Mapping[int, Sighting]) -> dict[int, Wait]:
-    """Ranks whose collective has met one of another kind, which no wait will mend."""
-    callers: dict[tuple[str, int], dict[str, set[int]]] = defaultdict(lambda: defaultdict(set))
-    for rank, sighting in seen.items():
-        for each in sighting.unfinished:
-            callers[each.group, each.number][each.kind].add(rank)
+def _matched_waits(seen: Sighting) -> list[Wait]:
+    """The counts agree, as when ranks call different collectives or the network has failed."""
+    timeouts = {each.channel: each.timeout for each in seen.ledger.tallies} if seen.ledger else {}
+    known = [timeouts[each.channel] for each in seen.next_up if each.channel in timeouts]
+    if not (known or (seen.in_collective and timeouts)):
+        return []
+    longest = max(known or timeouts.values())
+    return [Wait("collective", frozenset(), timeout=longest, is_queued=bool(known))]
+
+
+def failed(seen: Seen) -> dict[int, Wait]:
+    """Ranks whose backend has met an error, so that what they have queued there will not end."""
     return {
-        rank: wait
-        for kinds in callers.values()
-        for mine, theirs in itertools.permutations(kinds, 2)
-        for wait in [Wait("collective", frozenset(kinds[theirs]), clash=(mine, theirs))]
-        for rank in kinds[mine]
+        rank: Wait("collective", frozenset(), is_queued=True, has_failed=True)
+        for rank, ledger in ledgers_of(seen).items()
+        if any(tally.has_failed for tally in ledger.tallies)
     }
+
+
+@dataclass(frozen=True)
+class Clash:
+    """The first collective of a channel that was not the same on all ranks."""
+
+    number: int
+    waits: dict[int, Wait]
+
+
+def clashes(ledgers: Ledgers) -> dict[str, Clash]:
+    """By channel. No wait will mend one, and NCCL may even finish it, with nonsense."""
+    holders: dict[str, dict[tuple[int, tuple[str, ...]], set[int]]] = defaultdict(dict)
+    for rank, ledger in ledgers.items():
+        for each in ledger.histories:
+            holders[each.channel].setdefault((each.first, each.calls), set()).add(rank)
+    found = {}
+    for channel, versions in holders.items():
+        callers: dict[int, dict[str, set[int]]] = defaultdict(lambda: defaultdict(set))
+        for (first, calls), ranks in versions.items() if len(versions) > 1 else ():
+            for number, call in enumerate(calls, first):
+                if call:
+                    callers[number][call] |= ranks
+        if differing := [number for number, calls in callers.items() if len(calls) > 1]:
+            found[channel] = Clash(min(differing), _clashing(callers[min(differing)]))
+    return found
+
+
+def _clashing(callers: Mapping[str, set[int]]) -> dict[int, Wait]:
+    found: dict[int, Wait] = {}
+    for mine, ranks in callers.items():
+        theirs = max(sorted(callers.keys() - {mine}), key=lambda call: len(callers[call]))
+        kinds = mine.split()[0], theirs.split()[0]
+        clash = (mine, theirs) if kinds[0] == kinds[1] else kinds
+        found |= dict.fromkeys(ranks, Wait("collective", frozenset(callers[theirs]), clash=clash))
+    return found
 
 
 def partial_groups(ledgers: Ledgers) -> tuple[str, ...]:
@@ -187,6 +237,10 @@ def in_step(ledgers: Ledgers) -> bool:
     names_agree = len({ledger.group_count for ledger, _ in distinct}) <= 1
     if not names_agree or any(ledger.damaged for ledger, _ in distinct):
         return False
+    if any(tally.has_failed for ledger, _ in distinct for tally in ledger.tallies):
+        return False
+    if len({ledger.histories for ledger, _ in distinct}) > 1 and clashes(ledgers):
+        return False
     if _plainly_matched(distinct):
         return True
     for book in _books(ledgers).values():
@@ -199,16 +253,24 @@ def explain(wait: Wait, seen: Sighting, gone: Ranks) -> str:
     """`waited in all_reduce (cell 7, line 2), which rank 1 never called`."""
     peers = name_ranks(wait.peers & gone or wait.peers)
     counterpart = {"send": "recv", "recv": "send"}.get(wait.operation)
-    recorded = seen.unfinished[0].kind if seen.unfinished else "a collective"
-    call = seen.call or (wait.operation if counterpart else recorded)
-    waited = f"waited in {call}" + (f" ({seen.line})" if seen.line else "")
+    kinds = (each.kind for each in seen.unfinished if each.peer is None)
+    operation = wait.operation if counterpart else next(kinds, "a collective")
+    place = f" ({seen.line})" if seen.line else ""
+    if seen.rank in gone or seen.is_draining:
+        waited = f"started {operation}"
+    elif (wait.is_queued or seen.next_up) and not seen.in_collective:
+        waited = f"waited{place} for the GPU to finish {operation}"
+    else:
+        waited = f"waited in {seen.call or operation}{place}"
+    if wait.has_failed:
+        return f"{waited}, and NCCL reported an error. env.NCCL_DEBUG=WARN shows its cause"
+    if wait.behind is not None:
+        return f"{waited}, which rank {wait.behind} had queued behind a wait for {peers}"
     if wait.clash:
         return f"{waited}, whose {wait.clash[0]} met the {wait.clash[1]} of {peers}"
     if wait.timed_out:
-        whom = f" for {peers}" * bool(wait.peers)
+        whom = f" for {peers}" if wait.peers else ""
         return f"{waited}{whom}, past the group's timeout of {duration(wait.timeout)}"
-    if seen.rank in gone:
-        waited = f"started {call}"
     if counterpart:
         return f"{waited}, and {peers} never called the matching {counterpart}"
     return f"{waited}, which {peers} never called"

@@ -6,20 +6,25 @@ import contextlib
 import functools
 import inspect
 import os
-import sys
+import threading
 import time
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from dataclasses import replace
 from datetime import timedelta
-from typing import Any, cast
+from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from ..interrupts import InterruptGate
-from . import sockets
+from . import backends, releases, sockets
 from .accounts import Accounts, group_key
+from .gaps import Gaps
+from .gpu import Gpu
 from .meeting import meet
 from .reports import Tally
 
@@ -32,39 +37,47 @@ _NO_TIMEOUT = timedelta(days=24)
 class Groups:
     """Only a default group of all ranks, under their own numbers, is kept track of and healed."""
 
-    def __init__(self, gate: InterruptGate, hand_over: Callable[[dist.ProcessGroup], None]) -> None:
-        self._gate, self._hand_over = gate, hand_over
+    def __init__(
+        self, gate: InterruptGate, gpu: Gpu, hand_over: Callable[[dist.ProcessGroup], None]
+    ) -> None:
+        self._gate, self._gpu, self._hand_over = gate, gpu, hand_over
         self._destroyed: Callable[[], dist.ProcessGroup | None] = lambda: None  # the default group
         self.epoch_began = 0  # in nanoseconds
         self.rank, self.world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         self._store_address = (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
-        self.accounts = Accounts()
+        self.accounts = Accounts(gate, self._meet)
+        self.gaps = Gaps(self.accounts)
         self.joining: Tally | None = None
+        self.is_meeting = False
+        self._aborts: list[threading.Event] = []
         self.broken = ""  # why the groups were closed for good
-        self.store_sockets: set[sockets.Socket] = set()
         self.gloo_sockets: set[sockets.Socket] = set()
         self._left_open: set[sockets.Socket] = set()  # by groups that were destroyed
         self._sockets_before: set[sockets.Socket] | None = None
         self._task = self._attempt = self._initialised_in = 0
+        self._splits: Counter[str] = Counter()  # of each group, since the default one was made
         self._settings: dict[str, Any] = {}
         self.plain_init: Any = dist.init_process_group
         self.plain_destroy = dist.destroy_process_group
 
     def install(self) -> None:
         self.accounts.install()
-        _replace("init_process_group", self._wrap_init)
-        _replace("destroy_process_group", self._wrap_destroy)
-        _replace("_new_process_group_helper", self._wrap_helper)
-        if hasattr(c10d, "_set_pg_timeout"):
-            _replace("_set_pg_timeout", self._wrap_set_timeout)
-        if hasattr(groups := cast(Any, dist.ProcessGroup), "set_timeout"):
-            plain = groups.set_timeout
-            deferred = self._wrap_set_timeout(lambda timeout, group: plain(group, timeout))
-            groups.set_timeout = lambda group, timeout: deferred(timeout, group)
+        self.gaps.install()
+        for name, wrap in {
+            "init_process_group": self._wrap_init,
+            "new_group": self._wrap_new_group,
+            "split_group": self._wrap_split,
+            "destroy_process_group": self._wrap_destroy,
+            "_new_process_group_helper": self._wrap_helper,
+            "_create_process_group_wrapper": self._wrap_checker,
+            "_set_pg_timeout": self._wrap_set_timeout,
+        }.items():
+            releases.replace_function(name, wrap)
+        releases.replace_method(dist.ProcessGroup, "set_timeout", self._wrap_own_set_timeout)
 
     def begin_task(self, task: int) -> None:
         self._task, self._attempt = task, 0
-        self.accounts.destroyed = []
+        self.accounts.destroyed, self.accounts.in_batch = [], False
 
     def connect_to_store(self) -> dist.TCPStore:
         return dist.TCPStore(*self._store_address, timeout=_STORE_TIMEOUT)
@@ -80,35 +93,73 @@ class Groups:
     def begin_epoch(self, tracked: bool = True) -> None:
         self._attempt += 1
         self.epoch_began = time.time_ns()
+        self._splits.clear()
         self.accounts.epoch = f"{self._task}.{self._attempt}" if tracked else ""
-        self.store_sockets, self.gloo_sockets, self.broken = set(), set(), ""
+        self.gloo_sockets, self.broken = set(), ""
 
     def rearm(self) -> None:
         self.accounts.freed = Future()
 
+    def abort(self) -> bool:
+        """End every wait on the groups, from any thread. Returns whether any was still open."""
+        if not self.accounts.freed.done():
+            self.accounts.freed.set_result(None)
+        fresh = [account for account in self.accounts if not account.is_closed]
+        for account in fresh:
+            account.is_closed = True
+        self._aborts = [returned for returned in self._aborts if not returned.is_set()]
+        for kind in {account.kind for account in fresh}:
+            self._aborts += kind.abort([each.backend for each in fresh if each.kind is kind])
+        # These also reach groups that were destroyed, or that torch hides.
+        sockets.cut([*self.gloo_sockets, *self.sockets_being_opened()])
+        return bool(fresh)
+
+    @property
+    def is_aborting(self) -> bool:
+        return not all(returned.is_set() for returned in self._aborts)
+
+    def wait_for_aborts(self) -> None:
+        """Here an interrupt is heard, unlike behind the lock that an abort holds in torch."""
+        for returned in self._aborts:
+            returned.wait()
+
     @contextlib.contextmanager
     def connecting(self) -> Iterator[None]:
-        """Notes the store's connections, and lets all new ones be cut until the block ends."""
+        """Lets all new connections be cut until the block ends."""
         self._sockets_before = sockets.open_sockets()
         try:
             yield
         finally:
-            self.store_sockets |= self.sockets_being_opened() - self.gloo_sockets
             self._sockets_before = None
 
-    @contextlib.contextmanager
-    def _joined(self, name: str, members: list[int], timeout: timedelta | None) -> Iterator[None]:
-        """Enter torch's C++, which no signal reaches, only once all members are known to follow."""
-
+    def _meet(self, key: str, size: int) -> None:
         def give_up() -> bool:
             return self._gate.pending or self.accounts.freed.done()
 
-        key = group_key(self.accounts.epoch, name, members)
-        patience = timeout if isinstance(timeout, timedelta) else c10d.default_pg_timeout
         with self._gate.held():
-            self.joining = Tally(key, "", frozenset(members), timeout=patience.total_seconds())
+            self.is_meeting = True
             try:
-                meet(self._meeting_store, f"spmd/meet/{key}", len(members), give_up)
+                meet(self._meeting_store, f"spmd/meet/{key}", size, give_up)
+            finally:
+                self.is_meeting = False
+
+    @contextlib.contextmanager
+    def _joined(
+        self, name: str, members: list[int], timeout: timedelta | None, callers: list[int]
+    ) -> Iterator[None]:
+        """Enter torch's C++, which no signal reaches, only once all are known to follow.
+
+        The `callers` of a split are all ranks of the parent group. Only `members` get a group.
+        """
+        epoch = self.accounts.epoch
+        patience = timeout if isinstance(timeout, timedelta) else c10d.default_pg_timeout
+        key = group_key(epoch, name, members or callers)
+        with self._gate.held():
+            self.joining = Tally(key, "", frozenset(callers), timeout=patience.total_seconds())
+            try:
+                self._meet(key, len(callers))
+                # The others will have nothing to show that they came.
+                self.joining = replace(self.joining, members=frozenset(members))
                 with self.connecting():
                     yield
             finally:
@@ -124,7 +175,7 @@ class Groups:
             if dist.is_initialized():
                 return self._initialise_again(settings, lambda: original(*arguments, **options))
             own_place = (settings["rank"], settings["world_size"]) == (self.rank, self.world_size)
-            tracked = own_place and settings["backend"] <= {"gloo", "nccl"}
+            tracked = own_place and all(kind.healable for kind in settings["backend"])
             self._left_open |= self.gloo_sockets
             alike = tracked and settings["backend"] == self._settings.get("backend")
             self.begin_epoch(tracked)
@@ -132,11 +183,18 @@ class Groups:
             if not tracked:
                 self.rearm()
             everyone = list(range(self.world_size))
-            with self._joined("0", everyone, settings["timeout"]) if tracked else self.connecting():
+            joined = self._joined("0", everyone, settings["timeout"], everyone)
+            with joined if tracked else self.connecting():
                 c10d._world.group_count = 0  # a failed attempt leaves it raised
                 made = original(*arguments, **options)
                 self._retire_predecessors(alike)
-                return made
+            if not own_place and dist.get_world_size() > 1:
+                self.gaps.say(
+                    "this group is not all ranks under their own numbers. Ranks that wait in it "
+                    "are released only by an interrupt, and it is not healed."
+                )
+            self.gaps.check_new_group()
+            return made
 
         return init_process_group
 
@@ -164,6 +222,9 @@ class Groups:
 
     def _wrap_destroy(self, original: Any) -> Any:
         def destroy_process_group(*arguments: Any, **options: Any) -> None:
+            if self.accounts.queued_counts() and self._gpu.is_usable:
+                self._gpu.wait_for_device()  # torch would too, with a lock that an abort needs
+            self.wait_for_aborts()
             list(self.accounts)  # so that each group's last tally is kept
             if self.accounts.epoch and not self.broken and dist.is_initialized():
                 self._destroyed = weakref.ref(c10d._get_default_group())
@@ -182,16 +243,55 @@ class Groups:
 
         return _set_pg_timeout
 
-    def _defer_timeout(self, call: dict[str, Any]) -> None:
-        if not self.accounts.epoch or not isinstance(call.get("timeout"), timedelta):
-            return
-        if not _backend_names(call["backend"]) <= {"gloo", "nccl"}:
-            return
-        self.accounts.timeouts[call["group_name"]], call["timeout"] = call["timeout"], _NO_TIMEOUT
-        if options := call.get("backend_options"):
-            options._timeout = _NO_TIMEOUT  # torch warns if the two differ
-        if "nccl" in _backend_names(call["backend"]):
-            call["store"].set_timeout(_NO_TIMEOUT)  # NCCL's first collective waits there
+    def _wrap_own_set_timeout(self, original: Any) -> Any:
+        deferred = self._wrap_set_timeout(lambda timeout, group: original(group, timeout))
+        return lambda group, timeout: deferred(timeout, group)
+
+    def _wrap_new_group(self, original: Any) -> Any:
+        def new_group(*arguments: Any, **options: Any) -> Any:
+            made = original(*arguments, **options)
+            self.gaps.check_new_group()
+            return made
+
+        return new_group
+
+    def _wrap_split(self, original: Any) -> Any:
+        """A device mesh calls this when the device is bound. It bypasses torch's helper."""
+        signature = inspect.signature(original)
+
+        def split_group(*arguments: Any, **options: Any) -> Any:
+            if not (self.accounts.epoch and dist.is_initialized()):
+                return original(*arguments, **options)
+            call = signature.bind(*arguments, **options).arguments
+            parent = call.get("parent_pg") or c10d._get_default_group()
+            if not (callers := list(c10d._world.pg_group_ranks.get(parent, ()))):
+                return original(*arguments, **options)  # which says what is wrong
+            timeout = call.get("timeout") or c10d._get_default_timeout(dist.get_backend(parent))
+            self._splits[parent.group_name] += 1
+            name = f"{parent.group_name}/split/{self._splits[parent.group_name]}"
+            with self._joined(name, [], timeout, callers), self._noting_gloo(parent):
+                made = original(**call | {"timeout": _NO_TIMEOUT})
+                if isinstance(made, dist.ProcessGroup):
+                    self.accounts.set_timeout(made, timeout)
+            return made
+
+        return split_group
+
+    def _wrap_checker(self, original: Any) -> Any:
+        """TORCH_DISTRIBUTED_DEBUG=DETAIL gives each group a hidden one of gloo's."""
+
+        def _create_process_group_wrapper(*arguments: Any, **options: Any) -> Any:
+            with self._noting_gloo(None):
+                return original(*arguments, **options)
+
+        return _create_process_group_wrapper
+
+    @contextlib.contextmanager
+    def _noting_gloo(self, parent: dist.ProcessGroup | None) -> Iterator[None]:
+        before = sockets.open_sockets()
+        yield
+        if not (parent and _has_connected_queue(parent)):
+            self.gloo_sockets |= sockets.open_sockets() - before
 
     def _wrap_helper(self, original: Any) -> Any:
         signature = inspect.signature(original)
@@ -199,41 +299,82 @@ class Groups:
         def _new_process_group_helper(*arguments: Any, **options: Any) -> Any:
             bound = signature.bind(*arguments, **options)
             call = bound.arguments
-            members, blocks = call["global_ranks_in_group"], call.get("device_id") is not None
-            # NCCL otherwise connects on first use, and code may rely on not waiting here.
-            blocks |= "gloo" in _backend_names(call["backend"])
+            kinds = backends.kinds_named(call["backend"])
+            if not (self.accounts.epoch and all(kind.healable for kind in kinds)):
+                return self._make(lambda: original(*arguments, **options), None)
+            members, timeout = call["global_ranks_in_group"], call.get("timeout")
+            is_queued = any(kind.is_queued for kind in kinds)
+            is_member = not members or self.rank in members
+            callers = self._callers(call) if is_queued else members
+            if isinstance(timeout, timedelta):
+                self._defer_timeout(call, is_queued)
+            device = self._open_gpu(call.get("device_id")) if is_queued and is_member else None
             with contextlib.ExitStack() as stack:
-                outermost = self._sockets_before is None
-                if outermost and blocks and self.accounts.epoch and self.rank in members:
-                    timeout = call.get("timeout")
-                    stack.enter_context(self._joined(call["group_name"], members, timeout))
-                before = sockets.open_sockets()
-                self._defer_timeout(call)
-                made = original(*bound.args, **bound.kwargs)
-                if "nccl" not in _backend_names(call["backend"]) or call.get("device_id") is None:
-                    self.gloo_sockets |= sockets.open_sockets() - before
-            return made
+                if self._sockets_before is None and self.rank in callers:
+                    stack.enter_context(self._joined(call["group_name"], members, timeout, callers))
+                elif is_queued and self.joining:
+                    # NCCL's first connection cannot be ended, and a peer may have failed by now.
+                    self._meet(f"{self.joining.group}/connect", self.world_size)
+                return self._make(lambda: original(*bound.args, **bound.kwargs), device)
 
         return _new_process_group_helper
 
+    def _callers(self, call: dict[str, Any]) -> list[int]:
+        """With a bound device, torch splits the default group, in which all ranks take part."""
+        splits = dist.is_initialized() and _has_connected_queue(c10d._get_default_group())
+        if splits and not getattr(call.get("backend_options"), "lazy_init", False):
+            return list(range(self.world_size))
+        return list(call["global_ranks_in_group"])
 
-def _replace(name: str, wrap: Callable[[Any], Any]) -> None:
-    """Also in the modules of torch that have already imported it by name."""
-    original = getattr(c10d, name)
-    wrapper = functools.wraps(original)(wrap(original))
-    for module_name, module in list(sys.modules.items()):
-        if module_name.startswith("torch.distributed") and vars(module).get(name) is original:
-            setattr(module, name, wrapper)
+    def _defer_timeout(self, call: dict[str, Any], is_queued: bool) -> None:
+        self.accounts.timeouts[call["group_name"]], call["timeout"] = call["timeout"], _NO_TIMEOUT
+        if options := call.get("backend_options"):
+            options._timeout = _NO_TIMEOUT  # torch warns if the two differ
+        if is_queued:
+            call["store"].set_timeout(_NO_TIMEOUT)  # NCCL waits there for a peer's address
+
+    def _open_gpu(self, asked: torch.device | None) -> torch.device | None:
+        """Making the context may fail on one rank, which has to show before its peers connect."""
+        if not torch.cuda.is_available():
+            return None  # torch says so
+        torch.empty(1, device=(device := asked or self._gpu.for_connecting()))
+        return device
+
+    def _make(self, helper: Callable[[], Any], device: torch.device | None) -> Any:
+        before = sockets.open_sockets()
+        group, _ = made = helper()
+        if isinstance(group, dist.ProcessGroup):
+            if not _has_connected_queue(group):
+                self.gloo_sockets |= sockets.open_sockets() - before
+            for kind, backend in backends.backends_of(group).items():
+                if device:
+                    self._connect(kind, group, backend, device)
+        return made
+
+    def _connect(
+        self, kind: backends.Backend, group: dist.ProcessGroup, backend: Any, device: torch.device
+    ) -> None:
+        try:
+            kind.connect(group, backend, device)
+        except dist.DistBackendError as error:
+            if "Duplicate GPU" not in str(error):
+                raise
+            # The code may go on to choose other devices, or use the group only on the CPU.
+            self.gaps.say(
+                "NCCL could not connect, as ranks share a GPU. Give each its own: a rank that "
+                "waits for NCCL's first connection cannot be released."
+            )
 
 
-def _backend_names(backend: str | None) -> set[str]:
-    config = c10d.BackendConfig(dist.Backend(backend or "undefined"))
-    return set(map(str, config.get_device_backend_map().values()))
+def _has_connected_queue(group: dist.ProcessGroup) -> bool:
+    """Whether torch has connected NCCL by itself, whose sockets cannot be told from gloo's."""
+    is_bound = group.bound_device_id is not None
+    return is_bound and any(kind.is_queued for kind in backends.backends_of(group))
 
 
 def _normalised(arguments: dict[str, Any]) -> dict[str, Any]:
     """So that leaving an argument out equals giving its value."""
-    settings = arguments | {"backend": _backend_names(arguments["backend"])}
+    settings = arguments | {"backend": backends.kinds_named(arguments["backend"])}
     settings["init_method"] = arguments["init_method"] or "env://"
     settings["pg_options"] = type(arguments["pg_options"])
     for name in ("rank", "world_size"):

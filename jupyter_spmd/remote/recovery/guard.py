@@ -9,10 +9,10 @@ from typing import Any
 from ..interrupts import InterruptGate
 from .absent import NoRecovery
 
-_WATCHING = ("begin_task", "end_task", "note_failure", "only_among", "look", "free")
+_WATCHING = ("begin_task", "end_task", "note_failure", "only_among", "look", "arm", "free")
 
 
-def start_recovery(gate: InterruptGate) -> NoRecovery:
+def start_recovery(gate: InterruptGate, gpu: int | None) -> NoRecovery:
     fallback, warned = NoRecovery(), set[str]()
 
     def warn(error: Exception) -> str:
@@ -35,7 +35,7 @@ def start_recovery(gate: InterruptGate) -> NoRecovery:
     try:
         from .rank import RankRecovery
 
-        recovery = RankRecovery(gate)
+        recovery = RankRecovery(gate, gpu)
     except (AttributeError, ImportError) as error:
         fallback.warning = warn(error)
         return fallback

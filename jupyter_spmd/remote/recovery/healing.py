@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from ...protocol.errors import SpmdError
-from . import backends, references
+from . import backends, references, releases
 from .accounts import group_key
 from .groups import Groups
 from .models import Ddp, find_models
@@ -40,7 +40,7 @@ def rebuild(groups: Groups, plan: HealPlan) -> list[dist.ProcessGroup]:
     recipes = [_recipe(group, groups.accounts.timeout_of(group)) for group in old] if epoch else []
     kept = [r for r in recipes if group_key(epoch, r.name, r.members) not in plan.drop]
     if old:
-        _discard_all(groups)
+        releases.discard_groups(groups.plain_destroy)
     c10d._world.group_count = 0
     groups.accounts.close_destroyed()
     groups.accounts.destroyed = []
@@ -69,14 +69,6 @@ def hand_over(old: dist.ProcessGroup) -> None:
                 model.reset()
 
 
-def _discard_all(groups: Groups) -> None:
-    """torch 2.6 aborts only NCCL's groups, and without NCCL it fails to tell."""
-    with contextlib.suppress(NameError):
-        c10d._abort_process_group()
-    if dist.is_initialized():
-        groups.plain_destroy()
-
-
 def _swap(pairs: list[tuple[dist.ProcessGroup, dist.ProcessGroup]]) -> None:
     ours = [vars(m) for name, m in list(sys.modules.items()) if name.startswith("torch.distrib")]
     references.replace_everywhere(pairs, [vars(sys.modules["__main__"]), vars(builtins), *ours])
@@ -84,9 +76,9 @@ def _swap(pairs: list[tuple[dist.ProcessGroup, dist.ProcessGroup]]) -> None:
 
 def _recipe(group: dist.ProcessGroup, timeout: timedelta) -> _Recipe:
     found = backends.backends_of(group)
-    if unknown := [name for name in found if not backends.kind(name).healable]:
+    if unknown := [kind.name for kind in found if not kind.healable]:
         raise SpmdError(f"a group uses the {unknown[0]} backend")
-    options = (backends.kind(name).options_like(backend) for name, backend in found.items())
+    options = (kind.options_like(backend) for kind, backend in found.items())
     tag = c10d._world.pg_to_tag[group]
     return _Recipe(
         group,

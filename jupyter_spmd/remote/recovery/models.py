@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from ...protocol.errors import SpmdError
+from . import releases
 from .references import instances
 
 
@@ -135,30 +136,16 @@ def _restart_power_sgd(state: Any) -> None:
 class Fsdp2(Model):
     module, class_name = "torch.distributed.fsdp._fully_shard._fsdp_state", "FSDPState"
 
-    def _groups(self) -> list[Any]:
-        state = self.found
-        groups = getattr(state, "_fsdp_param_groups", None)
-        return list(filter(None, [state._fsdp_param_group] if groups is None else groups))
-
     def is_mid_step(self) -> bool:
-        states = (self.found, *self._groups())
+        states = (self.found, *releases.fsdp_groups(self.found))
         return self.found._state_ctx.iter_forward_root is not None or any(
             each._training_state.name != "IDLE" for each in states
         )
 
     def reset(self) -> None:
         """Without this, the next gradients are silently wrong."""
-        if not self.found._is_root:
-            return
-        for state in self.found._state_ctx.all_states:
-            for group in Fsdp2(state)._groups():
-                group._all_gather_result = None  # waiting for it would raise
-                for parameter in group.fsdp_params:
-                    # optimizer.zero_grad() does not reach these.
-                    parameter.unsharded_accumulated_grad = None
-                    if hasattr(parameter, "_unsharded_param"):
-                        parameter._unsharded_param.grad = None
-        self.found._reset_iter_state()
+        if self.found._is_root:
+            releases.reset_fsdp(self.found)
 
 
 class Fsdp1(Model):
@@ -198,10 +185,30 @@ class Pipeline(Model):
                 setattr(self.found, name, False)
 
 
+class Scaler(Model):
+    """On a GPU, the wait that is ended is the scaler's own, after it has unscaled the gradients."""
+
+    module, class_name, sharded = "torch.amp.grad_scaler", "GradScaler", False
+
+    def _stages(self) -> set[str]:
+        states = getattr(self.found, "_per_optimizer_states", {})
+        return {state["stage"].name for state in states.values()}
+
+    def is_mid_step(self) -> bool:
+        return bool(self._stages() - {"READY"})
+
+    def reset(self) -> None:
+        """Without this, the next step would be taken on gradients that are still scaled."""
+        if "STEPPED" in self._stages():
+            self.found.update()
+        elif self.is_mid_step():
+            self.found._per_optimizer_states.clear()
+
+
 def find_models() -> list[Model]:
     bases = {
         kind: base
-        for kind in (Ddp, Fsdp2, Fsdp1, Pipeline)
+        for kind in (Ddp, Fsdp2, Fsdp1, Pipeline, Scaler)
         if (base := getattr(sys.modules.get(kind.module), kind.class_name, None))
     }
     by_kind = zip(bases, instances(*bases.values()), strict=True)

@@ -1,9 +1,11 @@
-"""A rank's part in recovery. `look` and `free` run on the side thread, the rest on the main one."""
+"""A rank's part in recovery. Only `look`, `arm` and `free` run on the side thread."""
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import threading
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -16,48 +18,74 @@ from ...protocol.errors import SpmdError
 from ...protocol.ranks import Ranks
 from ..interrupts import InterruptGate, Released
 from ..tracebacks import chain_of
-from . import activity, backends, healing, sockets
+from . import activity, backends, backlog, healing, sockets
 from .absent import NoRecovery
+from .backlog import Backlog
+from .gpu import Gpu
 from .groups import Groups
 from .inspection import inspect_models
 from .isolation import OnlyAmong
 from .models import Ddp, find_models
-from .reports import HealPlan, Inspection, Ledger, Sighting
-from .steps import StepCounter
+from .reports import Arm, HealPlan, History, Inspection, Ledger, Sighting
+from .steps import Steps
+
+_QUICK_DRAIN_S = 0.05  # for an idle GPU to show as such, without holding back a traceback
 
 
 class RankRecovery(NoRecovery):
-    def __init__(self, gate: InterruptGate) -> None:
-        self._gate = gate
-        self._groups = Groups(gate, healing.hand_over)
-        self._accounts = self._groups.accounts
-        self._steps = StepCounter(gate)
+    """Keeps the rank's ledger, and carries out the hub's orders to unblock and to heal."""
+
+    def __init__(self, gate: InterruptGate, gpu: int | None) -> None:
+        self._gate, self._gpu = gate, Gpu(gpu)
+        self._groups = Groups(gate, self._gpu, healing.hand_over)
+        self._accounts, self._gaps = self._groups.accounts, self._groups.gaps
+        self._steps = Steps(gate, self._accounts, self._gpu, self._gaps)
         self._closing = threading.RLock()
-        self._closed: set[tuple[str, str]] = set()
-        self._damaged = self._mid_step = False
+        self._damaged = self._mid_step = self._stepped_blind = False
         self._task = self._healed_in = 0
-        self._retired: set[str] = set()  # gloo backends, as torch's Flight Recorder names them
-        self._groups.install()
-        self._steps.install()
-        Ddp.install()
+        self._is_affected = False  # the running task has queued something that is being aborted
+        self._armed_at: object = None  # the counts of queued operations, until the healing
+        self._counted: object = ()  # the same, when the histories were last read
+        self._histories: tuple[History, ...] = ()
+        gate.is_bad_moment = lambda: self._steps.is_stepping or self._accounts.in_batch
+        self._gpu.is_spoilt = self._is_spoilt
+        self._gpu.may_be_stuck = lambda: bool(self._accounts.queued_counts())
+        for part in (self._groups, self._steps, self._gpu, Ddp):
+            part.install()
 
     @property
     def broken(self) -> str:
         return self._groups.broken if dist.is_initialized() else ""
 
     def begin_task(self, task: int) -> None:
-        self._task = task
+        self._task, self._is_affected = task, False
+        if self._armed_at is not None:
+            self._armed_at = self._accounts.queued_counts()
         self._groups.begin_task(task)
 
     def begin_cell(self) -> None:
         self._steps.reset()
 
-    def end_task(self) -> Ledger:
+    def wait_for_gpu(self) -> None:
+        if torch.cuda.is_initialized():
+            with self._gate.reopened():
+                self._gpu.drain(patience=None)
+
+    def end_task(self, has_waited: bool) -> Ledger:
+        if not has_waited:
+            with contextlib.suppress(Released, RuntimeError):  # the ledger has both
+                self._gpu.drain(_QUICK_DRAIN_S)
         self._accounts.close_destroyed()
-        return self._ledger()
+        self._gaps.check_torch()
+        if (counts := self._accounts.queued_counts()) != self._counted:
+            self._counted, self._histories = counts, self._backlog().histories if counts else ()
+        for account in self._accounts if self._gpu.is_usable else ():
+            account.forget_finished()
+        return replace(self._ledger(), histories=self._histories)
 
     def was_released(self, error: BaseException) -> bool:
-        cut = dist.DistNetworkError if self._accounts.freed.done() else ()
+        # What NCCL raises as it is aborted depends on where it was.
+        cut = (dist.DistNetworkError, dist.DistBackendError) if self._accounts.freed.done() else ()
         return any(
             isinstance(each, (Released, cut)) or backends.lost_connection(each)
             for each in chain_of(error)
@@ -77,82 +105,112 @@ class RankRecovery(NoRecovery):
         return bool(self._accounts.epoch) and not self._groups.broken and dist.is_initialized()
 
     def _ledger(self) -> Ledger:
-        tracked = self._is_tracked
+        # Without CUDA, a rank will finish nothing that it has started, just like a dead one.
+        tracked = self._is_tracked and not self._gpu.error
         accounts = list(self._accounts) if tracked else []
-        tallies = tuple(account.tally() for account in accounts)
-        uses_gloo = any(account.name == "gloo" for account in accounts)
-        in_barrier = any(account.held_at is not None for account in accounts)
+        pending = {kind: kind.may_be_pending() for kind in {account.kind for account in accounts}}
+        tallies = tuple(each.tally(may_be_pending=pending[each.kind]) for each in accounts)
         return Ledger(
             tallies + tuple(self._accounts.destroyed if self._accounts.epoch else ()),
             self._groups.joining,
             c10d._world.group_count if tracked else 0,
-            in_barrier or (uses_gloo and self._gloo_may_be_pending()),
             self._damaged,
             self._mid_step,
             self._steps.begun,
             self._steps.ended,
+            self._stepped_blind,
+            gpu_busy=self._gpu.is_busy,
+            gpu_error=self._gpu.error,
+            aborting=self._groups.is_aborting,
+            unhealable=self._gaps.unhealable,
         )
 
-    def _gloo_may_be_pending(self) -> bool:
-        recorded = backends.gloo_pending()
-        return not recorded or any(recorded[each] for each in recorded.keys() - self._retired)
+    def _backlog(self) -> Backlog:
+        live = [account for account in self._accounts if not account.is_closed]
+        if self._gpu.error:
+            return Backlog()
+        return backlog.read(live, self._groups.epoch_began, self._steps.ended_at_ns)
 
     def look(self, seen: Sighting, busy: bool, in_detail: bool) -> Sighting:
-        accounts = list(self._accounts)
         threads = activity.communicating_threads()
-        if busy and not self._groups.joining:
+        if busy and not (self._groups.joining or self._groups.is_meeting):
             threads.append(threading.main_thread())
-        spins = any(account.kind.fails_silently for account in accounts)
-        marks = tuple(activity.progress(thread, spins) for thread in threads)
-        names = {account.name for account in accounts} if in_detail else set()
-        keys, since = self._accounts.keys_by_name() if names else {}, self._groups.epoch_began
+        slowest = max((account.kind.settle_time for account in self._accounts), default=0.0)
+        guessed = [thread for thread in threads if slowest and not self._gpu.is_awaited_by(thread)]
+        marks = tuple(activity.progress(thread, thread in guessed) for thread in threads)
+        found = self._backlog() if in_detail else Backlog()
         return replace(
             seen,
-            ledger=self._ledger(),
+            ledger=replace(self._ledger(), histories=found.histories),
             progress=None if None in marks else hash(marks),
             traffic=sockets.traffic(list(self._groups.gloo_sockets)),
-            unfinished=tuple(c for name in names for c in backends.unfinished(name, keys, since)),
+            settle_time=slowest if guessed else 0.0,
+            is_draining=self._gpu.is_draining,
+            next_up=found.next_up,
+            unfinished=found.unfinished,
         )
+
+    def _is_spoilt(self) -> bool:
+        if (armed_at := self._armed_at) is None:
+            return False
+        return self._is_affected or armed_at != self._accounts.queued_counts()
+
+    def arm(self, order: Arm) -> None:
+        """Stop the user's code before an abort lets it run on with garbage."""
+        with self._closing:
+            if order.latest_task < self._healed_in or self._armed_at is not None:
+                return
+            counts, queued_at = self._accounts.queued_counts(), self._backlog().queued_at
+            is_named = self._groups.rank in order.affected
+            if is_named and not queued_at:  # it is on no record, so it may be of any age
+                queued_at = (1,)
+            self._stepped_blind |= self._steps.depends_on(queued_at)
+            if is_affected := bool(queued_at or self._gaps.unhealable):
+                self._gate.release()
+            self._is_affected, self._armed_at = is_affected, counts
+            self._gpu.wake()
 
     def free(self, latest_task: int) -> None:
         with self._closing:
             if latest_task < self._healed_in:
                 return
-            groups = self._groups
-            if not self._accounts.freed.done():
-                self._accounts.freed.set_result(None)
-            fresh = [each for each in self._accounts if (each.key, each.name) not in self._closed]
-            self._closed |= {(account.key, account.name) for account in fresh}
-            self._damaged |= bool(fresh) and self._is_tracked
-            if any(account.kind.fails_silently for account in fresh):
+            if self._armed_at is None and self._accounts.queued_counts():
+                self.arm(Arm(latest_task=latest_task))  # the hub's own has not got through
+            elif self._is_spoilt() and not self._is_affected:
+                self._is_affected = True
                 self._gate.release()
-                sockets.cut(list(groups.store_sockets))  # where NCCL waits to connect
-            for name in {account.name for account in fresh}:
-                backends.kind(name).free([each.backend for each in fresh if each.name == name])
-            # These also reach groups that were destroyed, or that torch hides.
-            sockets.cut([*groups.gloo_sockets, *groups.sockets_being_opened()])
+            self._damaged |= self._groups.abort() and self._is_tracked
 
     def heal(self, rank: int, plan: HealPlan, namespace: dict[str, Any]) -> Inspection:
         rebuilds = plan.rebuild and not plan.hopeless and not self.broken
         untracked = rebuilds and dist.is_initialized() and not self._is_tracked
         if rebuilds or plan.hopeless:
             self.free(self._task)
-            self._retired = set(backends.gloo_pending())
+            for kind in {account.kind for account in self._accounts}:
+                kind.retire()
         with self._closing:
-            self._damaged = self._mid_step = False
-            self._closed, self._healed_in = set(), self._task
+            self._damaged = self._mid_step = self._stepped_blind = self._is_affected = False
+            self._armed_at, self._healed_in = None, self._task
             self._groups.rearm()
         if plan.hopeless:
             self._groups.broken = plan.hopeless
+        if not self._gpu.is_usable:  # any look at a tensor would fail, or wait for good
+            self._gpu.give_up()
+            return Inspection(rank)
         gc.collect()  # so that models that are out of use are left alone
-        try:
+        with _naming_what_torch_lacks():
             retired = healing.rebuild(self._groups, plan) if rebuilds else []
             models = find_models()
             mid_step = self._steps.has_run_forward or any(m.is_mid_step() for m in models)
             for model in () if self.broken else models:
                 model.reset() if plan.reset else model.align()
-        except AttributeError as error:
-            version = f"torch {torch.__version__}"
-            raise SpmdError(f"{version} lacks what healing needs ({error})") from error
         retired.clear()
         return replace(inspect_models(rank, models, namespace, mid_step), lost_own_group=untracked)
+
+
+@contextlib.contextmanager
+def _naming_what_torch_lacks() -> Iterator[None]:
+    try:
+        yield
+    except AttributeError as error:
+        raise SpmdError(f"torch {torch.__version__} lacks what healing needs ({error})") from error

@@ -24,6 +24,24 @@ class Tally:
     listening: int = 0  # receives from any source that have not finished
     destroyed: bool = False  # during the latest task
     timeout: float = math.inf  # the one that the user asked for, in seconds
+    may_be_pending: bool = True  # unless the backend knows that its collectives have all finished
+    is_queued: bool = False  # its calls return once they are queued on the GPU
+    has_failed: bool = False  # the backend has met an error in the background
+
+    @property
+    def channel(self) -> str:
+        """Names this backend of this group on all of its members."""
+        return f"{self.group}/{self.backend}"
+
+
+@dataclass(frozen=True)
+class History:
+    """Consecutive collectives of one channel, which have to be alike on all of its members."""
+
+    channel: str
+    first: int  # the number of the first
+    calls: tuple[str, ...]  # such as `all_reduce of 8 Float`
+    stepped_after: int = 0  # the number of the last one that an optimizer step has followed
 
 
 @dataclass(frozen=True)
@@ -31,11 +49,20 @@ class Ledger:
     tallies: tuple[Tally, ...] = ()
     joining: Tally | None = None  # the group that it is making
     group_count: int = 0  # torch names the next group by this
-    gloo_pending: bool = False  # some gloo collective may not have finished
     damaged: bool = False  # a connection was closed, by a release or by a timeout
     mid_step: bool = False  # a failure has left a model between forward and the end of backward
     steps_begun: int = 0  # by optimizers, in the latest cell
     steps_ended: int = 0
+    stepped_blind: bool = False  # a step was queued behind an operation that was then aborted
+    histories: tuple[History, ...] = ()  # only at a task's end and in detail
+    gpu_busy: bool = False  # with work that a task has left behind
+    gpu_error: str = ""  # after which this process can never use CUDA again
+    aborting: bool = False  # an abort has begun and has not returned
+    unhealable: str = ""  # what holds the groups' connections, out of our reach
+
+    @property
+    def has_queues(self) -> bool:
+        return any(tally.is_queued for tally in self.tallies)
 
 
 @dataclass(frozen=True)
@@ -52,12 +79,24 @@ class Probe(Message):
 
 
 @dataclass(frozen=True)
-class Collective:
-    """One that has not finished, as torch's Flight Recorder has it."""
+class Arm(Probe):
+    """Get ready for `Free`. It is answered as any probe is, which confirms it.
 
-    group: str
-    number: int
-    kind: str
+    An aborted collective can complete on a peer, with garbage. So no rank aborts until all know.
+    """
+
+    latest_task: int = 0
+    affected: Ranks = frozenset()  # they have queued an operation that will give no result
+
+
+@dataclass(frozen=True)
+class Operation:
+    """One that has not finished."""
+
+    channel: str
+    number: int  # among the channel's collectives, or among such messages to or from that peer
+    kind: str  # `all_reduce`, `send`
+    peer: int | None = None  # None for a collective
 
 
 @dataclass(frozen=True)
@@ -68,14 +107,18 @@ class Sighting(Message):
     ledger: Ledger | None = None  # None if the rank did not answer
     # Equal in two sightings if the rank did nothing in between. None if it is plainly at work.
     progress: int | None = None
-    traffic: int = 0  # bytes on gloo's connections
+    traffic: int = 0  # bytes on the connections that must not be cut in mid-transfer
+    settle_time: float = 0.0  # how long `progress` has to stay the same to mean that it waits
+    is_draining: bool = False  # its code has ended, and it waits for its GPU
     heard_interrupt: bool = False
     call: str = ""  # what its cell has called, such as `all_reduce`
     line: str = ""  # `cell 7, line 2`
     source: str = ""  # the code on that line
     in_collective: bool = False
-    stack: tuple[str, ...] = ()  # only in detail, as is the next
-    unfinished: tuple[Collective, ...] = ()
+    stack: tuple[str, ...] = ()  # only in detail, as are the rest
+    # What its GPU has to finish next: one collective, or a batch of sends and receives.
+    next_up: tuple[Operation, ...] = ()
+    unfinished: tuple[Operation, ...] = ()  # the oldest of each channel, peer and direction
 
 
 @dataclass(frozen=True)

@@ -69,13 +69,17 @@ class ScriptEngine(engine.Engine):
         self._recovery.begin_cell()
         self._watch_for_exit()
         sys.excepthook = lambda *_: None  # for a hook of the script's to call; `_fail` shows it
+        ending = SystemExit(0)
         try:
             start()
-        except SystemExit:
-            raise
+        except SystemExit as asked:
+            ending = asked
         except BaseException as error:  # noqa: BLE001 - the script's own, which is reported
             return self._fail(error)
-        sys.exit(0)
+        # A process that ends with a collective waiting on its GPU may never finish ending.
+        if not ending.code and (failed := self._wait_for_gpu()):
+            return failed
+        raise ending
 
     def _watch_for_exit(self) -> None:
         plain = os._exit

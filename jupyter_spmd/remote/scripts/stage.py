@@ -18,7 +18,7 @@ from ...protocol.messages import Interrupt, StageScript
 from ...protocol.records import Record
 from ..fleet import Fleet
 from ..lifetime import wait_at_most
-from ..recovery.supervisor import Supervisor
+from ..recovery.coordinator import Coordinator
 from ..tasks import TaskRecord
 from ..world import World
 from .orders import EndScript, KillScript, LaunchScript, PrepareScript, ScriptPrepared
@@ -35,11 +35,11 @@ class Stage:
         self,
         world: World,
         fleet: Fleet,
-        supervisor: Supervisor,
+        coordinator: Coordinator,
         emit: Callable[[events.Event], None],
         log: Path,
     ) -> None:
-        self._world, self._fleet, self._supervisor, self._emit = world, fleet, supervisor, emit
+        self._world, self._fleet, self._coordinator, self._emit = world, fleet, coordinator, emit
         self._log = log
         self._abandoned = asyncio.Event()
         self.changing = asyncio.Lock()  # held around `set` and `clear`
@@ -74,7 +74,7 @@ class Stage:
             self._gpu_memory = max(each.gpu_memory for each in prepared.values())
             self._world.check_idle()  # a terminal may have opened a debugger meanwhile
             self._world.set_aside(shape.world_size)
-            self._supervisor.set_aside()
+            self._coordinator.set_aside()
             fleet.script_shape, port = shape, prepared[0].store_port
             launch = LaunchScript(fleet.master_addr(), port, shape.nodes, shape.procs)
             await fleet.call_all(launch, shape)
@@ -113,7 +113,7 @@ class Stage:
         if script := self._fleet.script_shape:
             self._cut_short(range(script.world_size), events.RESTARTED)
             self._world.take_back()
-            self._supervisor.take_back()
+            self._coordinator.take_back()
             self._fleet.script_shape = None
 
     def node_lost(self, node: int, cause: str) -> None:
@@ -161,7 +161,7 @@ class Stage:
             self._is_stopping_peers = True
             self._fleet.broadcast(Interrupt(task.number))
             task.stopped = True
-            self._supervisor.nudge()
+            self._coordinator.nudge()
         enough = 1 if self._is_stopping_peers else 2
         await wait_at_most(_STOP_S, task.grown, lambda: not task.busy or self._interrupts >= enough)
         await wait_at_most(_DOUBLE_CLICK_S, task.grown, lambda: not task.busy)

@@ -1,0 +1,107 @@
+"""All that differs between releases of torch. Each choice goes by what this torch has."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+_C10D: Any = torch._C._distributed_c10d
+
+
+def replace_function(name: str, wrap: Callable[[Any], Any]) -> None:
+    """One of c10d's, if it has that, also in the modules that have already imported it by name."""
+    if not (original := getattr(c10d, name, None)):
+        return
+    wrapper = functools.wraps(original)(wrap(original))
+    for module_name, module in list(sys.modules.items()):
+        if module_name.startswith("torch.distributed") and vars(module).get(name) is original:
+            setattr(module, name, wrapper)
+
+
+def replace_method(owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:
+    if original := getattr(owner, name, None):
+        setattr(owner, name, functools.wraps(original)(wrap(original)))
+
+
+def dump_record(backend: str, entries: bool) -> bytes:
+    """The Flight Recorder's JSON. gloo and the first NCCL backend each have a function for it."""
+    with contextlib.suppress(AttributeError, TypeError):  # `gaps` tells the user
+        if backend == "gloo":
+            return bytes(_C10D._dump_fr_trace_json(entries, False))
+        if backend == "nccl":
+            return bytes(_C10D._dump_nccl_trace_json(entries, False))
+        return bytes(_C10D._dump_fr_trace_json(entries, False, backend))
+    return b"{}"
+
+
+def has_failed(backend: Any) -> bool:
+    return hasattr(backend, "get_error") and backend.get_error().name != "SUCCESS"
+
+
+def name_the_members(backend: Any) -> None:
+    """Up to 2.13, splitting any default group but a process's first would crash without this."""
+    if not getattr(backend.options, "global_ranks_in_group", True):
+        backend.options.global_ranks_in_group = list(range(backend.size()))
+
+
+def discard_groups(destroy: Callable[[], None]) -> None:
+    """torch 2.6 aborts only NCCL's groups, and without NCCL it fails to tell."""
+    with contextlib.suppress(NameError):
+        c10d._abort_process_group()
+    if dist.is_initialized():
+        destroy()
+
+
+def fsdp_groups(state: Any) -> list[Any]:
+    """A module has had several since 2.12."""
+    groups = getattr(state, "_fsdp_param_groups", None)
+    return list(filter(None, [state._fsdp_param_group] if groups is None else groups))
+
+
+def reset_fsdp(root: Any) -> None:
+    """Forget the step that an FSDP2 model is in. Nothing may be running on the GPU."""
+    groups = [group for state in root._state_ctx.all_states for group in fsdp_groups(state)]
+    parameters = [parameter for group in groups for parameter in group.fsdp_params]
+    for group in groups:
+        group._all_gather_result = None  # waiting for it would raise
+    for parameter in parameters:  # optimizer.zero_grad() does not reach these
+        if "unsharded_accumulated_grad" in vars(parameter):  # from 2.15, a name for the next
+            parameter.unsharded_accumulated_grad = None
+        if hasattr(parameter, "_unsharded_param"):
+            parameter._unsharded_param.grad = None
+    # Later releases drop these too, but a rank that is a step behind needs them to catch up.
+    gradients = [parameter.sharded_param.grad for parameter in parameters]
+    if hasattr(root, "_reset_iter_state"):
+        root._reset_iter_state()
+    else:
+        _reset_fsdp_before_2_13(root, groups)
+    for parameter, gradient in zip(parameters, gradients, strict=True):
+        if parameter.sharded_param.grad is not gradient:
+            parameter.sharded_param.grad = gradient
+
+
+def _reset_fsdp_before_2_13(root: Any, groups: list[Any]) -> None:
+    context, idle = root._state_ctx, type(root._training_state).IDLE
+    context.iter_forward_root, context.post_backward_final_callback_queued = None, False
+    _empty(root._comm_ctx, "all_gather_state", "reduce_scatter_state", "reduce_scatter_states")
+    _empty(root._comm_ctx, "post_forward_order")
+    for state in context.all_states:
+        state._training_state = idle
+        state._modules_to_run_forward.clear()
+    for group in groups:
+        group._training_state = idle
+        _empty(group, "_post_reduce_event", "_reshard_after_forward_event", "_all_reduce_state")
+        _empty(group, "_partial_reduce_output", "_post_forward_indices")
+        group._to_sharded()
+
+
+def _empty(holder: Any, *names: str) -> None:
+    for name in vars(holder).keys() & names:
+        setattr(holder, name, [] if isinstance(getattr(holder, name), list) else None)

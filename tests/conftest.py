@@ -10,6 +10,7 @@ import hypothesis
 import pytest
 
 from .harness import cluster as testbed
+from .harness.devices import find_gpus
 from .harness.gate import Gate
 from .harness.kernel import Notebook
 from .harness.prelude import PRELUDE
@@ -27,7 +28,7 @@ FAST_TESTS_PER_FILE = 3
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        for name, marker in (("cluster", "cluster"), ("chromium", "browser")):
+        for name, marker in (("cluster", "cluster"), ("chromium", "browser"), ("gpus", "gpu")):
             if name in item.fixturenames:
                 item.add_marker(marker)
         if item.path.parent.name == "frameworks":
@@ -55,6 +56,15 @@ def fast_tests(items):
 
 def unavailable(reason):
     (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
+
+
+def need_gpus():
+    return find_gpus() or pytest.skip("needs a GPU, or the simulated one of `make test-gpu`")
+
+
+@pytest.fixture(scope="session")
+def gpus():
+    return need_gpus()
 
 
 @pytest.fixture(scope="session")

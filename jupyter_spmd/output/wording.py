@@ -9,7 +9,8 @@ _ESCAPE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 _CUT = "\n… left out here; %spmd_output shows it all …\n"
 CHECKING_GROUPS = (
     "The process groups are being checked and healed. That waits for threads that still "
-    "communicate, such as an asynchronous checkpoint's."
+    "communicate, such as an asynchronous checkpoint's, and for collectives that are running on "
+    "a GPU, which a second interrupt aborts."
 )
 
 

@@ -99,7 +99,8 @@ class Stack:
 
     @property
     def in_collective(self) -> bool:
-        return bool(self._frames) and self._frames[-1].file.endswith(_COLLECTIVES)
+        files = (f.file for f in reversed(self._frames) if not f.file.startswith(_WRAPPERS))
+        return next(files, "").endswith(_COLLECTIVES)
 
     @property
     def where(self) -> str:

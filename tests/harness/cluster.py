@@ -12,6 +12,7 @@ import psutil
 
 import jupyter_spmd
 
+from .devices import PYTHON
 from .waiting import is_alive
 
 SCRIPT = Path(__file__).parents[1] / "testbed" / "cluster"
@@ -39,7 +40,7 @@ class Cluster:
     def __init__(self):
         self._env = os.environ | {
             "SPMD_TEST_INSTANCE": str(instance()),
-            "SPMD_TEST_SHARE": sys.prefix,
+            "SPMD_TEST_SHARE": f"{sys.prefix}:{Path(PYTHON).parents[1]}",
         }
         status = subprocess.run([SCRIPT, "status"], env=self._env, capture_output=True)
         self._was_up = status.returncode == 0

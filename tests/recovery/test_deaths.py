@@ -1,6 +1,7 @@
 """Processes that die, and %spmd_restart."""
 
 import os
+import re
 import signal
 
 import psutil
@@ -8,6 +9,8 @@ import pytest
 
 from ..harness.prelude import PRELUDE
 from ..harness.waiting import eventually, is_alive
+from .backends import on_gloo
+from .test_stuck_ranks import waited_in
 
 
 @pytest.mark.parametrize(
@@ -19,11 +22,11 @@ from ..harness.waiting import eventually, is_alive
         ("os._exit(7)", "exited with code 7"),
     ],
 )
-def test_a_rank_dies_while_the_others_wait(four, death, cause):
+def test_a_rank_dies_while_the_others_wait(four, backend, death, cause):
     cell = four.fail(f"%%spmd\nkept = rank\nif rank == 2: print('last words'); {death}\ntotal()")
     assert f"Rank 2 died: it {cause} on local1." in cell.error
     assert "[2] last words" in cell.text
-    assert "[0-1,3] waited in all_reduce" in cell.error
+    assert re.search(rf"\[0-1,3\] {waited_in('all_reduce')}", cell.error)
     assert "gloo" not in cell.error
     assert (
         "SIGKILL" in cause or f"{cause} on local1\n    cell {cell.number}, line 2\n" in cell.error
@@ -35,8 +38,8 @@ def test_a_rank_dies_while_the_others_wait(four, death, cause):
     assert "are closed, because rank 2 died" in four.fail("%spmd ranks=0-1,3 total()").error
 
     four.run("%spmd_restart")
-    four.run(PRELUDE)
-    assert four.by_rank("dist.init_process_group() or total()") == [10] * 4
+    backend.prepare(four)
+    assert four.by_rank("dist.init_process_group(**bound) or total()") == [10] * 4
 
 
 def test_a_rank_that_is_killed_from_outside_was_last_seen_somewhere(four):
@@ -50,15 +53,19 @@ def test_a_rank_that_is_killed_from_outside_was_last_seen_somewhere(four):
 def test_the_survivors_can_make_a_smaller_group(four):
     four.fail("%spmd os._exit(1) if rank == 3 else total()")
     smaller = "dist.destroy_process_group(); dist.init_process_group(rank=rank, world_size=3)"
-    assert four.run(f"%spmd ranks=0-2 {smaller}; total()").text == "[0-2] 6.0"
+    warning, result = four.run(f"%spmd ranks=0-2 {smaller}; total()").text.splitlines()
+    assert warning.startswith("[0-2] Warning: this group is not all ranks")
+    assert result == "[0-2] 6.0"
 
 
+@on_gloo
 def test_mismatched_collectives_that_abort(four):
-    cell = four.fail("%spmd dist.all_reduce(torch.ones(1000 if rank == 1 else 10))")
+    cell = four.fail("%spmd dist.all_reduce(ones(1000 if rank == 1 else 10))")
     assert "was killed by SIGABRT" in cell.error
     assert "in all_reduce" in cell.error
 
 
+@on_gloo
 def test_a_restart_changes_the_world_within_what_is_held(bare):
     old = [psutil.Process(pid) for pid in bare.by_rank("os.getpid()")]
     assert "has room for nodes=2 procs=2" in bare.refuse("%spmd_restart procs=3")

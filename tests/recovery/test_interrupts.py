@@ -2,7 +2,6 @@
 
 import pytest
 
-from ..harness.prelude import PRELUDE
 from ..harness.waiting import eventually
 
 
@@ -17,9 +16,9 @@ def interrupt(notebook, code):
     "code",
     [
         "while True: total()",
-        "while True: dist.all_reduce(torch.ones(2**23))",
+        "while True: dist.all_reduce(large := ones(2**23)); large[0].item()",
         "time.sleep(999) if rank == 1 else total()",
-        "dist.recv(torch.ones(1), (rank + 1) % 4)",
+        "dist.recv(ones(), (rank + 1) % 4)",
         "time.sleep(999) if rank == 1 else dist.new_group()",
     ],
 )
@@ -33,9 +32,11 @@ def test_in_communication(four, code):
 
 
 def test_in_init_process_group(bare):
-    cell = interrupt(bare, "if rank == 1: time.sleep(999)\ndist.init_process_group()").finish()
+    cell = interrupt(
+        bare, "if rank == 1: time.sleep(999)\ndist.init_process_group(**bound)"
+    ).finish()
     assert cell.error.endswith("The cell was interrupted on ranks 0-3.")
-    assert bare.by_rank("dist.init_process_group() or total()") == [10] * 4
+    assert bare.by_rank("dist.init_process_group(**bound) or total()") == [10] * 4
 
 
 def test_a_rank_that_is_stuck_in_c_is_shown_and_can_be_restarted(four):
@@ -53,15 +54,16 @@ def test_a_rank_that_is_stuck_in_c_is_shown_and_can_be_restarted(four):
 
 
 def test_a_group_of_only_some_ranks_is_freed_and_has_to_be_made_again(bare):
-    bare.run("%spmd ranks=0-1 dist.init_process_group(rank=rank, world_size=2)")
+    cell = bare.run("%spmd ranks=0-1 dist.init_process_group(rank=rank, world_size=2); total()")
+    assert "released only by an interrupt, and it is not healed" in cell.text
     error = interrupt(bare, "total() if rank == 0 else time.sleep(999)").finish().error
     assert "The process group on ranks 0-1 was destroyed" in error
     assert not any(bare.by_rank("dist.is_initialized()"))
 
 
-def test_with_torchs_own_checks_on_an_interrupt_still_frees_the_ranks(notebook):
-    notebook.run("%allocate procs=4 env.TORCH_DISTRIBUTED_DEBUG=DETAIL")
-    notebook.run(PRELUDE)
-    notebook.run("%spmd dist.init_process_group()")
+def test_with_torchs_own_checks_on_an_interrupt_still_frees_the_ranks(notebook, backend):
+    notebook.run(f"%allocate {backend.options(1, 4)} env.TORCH_DISTRIBUTED_DEBUG=DETAIL")
+    backend.prepare(notebook)
+    notebook.run("%spmd dist.init_process_group(**bound)")
     assert interrupt(notebook, "rank == 1 or total();").finish().error_name == "CellInterrupted"
     assert notebook.by_rank("total()") == [10] * 4

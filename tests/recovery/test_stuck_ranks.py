@@ -4,7 +4,19 @@ import re
 
 import pytest
 
+from .backends import on_gloo
+
 HEALED = "The process groups were healed, and the variables kept."
+
+
+def waited_in(name):
+    """A pattern. On NCCL the call returns, and the rank waits where it uses the result."""
+    return rf"waited (in {name} \(.*?\)|\(.*?\) for the GPU to finish {name})"
+
+
+def without_torchs_advice(text):
+    """Some releases have a word on how to use barriers and single messages with NCCL."""
+    return re.sub(r"(?m)^.*(unbatched P2P op|barrier\(\): using|return func\(|warn).*\n?", "", text)
 
 
 def works(notebook):
@@ -14,34 +26,45 @@ def works(notebook):
 @pytest.mark.parametrize(
     ("call", "name"),
     [
-        ("dist.all_reduce(torch.ones(1))", "all_reduce"),
-        ("dist.all_reduce(torch.ones(2**23))", "all_reduce"),
+        ("dist.all_reduce(ones())", "all_reduce"),
+        ("dist.all_reduce(ones(2**23))", "all_reduce"),
         ("dist.barrier()", "barrier"),
-        ("dist.monitored_barrier()", "monitored_barrier"),
-        ("dist.broadcast(torch.ones(9), src=1)", "broadcast"),
+        ("dist.broadcast(ones(9), src=1)", "broadcast"),
         ("dist.all_gather_object([None] * 4, rank)", "all_gather_object"),
-        ("dist.all_reduce(torch.ones(1), async_op=True).wait()", "all_reduce"),
+        ("dist.all_reduce(ones(), async_op=True).wait();", "all_reduce"),
         ("dist.new_group([0, 1, 2, 3])", "new_group"),
     ],
 )
-def test_one_rank_raises_while_the_others_wait(four, call, name):
+def test_one_rank_raises_while_the_others_wait(four, backend, call, name):
     cell = four.fail(f"%%spmd\nkept = rank\nif rank == 1: raise ValueError('cause')\n{call}")
     assert cell.error.startswith("[1] ValueError")
     assert cell.error.count("Traceback") == 1
     line = f"[0,2-3] waited in {name} (cell {cell.number}, line 3), which rank 1 never called"
+    if backend.is_nccl and name in ("all_reduce", "broadcast"):  # which return once queued
+        line = f"[0,2-3] started {name}, which rank 1 never called"
     assert f"\n{line}\n{HEALED}\n" in cell.error
     assert cell.error.endswith("ValueError: cause. Inspect it with %debug_rank 1")
-    assert cell.text == "" or name == "monitored_barrier"  # which logs who is missing
+    assert without_torchs_advice(cell.text) == ""
     assert works(four)
     assert four.by_rank("kept, total(dist.new_group())") == [(rank, 10) for rank in range(4)]
+
+
+@on_gloo
+def test_a_monitored_barrier(four):
+    assert four.run("%spmd dist.monitored_barrier()").text == ""
+    cell = four.fail("%spmd assert rank != 1; dist.monitored_barrier()")
+    line = f"waited in monitored_barrier (cell {cell.number}, line 1), which rank 1 never called"
+    assert f"\n[0,2-3] {line}\n{HEALED}\n" in cell.error
+    assert cell.error.count("Traceback") == 1
+    assert works(four)
 
 
 def test_a_chain_of_sends_and_receives(four):
     cell = four.fail("""
         %%spmd
-        if rank == 0: dist.send(torch.ones(1), 1)
+        if rank == 0: dist.send(ones(), 1)
         if rank == 1: 1 / 0
-        if rank > 1: dist.recv(torch.ones(1), rank - 1)
+        if rank > 1: dist.recv(ones(), rank - 1)
     """)
     place = f"cell {cell.number}, line"
     assert (
@@ -49,16 +72,20 @@ def test_a_chain_of_sends_and_receives(four):
         f"[2] waited in recv ({place} 3), and rank 1 never called the matching send\n"
         f"[3] waited in recv ({place} 3), and rank 2 never called the matching send\n"
     ) in cell.error
-    ring = "[dist.isend(torch.ones(1), (rank + 1) % 4), dist.irecv(torch.ones(1), (rank - 1) % 4)]"
-    assert four.run(f"%spmd for work in {ring}: work.wait();").text == ""
+    cell = four.run("""
+        %%spmd
+        ring = [(dist.isend, (rank + 1) % 4), (dist.irecv, (rank - 1) % 4)]
+        for work in [call(ones(), peer) for call, peer in (ring[::-1] if rank % 2 else ring)]:
+            work.wait()
+    """)
+    assert without_torchs_advice(cell.text) == ""
 
 
+@on_gloo
 def test_a_receive_from_any_source(four):
-    exchange = (
-        "dist.recv(torch.ones(1)) if rank == 0 else rank == 2 and dist.send(torch.ones(1), 0)"
-    )
+    exchange = "dist.recv(ones()) if rank == 0 else rank == 2 and dist.send(ones(), 0)"
     assert four.by_rank(exchange)[0] == 2
-    assert "[0] waited in recv" in four.fail("%spmd ranks=0 dist.recv(torch.ones(1))").error
+    assert "[0] waited in recv" in four.fail("%spmd ranks=0 dist.recv(ones())").error
     assert four.by_rank(exchange)[0] == 2
 
 
@@ -68,7 +95,7 @@ def test_subgroups_are_healed_wherever_they_are_held(four):
         import collections, dataclasses, functools
         from torch.distributed.device_mesh import init_device_mesh
         pair = [dist.new_group([0, 1]), dist.new_group([2, 3])][rank // 2]
-        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("across", "within"))
+        mesh = init_device_mesh(device.type, (2, 2), mesh_dim_names=("across", "within"))
         @dataclasses.dataclass(frozen=True, slots=True)
         class Frozen: group: object
         class Plain: group = pair
@@ -87,8 +114,8 @@ def test_subgroups_are_healed_wherever_they_are_held(four):
         ]
     """)
     cell = four.fail("%%spmd\nassert rank != 3\ntotal(pair)\ntotal(mesh.get_group('across'))")
-    assert re.search(r"\[1-2\] waited in all_reduce .*, which rank 3 never called", cell.error)
-    assert re.search(r"\[0\] waited in all_reduce .*, which rank 2 never called", cell.error)
+    assert re.search(rf"\[1-2\] {waited_in('all_reduce')}, which rank 3 never called", cell.error)
+    assert re.search(rf"\[0\] {waited_in('all_reduce')}, which rank 2 never called", cell.error)
     totals = four.by_rank("[total(holder()) for holder in holders]")
     assert totals == [[3] * 13] * 2 + [[7] * 13] * 2
 
@@ -98,7 +125,7 @@ def test_a_rank_at_its_own_work_runs_on_until_it_needs_the_failed_one(four, gate
         %%spmd
         if rank == 1: raise ValueError("cause")
         if rank == 3:
-            early = dist.all_reduce(torch.ones(1), async_op=True)
+            early = dist.all_reduce(ones(), async_op=True)
             {gate.wait}
             saved = True
             early.wait()
@@ -118,13 +145,11 @@ def test_a_rank_at_its_own_work_runs_on_until_it_needs_the_failed_one(four, gate
         "if rank == 2: time.sleep(2)\ntotal();",
         "if rank == 2: sum(range(10**8))\ntotal();",
         "try: 1 / (rank - 1)\nexcept ZeroDivisionError: pass\ntotal();",
-        "dist.monitored_barrier()",
-        "if rank == 1: time.sleep(1); dist.send(torch.ones(1), 0)\n"
-        "if rank == 0: dist.recv(torch.ones(1), 1);",
+        "if rank == 1: time.sleep(1); dist.send(ones(), 0)\nif rank == 0: dist.recv(ones(), 1);",
     ],
 )
 def test_slow_ranks_and_caught_errors_stop_nothing(four, code):
-    assert four.run(f"%%spmd\n{code}").text == ""
+    assert without_torchs_advice(four.run(f"%%spmd\n{code}").text) == ""
     assert all(four.by_rank("world == id(dist.group.WORLD)"))
 
 
@@ -137,19 +162,18 @@ def test_an_error_that_leaves_nobody_waiting_heals_nothing(four, code):
 @pytest.mark.parametrize("code", ["\nif rank != 1: total()", " ranks=0,2-3\ntotal()"])
 def test_waiting_for_a_rank_that_has_finished_or_was_left_out(four, code):
     cell = four.fail(f"%%spmd{code}")
-    assert re.match(
-        r"\[0,2-3\] waited in all_reduce \(cell \d+, line \d+\), which rank 1 ", cell.error
-    )
+    assert re.match(rf"\[0,2-3\] {waited_in('all_reduce')}, which rank 1 ", cell.error)
     assert cell.error_name == "CellError"
     assert works(four)
 
 
 def test_a_collective_left_unmatched_at_the_end_fails_that_cell(four):
-    cell = four.fail("%spmd if rank != 1: dist.all_reduce(torch.ones(1), async_op=True);")
+    cell = four.fail("%spmd if rank != 1: dist.all_reduce(ones(), async_op=True);")
     assert cell.error.startswith("[0,2-3] started all_reduce, which rank 1 never called\n")
     assert works(four)
 
 
+@on_gloo
 def test_a_thread_that_communicates_after_its_cell_is_left_alone(four, gate, tmp_path):
     four.run(f"""
         %%spmd
@@ -159,7 +183,7 @@ def test_a_thread_that_communicates_after_its_cell_is_left_alone(four, gate, tmp
                 if rank == 2:
                     {gate.wait}
                 return super().write_data(*arguments)
-        saving = dcp.async_save({{"x": torch.ones(3)}}, storage_writer=SlowWriter("{tmp_path}/c"))
+        saving = dcp.async_save({{"x": ones(3)}}, storage_writer=SlowWriter("{tmp_path}/c"))
         time.sleep(0.5)
     """)
     gate.open()
@@ -170,8 +194,8 @@ def test_a_thread_that_communicates_after_its_cell_is_left_alone(four, gate, tmp
 @pytest.mark.parametrize(
     "limit",
     [
-        "dist.init_process_group(timeout=short)",
-        "dist.init_process_group(); dist.distributed_c10d._set_pg_timeout(short)",
+        "dist.init_process_group(timeout=short, **bound)",
+        "dist.init_process_group(**bound); dist.distributed_c10d._set_pg_timeout(short)",
     ],
 )
 def test_a_timeout_is_a_failure_and_is_healed(bare, gate, limit):
@@ -181,7 +205,7 @@ def test_a_timeout_is_a_failure_and_is_healed(bare, gate, limit):
     gate.open()
     assert "for rank 1, past the group's timeout of 3 s" in cell.finish().error
     assert works(bare)
-    error = bare.fail("%spmd dist.recv(torch.ones(1), (rank + 1) % 4)").error
+    error = bare.fail("%spmd dist.recv(ones(), (rank + 1) % 4)").error
     assert "past the group's timeout of 3 s" in error
 
 
@@ -196,7 +220,8 @@ def test_collectives_of_different_kinds_are_released(four):
 def test_different_collectives_in_different_groups_are_not(four):
     four.run("%spmd pair = [dist.new_group([0, 1]), dist.new_group([2, 3])][rank // 2]")
     code = "if rank % 2: __import__('threading').Event().wait(2)\n"
-    assert four.run(f"%%spmd\n{code}total(pair) if rank < 2 else dist.barrier(pair);").text == ""
+    cell = four.run(f"%%spmd\n{code}total(pair) if rank < 2 else dist.barrier(pair);")
+    assert without_torchs_advice(cell.text) == ""
 
 
 def test_released_ranks_can_be_debugged_after_the_healing(four):
@@ -210,33 +235,7 @@ def test_a_quiet_cell_shows_its_stacks_and_is_not_stopped(four, gate):
     cell = four.start(f"%%spmd\nif rank == 2:\n    {gate.wait}\ntotal()")
     cell.until(lambda cell: cell.snapshots and cell.snapshots[-1]["notes"])
     (note,) = cell.snapshots[-1]["notes"]
-    assert re.search(r"(?s)\[0-1,3\]\n.*in all_reduce\n    waiting for rank 2\n", note)
+    assert re.search(r"(?s)\[0-1,3\]\n.*(in all_reduce|item\(\))\n    waiting for rank 2\n", note)
     assert f"[2] the odd one out\n    cell {cell.number}, line 2: while not" in note
     gate.open()
     assert cell.finish().text == "[0-3] 10.0"
-
-
-def test_a_backend_that_fails_silently_has_its_ranks_stopped(four):
-    """gloo stands in for NCCL, whose calls return once queued, and after an abort as if done."""
-    four.run("""
-        %%spmd
-        import threading
-        from jupyter_spmd.remote.recovery.backends import kind
-        aborted, gloo = threading.Event(), kind("gloo")
-        gloo.fails_silently = True
-        gloo.free = lambda backends: (type(gloo).free(gloo, backends), aborted.set())
-    """)
-    try:
-        cell = four.fail("""
-            %%spmd
-            used_garbage = False
-            assert rank != 1
-            dist.all_reduce(torch.ones(1), async_op=True)
-            try: aborted.wait()
-            except Exception: pass
-            used_garbage = True
-        """)
-    finally:
-        four.run("%spmd del gloo.fails_silently, gloo.free")
-    assert "which rank 1 never called" in cell.error
-    assert four.by_rank("used_garbage, total()") == [(False, 10)] * 4

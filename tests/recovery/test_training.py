@@ -1,15 +1,14 @@
 """Training with faults ends where training without them does, or says why it cannot."""
 
 import re
-from pathlib import Path
 
 import pytest
 
 from ..harness.waiting import eventually
 
-WORKLOADS = "%%spmd\n" + Path(__file__).with_name("workloads.py").read_text()
 KINDS = [
     *("Ddp", "DdpFindUnused", "DdpStaticGraph", "DdpCommHook", "DdpNoSync", "DdpCompiled"),
+    "DdpScaled",
     *("Fsdp", "FsdpAccumulating", "Hsdp", "TensorParallel", "FsdpWithTensorParallel"),
     *("Pipeline", "InterleavedPipeline"),
 ]
@@ -24,12 +23,6 @@ FAULTS = [
     (3, "backward", 2),
 ]
 STEPS = 12
-
-
-@pytest.fixture
-def trainer(four):
-    four.run(WORKLOADS)
-    return four
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -103,10 +96,10 @@ def test_the_fix_leaves_other_groups_models_alone(trainer):
     trainer.run("""
         %%spmd
         pair = [dist.new_group([0, 1]), dist.new_group([2, 3])][rank // 2]
-        net = DistributedDataParallel(nn.Linear(1, 1), process_group=pair)
+        net = DistributedDataParallel(nn.Linear(1, 1, device=device), process_group=pair)
         sgd = torch.optim.SGD(net.parameters(), lr=0.1)
     """)
-    error = trainer.fail("%spmd net(torch.ones(1)).backward(); assert rank != 1; sgd.step()").error
+    error = trainer.fail("%spmd net(ones()).backward(); assert rank != 1; sgd.step()").error
     before = trainer.by_rank("net.module.bias.item()")
     trainer.run(recipe(error))
     assert trainer.by_rank("net.module.bias.item()") == [before[1], *before[1:]]
@@ -146,15 +139,15 @@ def test_what_is_frozen_during_a_healing_is_synchronised_afterwards(trainer, par
 @pytest.mark.parametrize("kind", ["Ddp", "Fsdp"])
 def test_a_model_moves_to_the_next_default_group(trainer, kind):
     trainer.run(f"%spmd run = {kind}(); run.train(2); dist.destroy_process_group()")
-    trainer.run("%spmd dist.init_process_group()")
+    trainer.run("%spmd dist.init_process_group(**bound)")
     assert "were healed" in trainer.fail("%spmd Faults.arm(1, 'start', 2); run.train(6)").error
     assert trainer.by_rank("run.train(6)") == pytest.approx(trainer.by_rank(f"{kind}().train(6)"))
 
 
 def test_a_model_on_a_destroyed_subgroup_says_so(trainer):
     trainer.run("%spmd net = DistributedDataParallel(block(), process_group=dist.new_group())")
-    trainer.run("%spmd dist.destroy_process_group(); dist.init_process_group()")
-    error = trainer.fail("%spmd net(torch.ones(WIDTH)).sum().backward()").error
+    trainer.run("%spmd dist.destroy_process_group(); dist.init_process_group(**bound)")
+    error = trainer.fail("%spmd net(ones(WIDTH)).sum().backward()").error
     assert "make any subgroup or mesh again, with the models that use it" in error
     assert trainer.by_rank("total()") == [10] * 4
 
@@ -222,5 +215,5 @@ def test_where_torch_lacks_a_private_call_the_groups_are_closed_and_the_variable
     assert trainer.by_rank("run.step") == [1] * 4
     for use in ("total()", "run.train(3)"):
         assert "The process groups are closed" in trainer.fail(f"%spmd {use}").error
-    anew = "dist.destroy_process_group() or dist.init_process_group() or total()"
+    anew = "dist.destroy_process_group() or dist.init_process_group(**bound) or total()"
     assert trainer.by_rank(anew) == [10] * 4

@@ -14,6 +14,7 @@ from torch.distributed.tensor import parallel
 from torch.nn.parallel import DistributedDataParallel
 
 WIDTH = 8
+DEVICE = globals()["device"]  # which the ranks predefine
 hook_group = functools.cache(dist.new_group)
 
 
@@ -50,7 +51,8 @@ class Tripwire(nn.Module):
 
 
 def block():
-    return nn.Sequential(nn.Linear(WIDTH, WIDTH), Tripwire(), nn.Tanh(), nn.Linear(WIDTH, WIDTH))
+    layers = nn.Linear(WIDTH, WIDTH), Tripwire(), nn.Tanh(), nn.Linear(WIDTH, WIDTH)
+    return nn.Sequential(*layers).to(DEVICE)
 
 
 class Run:
@@ -67,7 +69,7 @@ class Run:
 
     def batch(self):
         generator = torch.Generator().manual_seed(100 * self.step + self.data_rank())
-        inputs = torch.randn(8, WIDTH, generator=generator)
+        inputs = torch.randn(8, WIDTH, generator=generator).to(DEVICE, non_blocking=True)
         return inputs, inputs.flip(1)
 
     def backward(self, inputs, targets):
@@ -90,6 +92,13 @@ class Run:
     def update(self):
         self.optimizer.step()
 
+    def state(self):
+        """This rank's part of the weights and of the optimizer's state."""
+        weights = list(self.model.parameters())
+        kept = [each for p in weights for each in self.optimizer.state.get(p, {}).values()]
+        local = [t.to_local() if hasattr(t, "to_local") else t for t in weights + kept]
+        return str([tensor.tolist() for tensor in local])
+
 
 class Ddp(Run):
     def spread(self, model, **options):
@@ -107,9 +116,41 @@ class DdpScheduled(Ddp):
         self.schedule.step()
 
 
+class DdpScaled(Ddp):
+    """With a gradient scaler, which waits for the GPU itself, before the optimizer does."""
+
+    def __init__(self):
+        super().__init__()
+        self.scaler = torch.amp.GradScaler(DEVICE.type)
+
+    def backward(self, inputs, targets):
+        loss = nn.functional.mse_loss(self.model(inputs), targets)
+        Faults.reach("loss")
+        self.scaler.scale(loss).backward()
+        return loss.detach()
+
+    def update(self):
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+
+
+class DdpScaledAndFused(DdpScaled):
+    """Here the scaler does not wait, but hands its scale to the optimizer."""
+
+    def __init__(self):
+        super().__init__()
+        self.optimizer = torch.optim.Adam(self.model.parameters(), lr=0.05, fused=True)
+
+
+class DdpCompiledStep(Ddp):
+    def __init__(self):
+        super().__init__()
+        self.update = torch.compile(self.optimizer.step, backend="aot_eager")
+
+
 class DdpFindUnused(Ddp):
     def spread(self, model):
-        model[0][2].unused = nn.Linear(1, 1)
+        model[0][2].unused = nn.Linear(1, 1, device=DEVICE)
         return super().spread(model, find_unused_parameters=True, gradient_as_bucket_view=True)
 
 
@@ -134,7 +175,7 @@ class DdpCommHook(Ddp):
 
 class DdpNoSync(Ddp):
     def spread(self, model):
-        return super().spread(model.append(nn.BatchNorm1d(WIDTH)))
+        return super().spread(model.append(nn.BatchNorm1d(WIDTH, device=DEVICE)))
 
     def backward(self, inputs, targets):
         with self.model.no_sync():
@@ -151,7 +192,7 @@ class Fsdp(Run):
     shape, names = (4,), ("shard",)
 
     def spread(self, model):
-        self.mesh = init_device_mesh("cpu", self.shape, mesh_dim_names=self.names)
+        self.mesh = init_device_mesh(DEVICE.type, self.shape, mesh_dim_names=self.names)
         return self.shard(model, self.mesh)
 
     def shard(self, model, mesh):
@@ -182,7 +223,7 @@ class TensorParallel(Run):
         return 0
 
     def spread(self, model, mesh=None):
-        self.mesh = mesh or init_device_mesh("cpu", (4,))
+        self.mesh = mesh or init_device_mesh(DEVICE.type, (4,))
         for part in model:
             plan = {"0": parallel.ColwiseParallel(), "3": parallel.RowwiseParallel()}
             parallel.parallelize_module(part, self.mesh, plan)
@@ -194,7 +235,7 @@ class FsdpWithTensorParallel(TensorParallel):
         return dist.get_rank() // 2
 
     def spread(self, model):
-        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
+        mesh = init_device_mesh(DEVICE.type, (2, 2), mesh_dim_names=("data", "tensor"))
         for layer in (*super().spread(model, mesh["tensor"]), model):
             fully_shard(layer, mesh=mesh["data"])
         return model
@@ -207,12 +248,9 @@ class Pipeline(Run):
         return 0
 
     def spread(self, _):
-        parts, cpu = (
-            nn.ModuleList(block() for _ in range(self.stages_per_rank)),
-            torch.device("cpu"),
-        )
+        parts = nn.ModuleList(block() for _ in range(self.stages_per_rank))
         stages = [
-            pipelining.PipelineStage(part, 4 * at + dist.get_rank(), 4 * len(parts), cpu)
+            pipelining.PipelineStage(part, 4 * at + dist.get_rank(), 4 * len(parts), DEVICE)
             for at, part in enumerate(parts)
         ]
         stages = stages if len(stages) > 1 else stages[0]
@@ -224,7 +262,7 @@ class Pipeline(Run):
         target = {"target": targets, "losses": losses} if rank == 3 else {}
         self.schedule.step(*[inputs] * (rank == 0), **target)
         Faults.reach("loss")
-        return sum(losses, torch.zeros(())).detach()
+        return sum(losses, torch.zeros((), device=DEVICE)).detach()
 
 
 class InterleavedPipeline(Pipeline):

@@ -148,7 +148,7 @@ void simulate(const c10::OperatorHandle& op, Stack* stack) {
       copy_all(targets, work);
     });
   } else {
-    stream.synchronize();
+    simgpu::finish(stream);
     Stack before = work;
     op.callBoxed(work);
     for (size_t i = 0; i < given.size(); i++)
@@ -172,7 +172,8 @@ Tensor& copy(Tensor& to, const Tensor& from, bool non_blocking) {
                      target.copy_(source);
                    });
   } else {
-    stream.synchronize();
+    to.is_cuda() && (from.is_cuda() || non_blocking) ? simgpu::finish(stream)
+                                                     : stream.synchronize();
     on_host(to).copy_(source);
   }
   return to;

@@ -48,7 +48,7 @@ struct ncclComm {
     int now = 0;
     return cudaGetDevice(&now), now;
   }();
-  std::atomic<bool> aborted{false};
+  std::atomic<bool> aborted{false}, revoked{false};
   std::atomic<ncclResult_t> state{ncclSuccess};
   std::atomic<uint64_t> issued{0}, finished{0};
   std::atomic<int> host_calls{0};
@@ -247,7 +247,7 @@ struct Call {
 };
 thread_local int group_depth = 0;
 thread_local std::vector<Call> grouped;
-thread_local std::vector<ncclComm*> aborting;
+thread_local std::vector<ncclComm*> aborting, revoking;
 
 // NCCL connects at first use, on the host: a first collective, or a first message to a peer,
 // blocks.
@@ -290,8 +290,15 @@ void release(ncclComm* comm) {
     for (int socket : sockets) close(socket);
 }
 
+bool poisoned() { return cudaPeekAtLastError() == cudaErrorAssert; }
+
 ncclResult_t flush() {
   ncclResult_t result = ncclSuccess;
+  // A revoke waits for its own kernels, and lowers the flag again whatever the host is doing.
+  for (auto* comm : std::exchange(revoking, {})) {
+    spin(nullptr, [&] { return comm->finished == comm->issued || poisoned(); });
+    comm->aborted = false;
+  }
   for (auto* comm : std::exchange(aborting, {})) release(comm);
   for (auto all = std::exchange(grouped, {}); !all.empty();) {
     auto* comm = all[0].comm;
@@ -317,7 +324,7 @@ ncclResult_t flush() {
   return result;
 }
 ncclResult_t submit(Call call) {
-  if (call.comm->aborted) return ncclInvalidUsage;
+  if (call.comm->aborted || call.comm->revoked) return ncclInvalidUsage;
   grouped.push_back(std::move(call));
   return group_depth ? ncclSuccess : flush();
 }
@@ -400,9 +407,15 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
   aborting.push_back(comm);
   return group_depth ? ncclSuccess : flush();
 }
+ncclResult_t ncclCommRevoke(ncclComm_t comm, int) {
+  if (!comm) return ncclSuccess;
+  if (comm->revoked.exchange(true)) return ncclInvalidArgument;
+  comm->aborted = true;
+  revoking.push_back(comm);
+  return group_depth ? ncclSuccess : flush();
+}
 ncclResult_t ncclCommFinalize(ncclComm_t comm) {
-  spin(comm,
-       [&] { return comm->finished == comm->issued || cudaPeekAtLastError() == cudaErrorAssert; });
+  spin(comm, [&] { return comm->finished == comm->issued || poisoned(); });
   return ncclSuccess;
 }
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
@@ -500,10 +513,10 @@ ncclResult_t ncclRecv(void* data, size_t count, ncclDataType_t type, int peer, n
   extern "C" int refused_##name() asm(#name); \
   int refused_##name() { return ncclInvalidUsage; }
 REFUSED(ncclCommRegister)
-REFUSED(ncclCommWindowRegister) REFUSED(ncclCommShrink) REFUSED(ncclCommGrow)
-    REFUSED(ncclCommRevoke) REFUSED(ncclCommSuspend) REFUSED(ncclCommMemStats)
-        REFUSED(ncclCommInitRankScalable) REFUSED(ncclRedOpCreatePreMulSum)
-            REFUSED(ncclAllReduceConfig) REFUSED(ncclAllGatherConfig) REFUSED(ncclAlltoAllConfig)
-                REFUSED(ncclBroadcastConfig) REFUSED(ncclReduceConfig)
-                    REFUSED(ncclReduceScatterConfig) REFUSED(ncclGatherConfig) REFUSED(ncclGather)
-                        REFUSED(ncclDevCommCreate) REFUSED(ncclCommGetUniqueId)
+REFUSED(ncclCommWindowRegister)
+REFUSED(ncclCommShrink)
+REFUSED(ncclCommGrow) REFUSED(ncclCommSuspend) REFUSED(ncclCommMemStats)
+    REFUSED(ncclCommInitRankScalable) REFUSED(ncclRedOpCreatePreMulSum) REFUSED(ncclAllReduceConfig)
+        REFUSED(ncclAllGatherConfig) REFUSED(ncclAlltoAllConfig) REFUSED(ncclBroadcastConfig)
+            REFUSED(ncclReduceConfig) REFUSED(ncclReduceScatterConfig) REFUSED(ncclGatherConfig)
+                REFUSED(ncclGather) REFUSED(ncclDevCommCreate) REFUSED(ncclCommGetUniqueId)

@@ -14,6 +14,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <stdexcept>
 #include <string>
 #include <thread>
 #include <vector>
@@ -189,6 +190,11 @@ void simgpu::launch(cudaStream_t stream, std::function<void()> work) {
 bool simgpu::idle(cudaStream_t handle) {
   auto& stream = stream_of(handle);
   return !stream.capture && stream.reached(stream.position());
+}
+void simgpu::finish(cudaStream_t handle) {
+  auto& stream = stream_of(handle);
+  stream.wait(stream.position());
+  if (sticky) throw std::runtime_error("CUDA error: device-side assert triggered");
 }
 bool simgpu::capturing(cudaStream_t handle) { return stream_of(handle).capture; }
 int simgpu::physical_device() {

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import json
 import re
 import threading
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -18,6 +20,7 @@ from torch.distributed import distributed_c10d as c10d
 from . import releases
 
 _UNUSED_TAG = 0x5BD00000
+_NOTICE_S = 0.05  # for a thread that is connecting to see NCCL's abort flag
 _LOST_CONNECTION = re.compile(
     r"pair closure|communicator was aborted|NCCL not initialized"
     r"|(gloo|NCCL).*(closed by peer|reset by peer|Broken pipe|remote process exited)",
@@ -129,7 +132,7 @@ class Nccl(Backend):
 
     def abort(self, backends: Sequence[Any]) -> list[threading.Event]:
         """Each in a thread, since an abort waits for the kernels of all the other groups."""
-        return list(map(_abort_in_a_thread, backends))
+        return [_in_a_thread(backend.abort) for backend in backends]
 
     def options_like(self, backend: Any) -> Any:
         """Without `split_from`, which names a communicator that has been aborted."""
@@ -147,6 +150,20 @@ class Nccl2(Nccl):
 
     def connects_pairs(self, group: dist.ProcessGroup) -> bool:
         return False
+
+    def abort(self, backends: Sequence[Any]) -> list[threading.Event]:
+        """Groups that were split from one another share a lock, which each call of NCCL's takes.
+
+        A first message holds it while it waits for its peer, and an abort while it waits for the
+        other groups' kernels. So NCCL is first told directly to stop all that is in flight.
+        """
+
+        def revoke_and_abort() -> None:
+            _revoke([backend.comm_ptr for backend in backends])
+            for returned in Nccl.abort(self, backends):
+                returned.wait()
+
+        return [_in_a_thread(revoke_and_abort)]
 
 
 class NcclLazy(Nccl2):
@@ -182,15 +199,27 @@ def backends_of(group: dist.ProcessGroup) -> dict[Backend, Any]:
     return {kind(each.name()): each for each in (getattr(b, "wrapped_pg", b) for b in found)}
 
 
-def _abort_in_a_thread(backend: Any) -> threading.Event:
-    def abort() -> None:
-        with contextlib.suppress(RuntimeError):  # CUDA has failed, which the ledger reports
-            backend.abort()
-        returned.set()
+def _in_a_thread(abort: Callable[[], None]) -> threading.Event:
+    def run() -> None:
+        try:
+            with contextlib.suppress(RuntimeError):  # CUDA has failed, which the ledger reports
+                abort()
+        finally:
+            returned.set()
 
     returned = threading.Event()
-    threading.Thread(target=abort, name="spmd-abort", daemon=True).start()
+    threading.Thread(target=run, name="spmd-abort", daemon=True).start()
     return returned
+
+
+def _revoke(communicators: list[int]) -> None:
+    """Unlike an abort, it frees nothing. Their abort flags stay up until the group call ends."""
+    if nccl := releases.revoking_nccl():
+        nccl.ncclGroupStart()
+        for address in communicators:
+            nccl.ncclCommRevoke(ctypes.c_void_p(address), 0)
+        time.sleep(_NOTICE_S)
+        nccl.ncclGroupEnd()
 
 
 @functools.lru_cache(1)

@@ -239,7 +239,8 @@ class Coordinator:
         self._enter(Phase.UNBLOCKED, f"{decision.why}; stuck: [{stuck}], queued: [{affected}]")
         latest = world.tasks.latest
         if watch.uses_gpus:
-            await self._ask(Arm(latest_task=latest, affected=decision.affected))
+            with _logging_errors():  # a rank that was not armed arms itself
+                await self._ask(Arm(latest_task=latest, affected=decision.affected))
         if watch is self._watch:
             self._fleet.broadcast(Free(latest))
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from .. import streams
-from . import releases
+from . import backends, releases
 from .accounts import Accounts
 
 _OLDEST_TESTED = "2.9"
@@ -50,7 +50,9 @@ _NEEDS = (
     ),
     _Need(_C10D, "ProcessGroupNCCL", "abort", "ranks that wait are not released", "nccl"),
     _Need(_C10D, "ProcessGroupNCCL", "get_error", "NCCL's errors show only as timeouts", "nccl"),
-    _Need(_C10D, "ProcessGroupNCCL2", "abort", "ranks that wait are not released", "nccl2"),
+    _Need(
+        _C10D, "ProcessGroupNCCL2", "abort comm_ptr", "ranks that wait are not released", "nccl2"
+    ),
     _Need(
         "torch.nn.parallel",
         "DistributedDataParallel",
@@ -129,6 +131,11 @@ class Gaps:
                 )
             elif account.kind.is_queued:
                 self._check_settings()
+            if isinstance(account.kind, backends.Nccl2) and not releases.revoking_nccl():
+                self.say(
+                    "this NCCL has no ncclCommRevoke, so ranks that wait in a first message, or "
+                    "in one of several groups, may not be released."
+                )
 
     def _check_settings(self) -> None:
         setting = os.environ.get

@@ -32,6 +32,8 @@ _STORE_TIMEOUT = timedelta(seconds=60)
 # A running collective's timeout cannot be put off for a debugger. So torch gets about the longest
 # that fits its 32-bit milliseconds, and the hub enforces the user's own.
 _NO_TIMEOUT = timedelta(days=24)
+_SHARED_GPU = "Duplicate GPU"
+_ONE_GPU_EACH = "NCCL could not connect, as ranks share a GPU. Give each rank its own"
 
 
 class Groups:
@@ -228,7 +230,11 @@ class Groups:
             list(self.accounts)  # so that each group's last tally is kept
             if self.accounts.epoch and not self.broken and dist.is_initialized():
                 self._destroyed = weakref.ref(c10d._get_default_group())
-            original(*arguments, **options)
+            is_aborted = any(each.is_closed and each.kind.is_queued for each in self.accounts)
+            if is_aborted and not (arguments or options):  # or torch logs a C++ stack for each
+                releases.discard_groups(original)
+            else:
+                original(*arguments, **options)
             self.accounts.close_destroyed()
 
         return destroy_process_group
@@ -342,7 +348,12 @@ class Groups:
 
     def _make(self, helper: Callable[[], Any], device: torch.device | None) -> Any:
         before = sockets.open_sockets()
-        group, _ = made = helper()
+        try:
+            group, _ = made = helper()
+        except RuntimeError as error:
+            if _SHARED_GPU in str(error):
+                self.gaps.say(f"{_ONE_GPU_EACH}, or use gloo.")
+            raise
         if isinstance(group, dist.ProcessGroup):
             if not _has_connected_queue(group):
                 self.gloo_sockets |= sockets.open_sockets() - before
@@ -357,13 +368,10 @@ class Groups:
         try:
             kind.connect(group, backend, device)
         except dist.DistBackendError as error:
-            if "Duplicate GPU" not in str(error):
+            if _SHARED_GPU not in str(error):
                 raise
             # The code may go on to choose other devices, or use the group only on the CPU.
-            self.gaps.say(
-                "NCCL could not connect, as ranks share a GPU. Give each its own: a rank that "
-                "waits for NCCL's first connection cannot be released."
-            )
+            self.gaps.say(f"{_ONE_GPU_EACH}. A wait for its first connection cannot be released.")
 
 
 def _has_connected_queue(group: dist.ProcessGroup) -> bool:

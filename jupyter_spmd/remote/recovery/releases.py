@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
+import os
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -43,6 +45,15 @@ def dump_record(backend: str, entries: bool) -> bytes:
 
 def has_failed(backend: Any) -> bool:
     return hasattr(backend, "get_error") and backend.get_error().name != "SUCCESS"
+
+
+def revoking_nccl() -> ctypes.CDLL | None:
+    """The library that torch calls, if it has ncclCommRevoke, as it does from 2.28."""
+    for name in (None, "libnccl.so.2"):  # one that was preloaded comes first
+        with contextlib.suppress(OSError):
+            if hasattr(library := ctypes.CDLL(name, os.RTLD_NOLOAD), "ncclCommRevoke"):
+                return library
+    return None
 
 
 def name_the_members(backend: Any) -> None:

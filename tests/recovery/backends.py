@@ -1,0 +1,10 @@
+"""Which backends a test runs on. Without one of these marks, it runs on all."""
+
+import pytest
+
+GLOO = pytest.param("gloo")
+NCCL = pytest.param("nccl", marks=pytest.mark.gpu)
+BOUND = pytest.param("nccl-device_id", marks=pytest.mark.gpu)
+
+on_gloo = pytest.mark.parametrize("backend", [GLOO], indirect=True)
+on_nccl = pytest.mark.parametrize("backend", [NCCL, BOUND], indirect=True)

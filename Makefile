@@ -8,6 +8,11 @@ BENCH ?= $(VENV)/bench
 TORCH := torch==2.13.0
 # pdb and the garbage collector differ between these, so some tests run on each that is installed.
 MINORS := 3.10 3.11 3.12 3.13
+# With the newest torch, CI keeps this one, the last whose "nccl" is the first ProcessGroupNCCL.
+OLDER_TORCH := 2.14.1
+TORCH_RANGE ?= 2.9.1 2.10.0 2.11.0 2.12.1 2.13.0 $(OLDER_TORCH) 2.15.0 newest
+ON_ONE_CARD := tests/gpu/test_devices.py tests/recovery/test_nccl_*.py tests/recovery/test_interrupts.py
+RANKS_ENVIRONMENT := $(BIN)/python -m tests.simgpu.environments
 # The test cluster installs its own packages.
 SYSTEM_PACKAGES := bubblewrap chromium fonts-dejavu-core
 LABEXTENSION := $(wildcard $(addprefix labextension/,package*.json tsconfig.json schema/* src/* style/*))
@@ -24,6 +29,7 @@ export SPMD_LABEXTENSION := require
 endif
 
 .PHONY: demo lab test-fast test test-all test-main test-slow test-cluster test-frameworks bytecode
+.PHONY: test-gpu test-gpu-all test-gpu-ci test-torch
 .PHONY: bench bench-scale lint lint-fast lint-js system-packages
 
 demo: $(VENV)/demo.installed
@@ -39,20 +45,52 @@ test-fast: lint-fast bytecode
 
 test: lint test-main
 
-test-all: test test-slow test-frameworks
+test-all: test test-slow test-frameworks test-gpu-all
 
 test-main: system-packages bytecode
-	$(BIN)/pytest $(REPORT) $(SPREAD) -m 'not slow' $(ARGS)
+	$(BIN)/pytest $(REPORT) $(SPREAD) -m 'not slow and not gpu' $(ARGS)
 
 test-slow: system-packages bytecode $(VENV)/pythons.installed
-	$(BIN)/pytest $(REPORT) $(SPREAD) -m slow $(ARGS)
+	$(BIN)/pytest $(REPORT) $(SPREAD) -m 'slow and not gpu' $(ARGS)
 
 test-cluster: system-packages bytecode
-	$(BIN)/pytest $(REPORT) $(SPREAD) -m cluster $(ARGS)
+	$(BIN)/pytest $(REPORT) $(SPREAD) -m 'cluster and not gpu' $(ARGS)
 
 test-frameworks: system-packages $(FRAMEWORKS)/installed
 	@# Compiling all of the frameworks would take minutes, so Python keeps just what it imports.
 	PYTHONDONTWRITEBYTECODE= $(FRAMEWORKS)/bin/pytest $(REPORT) tests/frameworks $(ARGS)
+
+# With a real GPU, four NCCL ranks share one card and use the torch in $(VENV). One worker runs
+# them, since they take turns on it. Without one, they use the newest torch on the simulated GPU.
+test-gpu: bytecode
+	if $(BIN)/python -c 'import torch; exit(not torch.cuda.is_available())'; then \
+	    SPMD_TEST_GPUS=1 $(BIN)/pytest $(REPORT) -m 'gpu and not slow' $(ON_ONE_CARD) $(ARGS); \
+	else $(RANKS_ENVIRONMENT) newest && \
+	    SPMD_TEST_TORCH=newest $(BIN)/pytest $(REPORT) $(SPREAD) -m 'gpu and not slow' $(ARGS); \
+	fi
+
+test-gpu-ci: test-gpu
+	$(RANKS_ENVIRONMENT) $(OLDER_TORCH)
+	SPMD_TEST_TORCH=$(OLDER_TORCH) $(BIN)/pytest $(REPORT) $(SPREAD) -m 'gpu and not slow' \
+	    tests/recovery/test_nccl_*.py $(ARGS)
+
+test-gpu-all: system-packages bytecode
+	$(RANKS_ENVIRONMENT) newest 'transformers>=5.27,<6'
+	SPMD_TEST_TORCH=newest $(BIN)/pytest $(REPORT) $(SPREAD) -m gpu $(ARGS)
+	$(RANKS_ENVIRONMENT) $(OLDER_TORCH)
+	SPMD_TEST_TORCH=$(OLDER_TORCH) $(BIN)/pytest $(REPORT:.xml=-older.xml) $(SPREAD) -m gpu \
+	    tests/recovery $(ARGS)
+
+# Each release takes 6 GB, so all but CI's two are removed again.
+test-torch: bytecode
+	@for release in $(TORCH_RANGE); do \
+	    echo "== torch $$release"; \
+	    $(RANKS_ENVIRONMENT) $$release && SPMD_TEST_TORCH=$$release $(BIN)/pytest \
+	        $(REPORT:.xml=-$$release.xml) $(SPREAD) -m 'not slow' tests/recovery $(ARGS) \
+	        || failed="$$failed $$release"; \
+	    case $$release in newest|$(OLDER_TORCH)) ;; *) $(RANKS_ENVIRONMENT) --remove $$release;; esac; \
+	done; \
+	[ -z "$$failed" ] || { echo "Failed on torch$$failed"; exit 1; }
 
 # Under PYTHONDONTWRITEBYTECODE, each of hundreds of kernels would compile the package again.
 bytecode: $(VENV)/test.installed

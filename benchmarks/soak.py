@@ -1,9 +1,10 @@
 """Seeded fault injection: a random model, rank, moment and kind of fault in each trial.
 
-    python -m benchmarks.soak [--trials 200] [--seed 0] [--cluster-share 0.2]
+    python -m benchmarks.soak [--trials 200] [--seed 0] [--cluster-share 0.2] [--gpus]
 
 A trial passes if control comes back, and training then either ends at the loss of a run without
-faults, or was said to have parted. The cluster's share needs what the cluster tests need.
+faults, or was said to have parted. The cluster's share needs what the cluster tests need, and
+`--gpus`, which uses NCCL, what the `gpu` tests need.
 """
 
 from __future__ import annotations
@@ -20,8 +21,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tests.harness.cluster import Cluster
+from tests.harness.devices import find_gpus, ranks_python
 from tests.harness.kernel import Notebook
-from tests.recovery.test_training import KINDS, WORKLOADS
+from tests.recovery.conftest import WORKLOADS
+from tests.recovery.test_training import KINDS
 
 STEPS = 6
 # Each is the code that strikes, and whether the notebook then interrupts.
@@ -45,7 +48,8 @@ def count_steps(run):
 def train(run, steps, large):
     try:
         while run.step < steps:
-            transfer = large and dist.all_reduce(torch.ones(2**23), group=side, async_op=True)
+            data = large and torch.ones(2**23, device=device)
+            transfer = large and dist.all_reduce(data, group=side, async_op=True)
             run.train(run.step + 1)
             large and transfer.wait()
     except Leave:
@@ -90,8 +94,10 @@ def trial(notebook: Notebook, chance: random.Random, results: Results) -> str:
     description = f"{kind}, {fault}, rank {rank}, {moment} {visit}"
     if "cannot be healed" in said:
         return f"FAILED to heal: {description}\n{said}"
+    if "step ran without" in said:
+        return f"DAMAGED: {description}\n{said}"
     if re.search("optimizers are out of step|stopped halfway|now differ", said):
-        return "said to have parted"
+        return f"said to have parted: {description}"
     # An interrupt may fall between the optimizer's step and the loop's own count of it.
     notebook.run("%spmd run.step = len(taken)")
     end = max(notebook.by_rank("run.step")) + 2
@@ -100,12 +106,12 @@ def trial(notebook: Notebook, chance: random.Random, results: Results) -> str:
     return "same loss" if same else f"SILENTLY WRONG: {description}: {got} for {expected}\n{said}"
 
 
-def soak(place: str, trials: int, chance: random.Random) -> bool:
+def soak(place: str, ranks: str, trials: int, chance: random.Random) -> bool:
     results = Results()
     with tempfile.TemporaryDirectory() as home:
         notebook = Notebook(Path(home))
         try:
-            notebook.run(f"%allocate nodes=2 procs=2 {place}")
+            notebook.run(f"%allocate {place} {ranks}")
             notebook.run(WORKLOADS)
             notebook.run(PRELUDE)
             for number in range(trials):
@@ -141,16 +147,21 @@ def main() -> int:
     parser.add_argument("--trials", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--cluster-share", type=float, default=0.2)
+    parser.add_argument("--gpus", action="store_true")
     arguments = parser.parse_args()
+    ranks = f"nodes=2 procs=2 {ranks_python()}"
+    if arguments.gpus:
+        gpus = find_gpus() or sys.exit("There is no GPU. SPMD_TEST_TORCH=newest simulates them.")
+        ranks = gpus.options(nodes=2, procs=2)
     chance, remote = (
         random.Random(arguments.seed),
         round(arguments.trials * arguments.cluster_share),
     )
-    passed = soak("host=local", arguments.trials - remote, chance)
+    passed = soak("host=local", ranks, arguments.trials - remote, chance)
     if remote:
         cluster = Cluster()
         try:
-            passed &= soak(cluster.options, remote, chance)
+            passed &= soak(cluster.options, ranks, remote, chance)
         finally:
             cluster.close()
     return 0 if passed else 1

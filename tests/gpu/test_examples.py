@@ -37,7 +37,8 @@ EXPECTED = {
     "parallelism": (
         4,
         [
-            r"(?s)ddp on 1: loss=(\d\.\d).*pipeline on 4: loss=\1.*parallel on 4: loss=\1.*fsdp2 on 4: loss=\1"
+            r"(?s)ddp on 1: loss=(\d\.\d)(.*(pipeline|tensor_parallel|fsdp2) on 4: loss=\1){3}",
+            r"\[0-3\] 5 calls of c10d::_?reduce_scatter",
         ],
     ),
     "fine_tuning": (

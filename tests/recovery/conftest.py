@@ -82,3 +82,12 @@ def spent(bare):
     yield
     bare.give_back()
     bare.run("%spmd_restart")
+
+
+@pytest.fixture
+def simulated(four):
+    """For faults that only the simulation can be told to have."""
+    if not need_gpus().is_simulated:
+        pytest.skip("needs the simulated GPU")
+    four.run("%spmd import ctypes; simulation = ctypes.CDLL('libcuda.so.1')")
+    return four

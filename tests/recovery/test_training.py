@@ -12,6 +12,7 @@ KINDS = [
     *("Fsdp", "FsdpAccumulating", "Hsdp", "TensorParallel", "FsdpWithTensorParallel"),
     *("Pipeline", "InterleavedPipeline"),
 ]
+QUICK = ("Ddp", "FsdpWithTensorParallel", "Pipeline")
 # Which ranks fail, where, and on which pass through there.
 FAULTS = [
     (2, "forward", 1),
@@ -25,7 +26,10 @@ FAULTS = [
 STEPS = 12
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "kind",
+    [kind if kind in QUICK else pytest.param(kind, marks=pytest.mark.slow) for kind in KINDS],
+)
 def test_faults_do_not_change_the_loss(trainer, kind):
     expected = trainer.by_rank(f"{kind}().train({STEPS})")
     trainer.run(f"%spmd run = {kind}()")

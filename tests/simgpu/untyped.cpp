@@ -23,3 +23,29 @@ int cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned
   return 0;
 }
 }
+
+// CUPTI would reach into the driver. It answers as on a machine that allows no profiling of the
+// GPU.
+#define NOT_INITIALIZED(name) \
+  extern "C" int name() { return 15; }
+NOT_INITIALIZED(cuptiActivityDisable)
+NOT_INITIALIZED(cuptiActivityEnable)
+NOT_INITIALIZED(cuptiActivityEnableCudaEventDeviceTimestamps)
+NOT_INITIALIZED(cuptiActivityEnableDriverApi)
+NOT_INITIALIZED(cuptiActivityEnableRuntimeApi)
+NOT_INITIALIZED(cuptiActivityFlushAll)
+NOT_INITIALIZED(cuptiActivityPopExternalCorrelationId)
+NOT_INITIALIZED(cuptiActivityPushExternalCorrelationId)
+NOT_INITIALIZED(cuptiActivityRegisterCallbacks)
+NOT_INITIALIZED(cuptiActivityRegisterTimestampCallback)
+NOT_INITIALIZED(cuptiActivitySetAttribute)
+NOT_INITIALIZED(cuptiEnableCallback)
+NOT_INITIALIZED(cuptiEnableDomain)
+NOT_INITIALIZED(cuptiFinalize)
+NOT_INITIALIZED(cuptiGetVersion)
+NOT_INITIALIZED(cuptiSubscribe)
+NOT_INITIALIZED(cuptiUnsubscribe)
+extern "C" int cuptiGetResultString(int, const char** text) {
+  *text = "CUPTI_ERROR_NOT_INITIALIZED";
+  return 0;
+}

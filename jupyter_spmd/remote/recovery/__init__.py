@@ -1,4 +1,5 @@
-"""Freeing stuck ranks and healing their process groups. Every private call of torch is in here.
+"""Unblocking stuck ranks and healing their process groups.
 
-In the hub: `supervisor`, which acts on `diagnosis` and `advice`. In a rank: `rank` and the rest.
+In the hub, `coordinator` carries out what the pure `detector` and `outcome` decide. In a rank,
+`rank` drives the rest; `backends` and `releases` hold what differs between backends and torches.
 """

@@ -1,10 +1,9 @@
-"""What a GPU adds: it runs behind the code, and goes on with its queue after an abort."""
+"""What a GPU adds: its work ends, or fails, after the code that has queued it."""
 
 import re
 
 import pytest
 
-from ..conftest import need_gpus
 from .backends import on_nccl
 from .test_stuck_ranks import HEALED, works
 
@@ -14,74 +13,6 @@ UNTRUSTED = "results that the GPU computed after the unfinished collective canno
 NO_STEP = "No optimizer step was part of that."
 SLOW = "torch.cuda._sleep(3 * 10**9)"  # seconds, at a GPU's clock rate
 FOR_EVER = "torch.cuda._sleep(10**13)"
-
-
-def state(notebook, run="run"):
-    return notebook.by_rank(f"{run}.state()")
-
-
-@pytest.fixture
-def simulated(four):
-    """For faults that only the simulation can be told to have."""
-    if not need_gpus().is_simulated:
-        pytest.skip("needs the simulated GPU")
-    four.run("%spmd import ctypes; simulation = ctypes.CDLL('libcuda.so.1')")
-    return four
-
-
-@pytest.fixture
-def unguarded(trainer):
-    trainer.run("%spmd os.environ['JUPYTER_SPMD_STEP_GUARD'] = ' Off'")
-    yield trainer
-    trainer.run("%spmd del os.environ['JUPYTER_SPMD_STEP_GUARD']")
-
-
-@pytest.mark.parametrize(
-    ("kind", "strike"),
-    [
-        ("Ddp", "None"),
-        ("Fsdp", "lambda: torch.empty(2**40, device=device)"),
-        ("DdpCompiledStep", "None"),
-        ("DdpScaledAndFused", "None"),
-    ],
-)
-def test_a_fault_leaves_the_state_of_a_whole_step(trainer, kind, strike):
-    trainer.run(f"%spmd run, reference = {kind}(), {kind}(); reference.train(2)")
-    error = trainer.fail(f"%spmd Faults.arm(1, 'loss', 3, {strike}); run.train(4)").error
-    assert re.search(f"{HEALED}\nOn ranks 0,2-3, {UNTRUSTED}.* {NO_STEP}", error)
-    assert not re.search("out of step|differ|checkpoint", error)
-    assert state(trainer) == state(trainer, "reference")
-    trainer.run("%spmd run.train(4), reference.train(4);")
-    assert state(trainer) == state(trainer, "reference")
-
-
-def test_the_survivors_of_a_death_keep_a_whole_step(trainer):
-    trainer.run("%spmd run, reference = Fsdp(), Fsdp(); reference.train(2)")
-    dying = "lambda: torch.cuda.synchronize() or os._exit(1)"
-    assert (
-        "Rank 1 died"
-        in trainer.fail(f"%spmd Faults.arm(1, 'loss', 3, {dying}); run.train(4)").error
-    )
-    assert trainer.run("%spmd ranks=0,2-3 run.state() == reference.state()").text == "[0,2-3] True"
-
-
-def test_an_interrupt_in_a_slow_step_aborts_nothing(trainer):
-    trainer.run("%spmd run, reference = Fsdp(), Fsdp(); reference.train(3)")
-    cell = trainer.start(f"""
-        %%spmd
-        run.train(2)
-        run.optimizer.zero_grad()
-        {SLOW}
-        loss = run.backward(*run.batch())
-        print("queued")
-        loss.item()
-    """)
-    cell.until(lambda cell: cell.live == "[0-3] queued")
-    trainer.interrupt()
-    assert cell.finish().error_name == "CellInterrupted"
-    assert not re.search("healed|trusted", cell.error)
-    trainer.run("%spmd run.optimizer.step()")
-    assert state(trainer) == state(trainer, "reference")
 
 
 @pytest.mark.parametrize(
@@ -118,41 +49,6 @@ def test_a_rank_is_released_whose_peer_is_stuck_in_another_group(four):
     """)
     assert "all_reduce, which rank 2 had queued behind a wait for rank 3" in cell.error
     assert f"On ranks 0,2, {UNTRUSTED}" in cell.error
-    assert works(four)
-
-
-@pytest.mark.parametrize(
-    "first_use",
-    [
-        "torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1, device=device))",
-        "total(unused)",
-        "dist.all_to_all_single(ones(4), ones(4))",
-        "rank == 0 and dist.recv(ones(), 1)",
-        "dist.batch_isend_irecv([dist.P2POp(dist.isend, ones(), (rank + 1) % 4), "
-        "dist.P2POp(dist.irecv, ones(), (rank - 1) % 4)])",
-        "dist.new_group([0, 1])",
-        "torch.distributed.device_mesh.init_device_mesh('cuda', (2, 2))",
-    ],
-    ids=["ddp", "subgroup", "all_to_all", "recv", "batch", "new_group", "mesh"],
-)
-def test_a_fault_before_a_first_use(four, first_use):
-    four.run("%spmd import torch.distributed.device_mesh; unused = dist.new_group()")
-    error = four.fail(f"%spmd assert rank != 1; {first_use}").error
-    assert re.search(f"rank 1 never called.*\n(.*\n)*{HEALED}", error), error
-    four.run(f"%%spmd\n{first_use}\nif rank == 1 and {'recv(o' in first_use}: dist.send(ones(), 0)")
-    assert works(four)
-
-
-@pytest.mark.parametrize("stuck", ["rank == 0 and dist.recv(ones(), 1)", "dist.all_reduce(ones())"])
-def test_idle_communicators_do_not_hold_up_the_abort(four, stuck):
-    four.run("""
-        %%spmd
-        total(dist.new_group())
-        for peer in (1, 2, 3):
-            if rank == 0: dist.recv(ones(), peer)
-            if rank == peer: dist.send(ones(), 0)
-    """)
-    assert HEALED in four.fail(f"%spmd assert rank != 1; {stuck}").error
     assert works(four)
 
 
@@ -297,42 +193,3 @@ def test_a_cuda_graph_says_that_it_cannot_be_healed(four, spent):
     four.interrupt()
     assert "cannot be healed: a CUDA graph has captured their collectives" in cell.finish().error
     assert four.by_rank("callable(total)") == [True] * 4
-
-
-def test_without_the_guard_a_step_on_garbage_is_named_with_a_fix_that_works(unguarded):
-    unguarded.run("%spmd run, reference = Ddp(), Ddp(); reference.train(2)")
-    error = unguarded.fail("%spmd Faults.arm(1, 'loss', 3); run.train(4)").error
-    assert "On ranks 0,2-3, an optimizer step ran without a collective's result." in error
-    assert NO_STEP not in error
-    unguarded.run(re.search(r"run this cell:\n((?:    .*\n)+)", error)[1])
-    assert state(unguarded) == state(unguarded, "reference")
-
-
-@pytest.mark.parametrize("kind", ["Ddp", "Fsdp"])
-def test_the_guard_is_the_only_wait_in_a_step(simulated, unguarded, kind):
-    unguarded.run(f"""
-        %%spmd
-        run = {kind}()
-        run.train(11)  # DDP times its first ten steps itself
-        batch = run.batch()
-        def waits_in(steps):
-            before = simulation.simgpuHostWaits()
-            for _ in range(steps):
-                run.optimizer.zero_grad()
-                run.backward(*batch)
-                run.update()
-                time.sleep(0.05)  # so that the hub's probes come in between
-            return simulation.simgpuHostWaits() - before
-    """)
-    assert unguarded.by_rank("waits_in(10)") == [0] * 4
-    unguarded.run("%spmd os.environ['JUPYTER_SPMD_STEP_GUARD'] = 'on'")
-    assert unguarded.by_rank("waits_in(10)") == [10] * 4
-
-
-def test_a_mesh_can_be_made_after_a_healing_and_keeps_its_timeout(four):
-    four.fail("%spmd assert rank != 1; total()")
-    four.run("%spmd mesh = torch.distributed.device_mesh.init_device_mesh('cuda', (2, 2))")
-    assert four.by_rank("total(mesh.get_group(1))") == [3, 3, 7, 7]
-    # torch's own would go off while a debugger holds a rank.
-    days = "mesh.get_group(1)._get_backend(device).options._timeout.days"
-    assert min(four.by_rank(days)) > 20

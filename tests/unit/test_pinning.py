@@ -1,4 +1,4 @@
-"""Which GPUs ranks are given. The count of GPUs is a stand-in; test_gpu.py uses real ones."""
+"""Which GPUs ranks are given. The count of GPUs is a stand-in; tests/gpu uses torch's own."""
 
 import pytest
 

@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import inspect
 import os
-import threading
 import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
-from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
@@ -22,13 +18,10 @@ from torch.distributed import distributed_c10d as c10d
 
 from ..interrupts import InterruptGate
 from . import backends, releases, sockets
-from .accounts import Accounts, group_key
+from .connections import Connections
 from .gaps import Gaps
 from .gpu import Gpu
-from .meeting import meet
-from .reports import Tally
 
-_STORE_TIMEOUT = timedelta(seconds=60)
 # A running collective's timeout cannot be put off for a debugger. So torch gets about the longest
 # that fits its 32-bit milliseconds, and the hub enforces the user's own.
 _NO_TIMEOUT = timedelta(days=24)
@@ -42,20 +35,15 @@ class Groups:
     def __init__(
         self, gate: InterruptGate, gpu: Gpu, hand_over: Callable[[dist.ProcessGroup], None]
     ) -> None:
-        self._gate, self._gpu, self._hand_over = gate, gpu, hand_over
+        self._gpu, self._hand_over = gpu, hand_over
         self._destroyed: Callable[[], dist.ProcessGroup | None] = lambda: None  # the default group
         self.epoch_began = 0  # in nanoseconds
         self.rank, self.world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-        self._store_address = (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
-        self.accounts = Accounts(gate, self._meet)
+        self.connections = Connections(gate)
+        self.accounts = self.connections.accounts
         self.gaps = Gaps(self.accounts)
-        self.joining: Tally | None = None
-        self.is_meeting = False
-        self._aborts: list[threading.Event] = []
         self.broken = ""  # why the groups were closed for good
-        self.gloo_sockets: set[sockets.Socket] = set()
         self._left_open: set[sockets.Socket] = set()  # by groups that were destroyed
-        self._sockets_before: set[sockets.Socket] | None = None
         self._task = self._attempt = self._initialised_in = 0
         self._splits: Counter[str] = Counter()  # of each group, since the default one was made
         self._settings: dict[str, Any] = {}
@@ -81,91 +69,12 @@ class Groups:
         self._task, self._attempt = task, 0
         self.accounts.destroyed, self.accounts.in_batch = [], False
 
-    def connect_to_store(self) -> dist.TCPStore:
-        return dist.TCPStore(*self._store_address, timeout=_STORE_TIMEOUT)
-
-    @functools.cached_property
-    def _meeting_store(self) -> dist.TCPStore:
-        return self.connect_to_store()
-
-    def sockets_being_opened(self) -> set[sockets.Socket]:
-        before = self._sockets_before
-        return set() if before is None else sockets.open_sockets() - before
-
     def begin_epoch(self, tracked: bool = True) -> None:
         self._attempt += 1
         self.epoch_began = time.time_ns()
         self._splits.clear()
         self.accounts.epoch = f"{self._task}.{self._attempt}" if tracked else ""
-        self.gloo_sockets, self.broken = set(), ""
-
-    def rearm(self) -> None:
-        self.accounts.freed = Future()
-
-    def abort(self) -> bool:
-        """End every wait on the groups, from any thread. Returns whether any was still open."""
-        if not self.accounts.freed.done():
-            self.accounts.freed.set_result(None)
-        fresh = [account for account in self.accounts if not account.is_closed]
-        for account in fresh:
-            account.is_closed = True
-        self._aborts = [returned for returned in self._aborts if not returned.is_set()]
-        for kind in {account.kind for account in fresh}:
-            self._aborts += kind.abort([each.backend for each in fresh if each.kind is kind])
-        # These also reach groups that were destroyed, or that torch hides.
-        sockets.cut([*self.gloo_sockets, *self.sockets_being_opened()])
-        return bool(fresh)
-
-    @property
-    def is_aborting(self) -> bool:
-        return not all(returned.is_set() for returned in self._aborts)
-
-    def wait_for_aborts(self) -> None:
-        """Here an interrupt is heard, unlike behind the lock that an abort holds in torch."""
-        for returned in self._aborts:
-            returned.wait()
-
-    @contextlib.contextmanager
-    def connecting(self) -> Iterator[None]:
-        """Lets all new connections be cut until the block ends."""
-        self._sockets_before = sockets.open_sockets()
-        try:
-            yield
-        finally:
-            self._sockets_before = None
-
-    def _meet(self, key: str, size: int) -> None:
-        def give_up() -> bool:
-            return self._gate.pending or self.accounts.freed.done()
-
-        with self._gate.held():
-            self.is_meeting = True
-            try:
-                meet(self._meeting_store, f"spmd/meet/{key}", size, give_up)
-            finally:
-                self.is_meeting = False
-
-    @contextlib.contextmanager
-    def _joined(
-        self, name: str, members: list[int], timeout: timedelta | None, callers: list[int]
-    ) -> Iterator[None]:
-        """Enter torch's C++, which no signal reaches, only once all are known to follow.
-
-        The `callers` of a split are all ranks of the parent group. Only `members` get a group.
-        """
-        epoch = self.accounts.epoch
-        patience = timeout if isinstance(timeout, timedelta) else c10d.default_pg_timeout
-        key = group_key(epoch, name, members or callers)
-        with self._gate.held():
-            self.joining = Tally(key, "", frozenset(callers), timeout=patience.total_seconds())
-            try:
-                self._meet(key, len(callers))
-                # The others will have nothing to show that they came.
-                self.joining = replace(self.joining, members=frozenset(members))
-                with self.connecting():
-                    yield
-            finally:
-                self.joining = None
+        self.connections.gloo_sockets, self.broken = set(), ""
 
     def _wrap_init(self, original: Any) -> Any:
         signature = inspect.signature(original)
@@ -178,15 +87,15 @@ class Groups:
                 return self._initialise_again(settings, lambda: original(*arguments, **options))
             own_place = (settings["rank"], settings["world_size"]) == (self.rank, self.world_size)
             tracked = own_place and all(kind.healable for kind in settings["backend"])
-            self._left_open |= self.gloo_sockets
+            self._left_open |= self.connections.gloo_sockets
             alike = tracked and settings["backend"] == self._settings.get("backend")
             self.begin_epoch(tracked)
             self._settings, self._initialised_in = settings, self._task
             if not tracked:
-                self.rearm()
+                self.connections.rearm()
             everyone = list(range(self.world_size))
-            joined = self._joined("0", everyone, settings["timeout"], everyone)
-            with joined if tracked else self.connecting():
+            joined = self.connections.joined("0", everyone, settings["timeout"], everyone)
+            with joined if tracked else self.connections.opening():
                 c10d._world.group_count = 0  # a failed attempt leaves it raised
                 made = original(*arguments, **options)
                 self._retire_predecessors(alike)
@@ -226,7 +135,7 @@ class Groups:
         def destroy_process_group(*arguments: Any, **options: Any) -> None:
             if self.accounts.queued_counts() and self._gpu.is_usable:
                 self._gpu.wait_for_device()  # torch would too, with a lock that an abort needs
-            self.wait_for_aborts()
+            self.connections.wait_for_aborts()
             list(self.accounts)  # so that each group's last tally is kept
             if self.accounts.epoch and not self.broken and dist.is_initialized():
                 self._destroyed = weakref.ref(c10d._get_default_group())
@@ -275,7 +184,7 @@ class Groups:
             timeout = call.get("timeout") or c10d._get_default_timeout(dist.get_backend(parent))
             self._splits[parent.group_name] += 1
             name = f"{parent.group_name}/split/{self._splits[parent.group_name]}"
-            with self._joined(name, [], timeout, callers), self._noting_gloo(parent):
+            with self.connections.joined(name, [], timeout, callers), self._noting_gloo(parent):
                 made = original(**call | {"timeout": _NO_TIMEOUT})
                 if isinstance(made, dist.ProcessGroup):
                     self.accounts.set_timeout(made, timeout)
@@ -297,7 +206,7 @@ class Groups:
         before = sockets.open_sockets()
         yield
         if not (parent and _has_connected_queue(parent)):
-            self.gloo_sockets |= sockets.open_sockets() - before
+            self.connections.gloo_sockets |= sockets.open_sockets() - before
 
     def _wrap_helper(self, original: Any) -> Any:
         signature = inspect.signature(original)
@@ -315,12 +224,14 @@ class Groups:
             if isinstance(timeout, timedelta):
                 self._defer_timeout(call, is_queued)
             device = self._open_gpu(call.get("device_id")) if is_queued and is_member else None
+            connections = self.connections
             with contextlib.ExitStack() as stack:
-                if self._sockets_before is None and self.rank in callers:
-                    stack.enter_context(self._joined(call["group_name"], members, timeout, callers))
-                elif is_queued and self.joining:
+                if not connections.is_opening and self.rank in callers:
+                    name = call["group_name"]
+                    stack.enter_context(connections.joined(name, members, timeout, callers))
+                elif is_queued and connections.joining:
                     # NCCL's first connection cannot be ended, and a peer may have failed by now.
-                    self._meet(f"{self.joining.group}/connect", self.world_size)
+                    connections.meet(f"{connections.joining.group}/connect", self.world_size)
                 return self._make(lambda: original(*bound.args, **bound.kwargs), device)
 
         return _new_process_group_helper
@@ -356,7 +267,7 @@ class Groups:
             raise
         if isinstance(group, dist.ProcessGroup):
             if not _has_connected_queue(group):
-                self.gloo_sockets |= sockets.open_sockets() - before
+                self.connections.gloo_sockets |= sockets.open_sockets() - before
             for kind, backend in backends.backends_of(group).items():
                 if device:
                     self._connect(kind, group, backend, device)

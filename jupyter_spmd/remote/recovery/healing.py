@@ -47,7 +47,7 @@ def rebuild(groups: Groups, plan: HealPlan) -> list[dist.ProcessGroup]:
     groups.begin_epoch()
     if not kept or kept[0] is not recipes[0]:  # no group outlasts the default one
         return old
-    with groups.connecting():
+    with groups.connections.opening():
         made = [_make_default(groups, kept[0])]
         # With a bound device, torch would split the default group, which needs every rank.
         made[0].bound_device_id = None
@@ -94,7 +94,7 @@ def _recipe(group: dist.ProcessGroup, timeout: timedelta) -> _Recipe:
 
 
 def _make_default(groups: Groups, recipe: _Recipe) -> dist.ProcessGroup:
-    store = groups.connect_to_store()
+    store = groups.connections.connect_to_store()
     store.set_timeout(recipe.timeout)
     excepthook = sys.excepthook  # torch wraps it once more on every call
     groups.plain_init(

@@ -38,6 +38,7 @@ class RankRecovery(NoRecovery):
     def __init__(self, gate: InterruptGate, gpu: int | None) -> None:
         self._gate, self._gpu = gate, Gpu(gpu)
         self._groups = Groups(gate, self._gpu, healing.hand_over)
+        self._connections = self._groups.connections
         self._accounts, self._gaps = self._groups.accounts, self._groups.gaps
         self._steps = Steps(gate, self._accounts, self._gpu, self._gaps)
         self._closing = threading.RLock()
@@ -112,7 +113,7 @@ class RankRecovery(NoRecovery):
         tallies = tuple(each.tally(may_be_pending=pending[each.kind]) for each in accounts)
         return Ledger(
             tallies + tuple(self._accounts.destroyed if self._accounts.epoch else ()),
-            self._groups.joining,
+            self._connections.joining,
             c10d._world.group_count if tracked else 0,
             self._damaged,
             self._mid_step,
@@ -121,7 +122,7 @@ class RankRecovery(NoRecovery):
             self._stepped_blind,
             gpu_busy=self._gpu.is_busy,
             gpu_error=self._gpu.error,
-            aborting=self._groups.is_aborting,
+            aborting=self._connections.is_aborting,
             unhealable=self._gaps.unhealable,
         )
 
@@ -133,7 +134,7 @@ class RankRecovery(NoRecovery):
 
     def look(self, seen: Sighting, busy: bool, in_detail: bool) -> Sighting:
         threads = activity.communicating_threads()
-        if busy and not (self._groups.joining or self._groups.is_meeting):
+        if busy and not (self._connections.joining or self._connections.is_meeting):
             threads.append(threading.main_thread())
         slowest = max((account.kind.settle_time for account in self._accounts), default=0.0)
         guessed = [thread for thread in threads if slowest and not self._gpu.is_awaited_by(thread)]
@@ -143,7 +144,7 @@ class RankRecovery(NoRecovery):
             seen,
             ledger=replace(self._ledger(), histories=found.histories),
             progress=None if None in marks else hash(marks),
-            traffic=sockets.traffic(list(self._groups.gloo_sockets)),
+            traffic=sockets.traffic(list(self._connections.gloo_sockets)),
             settle_time=slowest if guessed else 0.0,
             is_draining=self._gpu.is_draining,
             next_up=found.next_up,
@@ -179,7 +180,7 @@ class RankRecovery(NoRecovery):
             elif self._is_spoilt() and not self._is_affected:
                 self._is_affected = True
                 self._gate.release()
-            self._damaged |= self._groups.abort() and self._is_tracked
+            self._damaged |= self._connections.abort() and self._is_tracked
 
     def heal(self, rank: int, plan: HealPlan, namespace: dict[str, Any]) -> Inspection:
         rebuilds = plan.rebuild and not plan.hopeless and not self.broken
@@ -191,7 +192,7 @@ class RankRecovery(NoRecovery):
         with self._closing:
             self._damaged = self._mid_step = self._stepped_blind = self._is_affected = False
             self._armed_at, self._healed_in = None, self._task
-            self._groups.rearm()
+            self._connections.rearm()
         if plan.hopeless:
             self._groups.broken = plan.hopeless
         if not self._gpu.is_usable:  # any look at a tensor would fail, or wait for good

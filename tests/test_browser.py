@@ -104,6 +104,7 @@ if rank != 0:
 
 @pytest.mark.usefixtures("no_torch")
 @pytest.mark.usefixtures("labextension")
+@pytest.mark.slow
 def test_a_reload_during_a_run_keeps_the_log_and_gets_the_end(chromium, tmp_path, gate):
     cells = [
         "%load_ext jupyter_spmd\n%allocate procs=2 host=local linger=0s",

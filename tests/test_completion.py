@@ -267,6 +267,7 @@ def test_options_and_code_complete_with_no_allocation(notebook):
     assert shift_tab(notebook, "%%spmd\nprivate") == ""
 
 
+@pytest.mark.slow
 def test_tab_and_shift_tab_in_jupyterlab(chromium, tmp_path, python_without):
     allocate = f"%allocate host=local python={python_without('torch')}"  # which starts faster
     setup = f"%load_ext jupyter_spmd\n{allocate}\n%spmd learning_rate = 0.25; print('set')"

@@ -206,6 +206,7 @@ def test_toggling_cells_and_showing_4096_ranks(chromium, tmp_path):
 
 
 @pytest.mark.usefixtures("no_torch")
+@pytest.mark.slow
 def test_the_spmd_kernel_toggles_local_and_a_reloaded_page_can_end_a_prompt(chromium, tmp_path):
     cells = ["%allocate host=local linger=0s", "breakpoint()", "%deallocate"]
     with open_lab(chromium, tmp_path, cells, kernel="spmd") as lab:

@@ -42,6 +42,13 @@ def test_the_environment_has_all_that_torchrun_sets(open_notebook, tmp_path):
     assert not any(misled.by_rank("__import__('torch').distributed.is_initialized()"))
 
 
+@pytest.mark.usefixtures("no_torch")
+def test_a_setting_of_the_recorder_wins_under_its_older_name(notebook):
+    notebook.run("%allocate env.TORCH_NCCL_TRACE_BUFFER_SIZE=9")
+    ours = notebook.by_rank("[n for n in __import__('os').environ if n.startswith('TORCH_FR_')]")
+    assert ours == [["TORCH_FR_DUMP_ON_TIMEOUT"]]
+
+
 @pytest.mark.parametrize(
     "fork", ["1", pytest.param("0", marks=pytest.mark.slow)], ids=["forked", "fresh"]
 )

@@ -37,9 +37,12 @@ _FOR_RECOVERY = {
     "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "100",
     # Otherwise NCCL connects at each algorithm's first use, where it is not safe to abort.
     "NCCL_RUNTIME_CONNECT": "0",
-    # The Flight Recorder says which collectives have finished. torch 2.9 leaves it off. This is
-    # the weaker of its two names, so that the user's own setting wins under either.
-    "TORCH_NCCL_TRACE_BUFFER_SIZE": "2000",
+}
+_FOR_THE_RECORDER = {
+    # The Flight Recorder says which collectives have finished, and torch 2.9 leaves it off.
+    "TORCH_FR_BUFFER_SIZE": ("2000", "TORCH_NCCL_TRACE_BUFFER_SIZE"),
+    # It would take a release for a failure, and write its record to a file.
+    "TORCH_FR_DUMP_ON_TIMEOUT": ("0", "TORCH_NCCL_DUMP_ON_TIMEOUT"),
 }
 _JAX_PORTS = range(61001, 65536)  # above those that Linux hands out by itself
 
@@ -93,6 +96,9 @@ class NodeEnvironment:
             "PAGER": "cat",
             "GIT_PAGER": "cat",
         }
+        for name, (value, older_name) in _FOR_THE_RECORDER.items():
+            if older_name not in {*env, *self.requested}:  # or the user's own would lose to ours
+                env.setdefault(name, value)
         if (self.record.world_size if self.record.local else self.record.procs) > 1:
             env.setdefault("OMP_NUM_THREADS", "1")
         # So that `!pip` and `!python` mean the ranks' own, in a venv that nobody activated.

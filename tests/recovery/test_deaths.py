@@ -53,9 +53,9 @@ def test_a_rank_that_is_killed_from_outside_was_last_seen_somewhere(four):
 def test_the_survivors_can_make_a_smaller_group(four):
     four.fail("%spmd os._exit(1) if rank == 3 else total()")
     smaller = "dist.destroy_process_group(); dist.init_process_group(rank=rank, world_size=3)"
-    warning, result = four.run(f"%spmd ranks=0-2 {smaller}; total()").text.splitlines()
-    assert warning.startswith("[0-2] Warning: this group is not all ranks")
-    assert result == "[0-2] 6.0"
+    said = four.run(f"%spmd ranks=0-2 {smaller}; total()").text
+    assert "Warning: this group is not all ranks" in said
+    assert said.endswith("\n[0-2] 6.0")
 
 
 @on_gloo

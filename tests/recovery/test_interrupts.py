@@ -53,11 +53,12 @@ def test_a_rank_that_is_stuck_in_c_is_shown_and_can_be_restarted(four):
     assert four.by_rank("'world' in globals()") == [False] * 4
 
 
-def test_a_group_of_only_some_ranks_is_freed_and_has_to_be_made_again(bare):
+def test_a_group_of_only_some_ranks_is_freed_and_has_to_be_made_again(bare, backend):
     cell = bare.run("%spmd ranks=0-1 dist.init_process_group(rank=rank, world_size=2); total()")
     assert "released only by an interrupt, and it is not healed" in cell.text
     error = interrupt(bare, "total() if rank == 0 else time.sleep(999)").finish().error
     assert "The process group on ranks 0-1 was destroyed" in error
+    assert ("On rank 0, results that the GPU computed" in error) == backend.is_nccl
     assert not any(bare.by_rank("dist.is_initialized()"))
 
 

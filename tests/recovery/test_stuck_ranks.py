@@ -50,13 +50,14 @@ def test_one_rank_raises_while_the_others_wait(four, backend, call, name):
 
 
 @on_gloo
-def test_a_monitored_barrier(four):
-    assert four.run("%spmd dist.monitored_barrier()").text == ""
-    cell = four.fail("%spmd assert rank != 1; dist.monitored_barrier()")
+def test_a_monitored_barrier(bare):
+    bare.run("%spmd dist.init_process_group('gloo')")  # torch wants it by that name
+    assert bare.run("%spmd dist.monitored_barrier()").text == ""
+    cell = bare.fail("%spmd assert rank != 1; dist.monitored_barrier()")
     line = f"waited in monitored_barrier (cell {cell.number}, line 1), which rank 1 never called"
     assert f"\n[0,2-3] {line}\n{HEALED}\n" in cell.error
     assert cell.error.count("Traceback") == 1
-    assert works(four)
+    assert works(bare)
 
 
 def test_a_chain_of_sends_and_receives(four):

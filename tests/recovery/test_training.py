@@ -118,7 +118,7 @@ def test_schedulers_that_have_parted_are_pointed_out_with_a_fix_that_works(train
     assert trainer.by_rank("setattr(run, 'step', 2) or run.train(6)") == pytest.approx(expected)
 
 
-def test_zeros_steps_count_once_and_its_shards_are_not_copied(trainer):
+def test_zeros_steps_count_once_and_its_shards_are_not_copied(trainer, backend):
     trainer.run("""
         %%spmd
         from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -126,9 +126,13 @@ def test_zeros_steps_count_once_and_its_shards_are_not_copied(trainer):
         run.optimizer = ZeroRedundancyOptimizer(run.model.parameters(), torch.optim.Adam)
     """)
     error = trainer.fail("%spmd Faults.arm(1, 'step', 3); run.train(3)").error
-    assert "On ranks 0,2-3, an optimizer step was stopped halfway." in error
     assert "Load a checkpoint" in error
-    assert "out of step" not in error
+    if backend.is_nccl:  # where the broadcasts inside the step return at once
+        assert "Steps in this cell: [1] 2, [0,2-3] 3." in error
+        assert "On ranks 0,2-3, an optimizer step ran without a collective's result." in error
+    else:
+        assert "On ranks 0,2-3, an optimizer step was stopped halfway." in error
+        assert "out of step" not in error
 
 
 @pytest.mark.parametrize("part", ["run.model.module[0]", "run.model"])

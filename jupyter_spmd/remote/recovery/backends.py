@@ -69,6 +69,9 @@ class Backend:
     def retire(self) -> None:
         """All groups of this kind have been aborted."""
 
+    def dispose(self, backend: Any) -> None:
+        """Its abort has returned, and torch has forgotten its group. A traceback may not have."""
+
     def options_like(self, backend: Any) -> Any:
         return None
 
@@ -164,6 +167,9 @@ class Nccl2(Nccl):
                 returned.wait()
 
         return [_in_a_thread(revoke_and_abort)]
+
+    def dispose(self, backend: Any) -> None:
+        backend.shutdown()  # or its destructor warns of a leak, in some later cell
 
 
 class NcclLazy(Nccl2):

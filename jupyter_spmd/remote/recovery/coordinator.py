@@ -319,8 +319,7 @@ class Coordinator:
 
     async def _heal(self, task: TaskRecord) -> list[str]:
         watch = self._watch
-        rebuild = watch.phase is Phase.UNBLOCKED
-        if rebuild and (watch.uses_gpus or any(x.gpu_busy for x in watch.ledgers.values())):
+        if rebuild := watch.phase is Phase.UNBLOCKED:
             await self._drain(task)
         if not task.recovering:
             return []

@@ -40,7 +40,10 @@ def rebuild(groups: Groups, plan: HealPlan) -> list[dist.ProcessGroup]:
     recipes = [_recipe(group, groups.accounts.timeout_of(group)) for group in old] if epoch else []
     kept = [r for r in recipes if group_key(epoch, r.name, r.members) not in plan.drop]
     if old:
+        aborted = list(groups.accounts)
         releases.discard_groups(groups.plain_destroy)
+        for account in aborted:
+            account.kind.dispose(account.backend)
     c10d._world.group_count = 0
     groups.accounts.close_destroyed()
     groups.accounts.destroyed = []

@@ -69,7 +69,10 @@ def notes(
         )
     said += _about_gpus(before)
     blind = unblocking.misled.union(rank for rank in before if before[rank].stepped_blind)
-    said += advice.about_queued_work((unblocking.affected | blind) & before.keys(), blind)
+    affected = unblocking.affected.union(
+        blind, (r for r in before if before[r].lost_untracked_work)
+    )
+    said += advice.about_queued_work(affected.intersection(before), blind)
     if ran or blind:
         said += advice.advise({r: before[r] for r in (ran | blind) & before.keys()}, found, blind)
     if (plan.reset or ran) and not plan.hopeless:

@@ -120,6 +120,7 @@ class RankRecovery(NoRecovery):
             self._steps.begun,
             self._steps.ended,
             self._stepped_blind,
+            lost_untracked_work=self._is_affected and not self._accounts.epoch,
             gpu_busy=self._gpu.is_busy,
             gpu_error=self._gpu.error,
             aborting=self._connections.is_aborting,

@@ -54,6 +54,7 @@ class Ledger:
     steps_begun: int = 0  # by optimizers, in the latest cell
     steps_ended: int = 0
     stepped_blind: bool = False  # a step was queued behind an operation that was then aborted
+    lost_untracked_work: bool = False  # to an abort, in a group of which the hub has no tallies
     histories: tuple[History, ...] = ()  # only at a task's end and in detail
     gpu_busy: bool = False  # with work that a task has left behind
     gpu_error: str = ""  # after which this process can never use CUDA again

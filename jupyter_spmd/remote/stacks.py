@@ -119,11 +119,13 @@ class Stack:
 
 
 def current_frames() -> dict[int, FrameType]:
-    """Python 3.11.7 may collect garbage in there, and then deadlocks with a thread's start."""
+    """Of the other threads. With the caller's own, a cycle would keep all their tensors alive."""
     collecting = gc.isenabled()
-    gc.disable()
+    gc.disable()  # Python 3.11.7 may collect in there, and then deadlocks with a thread's start
     try:
-        return sys._current_frames()
+        frames = sys._current_frames()
+        del frames[threading.get_ident()]
+        return frames
     finally:
         if collecting:
             gc.enable()

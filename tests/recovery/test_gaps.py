@@ -27,7 +27,7 @@ def test_a_torch_that_lacks_something(bare):
     bare.run("%spmd del torch.nn.parallel.DistributedDataParallel._remove_autograd_hooks")
     said = bare.run("%spmd dist.init_process_group()").text
     assert "has no DistributedDataParallel._remove_autograd_hooks, so DDP models are not" in said
-    assert bare.run("%spmd dist.new_group();").text == ""
+    assert "Warning" not in bare.run("%spmd dist.new_group();").text
 
 
 @on_nccl

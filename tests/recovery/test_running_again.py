@@ -1,5 +1,7 @@
 """Cells that make and destroy groups can be run again, whatever came before."""
 
+from .test_stuck_ranks import without_torchs_advice
+
 
 def test_the_same_arguments_keep_the_live_group(four, backend):
     options = f"backend='{backend.name.upper()}', rank=rank, world_size=4, **bound"
@@ -68,7 +70,7 @@ def test_a_script_that_destroys_its_group_whatever_happens(bare):
     assert error.startswith("[1] AssertionError")
     assert error.count("Traceback") == 1
     bare.run("%spmd failing = None")
-    assert bare.run(script).text == "[0-3] 10.0"
+    assert without_torchs_advice(bare.run(script).text) == "[0-3] 10.0"
 
 
 LOADER = "torch.utils.data.DataLoader([1], num_workers=1, collate_fn=lambda _: {})"

@@ -15,8 +15,9 @@ def waited_in(name):
 
 
 def without_torchs_advice(text):
-    """Some releases have a word on how to use barriers and single messages with NCCL."""
-    return re.sub(r"(?m)^.*(unbatched P2P op|barrier\(\): using|return func\(|warn).*\n?", "", text)
+    """Some releases have a word on connecting, barriers and single messages, or log an abort."""
+    lines = r"\[Gloo\] Rank|unbatched P2P op|barrier\(\): using|return func\(|warn"
+    return re.sub(rf"(?m)^.*(({lines}).*\n?|raised the following async exception(?s:.*))", "", text)
 
 
 def works(notebook):

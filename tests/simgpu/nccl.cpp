@@ -104,7 +104,8 @@ Transfer out(int socket, T* data, size_t size = sizeof(T)) {
 }
 
 int listener(Address& address) {
-  char host[256] = "127.0.0.1";
+  // Not 127.0.0.1, where other tests' clients go on dialling the ports of what has ended.
+  char host[256] = "127.0.0.2";
   if (getenv("SLURM_JOB_ID")) gethostname(host, sizeof host);
   addrinfo hints{.ai_family = AF_INET}, *found;
   if (getaddrinfo(host, nullptr, &hints, &found)) abort();
@@ -269,11 +270,17 @@ bool link(ncclComm* comm, const std::vector<Call>& calls) {
 
 void run_kernel(ncclComm* comm, const std::vector<Call>& calls) {
   std::vector<Transfer> transfers, own[2];
-  for (auto& call : calls)
-    if (call.collective)
-      call.collective();
-    else
-      (call.peer == comm->rank ? own[call.transfer.sending] : transfers).push_back(call.transfer);
+  // NCCL moves whole lines of 8 bytes. torch 2.9's pipelines receive 4 where they have sent 8.
+  char padding[8] = {};
+  for (auto& [_, stream, collective, peer, transfer] : calls)
+    if (collective) {
+      collective();
+    } else if (peer == comm->rank) {
+      own[transfer.sending].push_back(transfer);
+    } else {
+      transfers.push_back(transfer);
+      transfers.push_back({transfer.socket, padding, -transfer.size % 8, transfer.sending});
+    }
   for (size_t i = 0; i < own[0].size(); i++)
     memmove(own[0][i].data, own[1].at(i).data, own[0][i].size);
   if (!transfers.empty() && !exchange(comm, transfers))

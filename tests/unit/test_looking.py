@@ -1,7 +1,12 @@
-"""Looking at a rank's threads must not hang it."""
+"""Looking at a rank's threads must not hang it, or hold its memory."""
 
+import gc
 import subprocess
 import sys
+import threading
+import weakref
+
+from jupyter_spmd.remote.recovery.activity import communicating_threads
 
 from ..harness.waiting import PATIENCE_S
 
@@ -31,3 +36,17 @@ __import__("os")._exit(0)
 def test_beside_a_collection_and_the_start_of_a_thread():
     command = [sys.executable, "-c", PROGRAM]
     assert subprocess.check_output(command, text=True, timeout=PATIENCE_S) == "ended\n"
+
+
+def test_a_functions_variables_are_freed_as_it_returns():
+    def step():
+        activations = set()
+        (looking := threading.Thread(target=communicating_threads)).start()
+        looking.join()
+        return weakref.ref(activations)
+
+    gc.disable()
+    try:
+        assert step()() is None
+    finally:
+        gc.enable()

@@ -24,7 +24,7 @@ def communicating_threads() -> list[threading.Thread]:
     return [
         thread
         for thread in threading.enumerate()
-        if thread not in (threading.main_thread(), threading.current_thread())
+        if thread is not threading.main_thread()
         and (frame := frames.get(thread.ident or 0))
         and any(_COMMUNICATION.search(f.f_code.co_filename) for f, _ in traceback.walk_stack(frame))
     ]

@@ -172,19 +172,8 @@ class Nccl2(Nccl):
         backend.shutdown()  # or its destructor warns of a leak, in some later cell
 
 
-class NcclLazy(Nccl2):
-    """The same, with a communicator for each pair of ranks that exchange messages."""
-
-    def connects_pairs(self, group: dist.ProcessGroup) -> bool:
-        return True
-
-
 _KINDS = {
-    each.name: each
-    for each in (
-        Gloo("gloo"),
-        *(Nccl("nccl"), Nccl("nccl-legacy"), Nccl2("nccl2"), NcclLazy("nccl-lazy")),
-    )
+    each.name: each for each in (Gloo("gloo"), Nccl("nccl"), Nccl("nccl-legacy"), Nccl2("nccl2"))
 }
 
 

@@ -52,3 +52,11 @@ def test_a_mesh_can_be_made_after_a_healing_and_keeps_its_timeout(four):
     # torch's own would go off while a debugger holds a rank.
     days = "mesh.get_group(1)._get_backend(device).options._timeout.days"
     assert min(four.by_rank(days)) > 20
+
+
+def test_gloo_and_nccl_side_by_side(bare):
+    bare.run("%spmd dist.init_process_group('cpu:gloo,cuda:nccl', **bound)")
+    both = "dist.all_reduce(ones()); dist.all_reduce(torch.ones(1))"
+    assert HEALED in bare.fail(f"%spmd assert rank != 1; {both}").error
+    assert works(bare)
+    assert bare.by_rank("dist.all_reduce(one := torch.ones(1)) or one.item()") == [4] * 4

@@ -60,3 +60,11 @@ def test_gloo_and_nccl_side_by_side(bare):
     assert HEALED in bare.fail(f"%spmd assert rank != 1; {both}").error
     assert works(bare)
     assert bare.by_rank("dist.all_reduce(one := torch.ones(1)) or one.item()") == [4] * 4
+
+
+def test_a_mistake_inside_a_batch_does_not_leave_it_open(four):
+    ring = "dist.P2POp(dist.isend, ones(), (rank + 1) % 4), "
+    ring += "dist.P2POp(dist.irecv, {}, (rank - 1) % 4)"
+    four.fail(f"%spmd dist.batch_isend_irecv([{ring.format('torch.ones(1)')}])")
+    assert works(four)
+    four.run(f"%spmd [work.wait() for work in dist.batch_isend_irecv([{ring.format('ones()')}])]")

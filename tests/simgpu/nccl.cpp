@@ -445,7 +445,10 @@ ncclResult_t ncclGroupStart() {
   group_depth++;
   return ncclSuccess;
 }
-ncclResult_t ncclGroupEnd() { return --group_depth ? ncclSuccess : flush(); }
+ncclResult_t ncclGroupEnd() {
+  if (!group_depth) return ncclInvalidUsage;
+  return --group_depth ? ncclSuccess : flush();
+}
 
 ncclResult_t ncclReduce(const void* from, void* to, size_t count, ncclDataType_t type,
                         ncclRedOp_t op, int root, ncclComm_t comm, cudaStream_t stream) {
@@ -513,17 +516,32 @@ ncclResult_t ncclRecv(void* data, size_t count, ncclDataType_t type, int peer, n
                       cudaStream_t stream) {
   return message(comm, stream, peer, data, count * width(type), false);
 }
+// torch 2.15 registers each of its allocator's segments, which only makes transfers faster.
+ncclResult_t ncclCommRegister(const ncclComm_t, void* buffer, size_t, void** handle) {
+  *handle = buffer;
+  return ncclSuccess;
+}
+ncclResult_t ncclCommDeregister(const ncclComm_t, void*) { return ncclSuccess; }
 }
 
 // Not simulated. The real library must never be handed one of our communicators.
 #define REFUSED(name)                         \
   extern "C" int refused_##name() asm(#name); \
   int refused_##name() { return ncclInvalidUsage; }
-REFUSED(ncclCommRegister)
-REFUSED(ncclCommWindowRegister)
-REFUSED(ncclCommShrink)
-REFUSED(ncclCommGrow) REFUSED(ncclCommSuspend) REFUSED(ncclCommMemStats)
-    REFUSED(ncclCommInitRankScalable) REFUSED(ncclRedOpCreatePreMulSum) REFUSED(ncclAllReduceConfig)
-        REFUSED(ncclAllGatherConfig) REFUSED(ncclAlltoAllConfig) REFUSED(ncclBroadcastConfig)
-            REFUSED(ncclReduceConfig) REFUSED(ncclReduceScatterConfig) REFUSED(ncclGatherConfig)
-                REFUSED(ncclGather) REFUSED(ncclDevCommCreate) REFUSED(ncclCommGetUniqueId)
+REFUSED(ncclCommWindowRegister);
+REFUSED(ncclCommShrink);
+REFUSED(ncclCommGrow);
+REFUSED(ncclCommSuspend);
+REFUSED(ncclCommMemStats);
+REFUSED(ncclCommInitRankScalable);
+REFUSED(ncclRedOpCreatePreMulSum);
+REFUSED(ncclAllReduceConfig);
+REFUSED(ncclAllGatherConfig);
+REFUSED(ncclAlltoAllConfig);
+REFUSED(ncclBroadcastConfig);
+REFUSED(ncclReduceConfig);
+REFUSED(ncclReduceScatterConfig);
+REFUSED(ncclGatherConfig);
+REFUSED(ncclGather);
+REFUSED(ncclDevCommCreate);
+REFUSED(ncclCommGetUniqueId);

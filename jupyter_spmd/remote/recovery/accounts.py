@@ -6,6 +6,7 @@ here, by peer.
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -106,12 +107,25 @@ class Accounts:
         self.freed: Future[None] = Future()
         self.destroyed: list[Tally] = []
         self.timeouts: dict[str, timedelta] = {}  # by the group's name
-        self.in_batch = False  # NCCL's group call is open, and an exception would leave it so
+        self._batch: tuple[Any, Any] | None = None  # the group and device of one that is open
         self._by_group: dict[dist.ProcessGroup, dict[Backend, Account]] = {}
 
     def __iter__(self) -> Iterator[Account]:
         for group in list(c10d._world.pg_map):
             yield from self._of(group).values()
+
+    @property
+    def in_batch(self) -> bool:
+        """NCCL's group call is open, and an exception would leave it so."""
+        return self._batch is not None
+
+    def close_batch(self) -> None:
+        """After an exception. Or torch would put off all later calls until that batch's end."""
+        c10d._world.pg_coalesce_state.clear()
+        if self._batch:
+            group, device = self._batch
+            with contextlib.suppress(RuntimeError):  # the cell has its error already
+                group._end_coalescing(device)
 
     def queued_counts(self) -> tuple[tuple[str, int, int, int], ...]:
         """It changes with each operation that is queued on the GPU."""
@@ -198,7 +212,8 @@ class Accounts:
 
     def _beginning_batch(self, method: Any) -> Any:
         def wrapper(group: Any, device: Any) -> None:
-            self.in_batch = bool((each := self._serving(group, True)) and each.kind.is_queued)
+            if (account := self._serving(group, True)) and account.kind.is_queued:
+                self._batch = group, device
             method(group, device)
 
         return wrapper
@@ -214,8 +229,12 @@ class Accounts:
                 for message in batch:
                     message.work = work
                 return work
+            except RuntimeError as error:
+                if account:
+                    account.kind.forget_batch(account.backend, error)
+                raise
             finally:
-                self.in_batch = False
+                self._batch = None
                 self._gate.resume()
 
         return wrapper

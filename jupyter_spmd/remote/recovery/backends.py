@@ -62,6 +62,9 @@ class Backend:
         """Whether a first send or receive waits for its peer where no abort reaches."""
         return False
 
+    def forget_batch(self, backend: Any, error: Exception) -> None:
+        """This thread's batch of messages has ended with that error."""
+
     def abort(self, backends: Sequence[Any]) -> list[threading.Event]:
         """End every wait on these, from the side thread. Each event is set as an abort returns."""
         return []
@@ -132,6 +135,16 @@ class Nccl(Backend):
 
     def connects_pairs(self, group: dist.ProcessGroup) -> bool:
         return not group.bound_device_id
+
+    def forget_batch(self, backend: Any, error: Exception) -> None:
+        """When NCCL ends its group call with an error, torch goes on counting it as open.
+
+        It could then make no communicator. So NCCL opens one more, for torch to end.
+        """
+        is_counted = hasattr(backend, "_group_end") and str(error).startswith("NCCL error in")
+        if is_counted and (nccl := releases.nccl_with("ncclGroupStart")):
+            nccl.ncclGroupStart()
+            backend._group_end()
 
     def abort(self, backends: Sequence[Any]) -> list[threading.Event]:
         """Each in a thread, since an abort waits for the kernels of all the other groups."""
@@ -209,7 +222,7 @@ def _in_a_thread(abort: Callable[[], None]) -> threading.Event:
 
 def _revoke(communicators: list[int]) -> None:
     """Unlike an abort, it frees nothing. Their abort flags stay up until the group call ends."""
-    if nccl := releases.revoking_nccl():
+    if nccl := releases.nccl_with("ncclCommRevoke"):  # from NCCL 2.28
         nccl.ncclGroupStart()
         for address in communicators:
             nccl.ncclCommRevoke(ctypes.c_void_p(address), 0)

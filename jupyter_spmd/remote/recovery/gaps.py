@@ -131,7 +131,9 @@ class Gaps:
                 )
             elif account.kind.is_queued:
                 self._check_settings()
-            if isinstance(account.kind, backends.Nccl2) and not releases.revoking_nccl():
+            if isinstance(account.kind, backends.Nccl2) and not releases.nccl_with(
+                "ncclCommRevoke"
+            ):
                 self.say(
                     "this NCCL has no ncclCommRevoke, so ranks that wait in a first message, or "
                     "in one of several groups, may not be released."

@@ -67,7 +67,7 @@ class Groups:
 
     def begin_task(self, task: int) -> None:
         self._task, self._attempt = task, 0
-        self.accounts.destroyed, self.accounts.in_batch = [], False
+        self.accounts.destroyed = []
 
     def begin_epoch(self, tracked: bool = True) -> None:
         self._attempt += 1

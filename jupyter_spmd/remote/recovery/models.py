@@ -179,6 +179,8 @@ class Pipeline(Model):
         for part in self._parts():
             for name in self._LEFT_OVER:
                 getattr(part, name, []).clear()
+        for stage in filter(None, self._parts()[1:]):
+            releases.reset_stage(stage)
         # Stages exchange their shapes in the first step, which may have ended on only some.
         for name in vars(self.found):
             if name.startswith("_stage") and name.endswith("_initialized"):

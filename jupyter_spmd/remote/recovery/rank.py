@@ -44,6 +44,7 @@ class RankRecovery(NoRecovery):
         self._closing = threading.RLock()
         self._damaged = self._mid_step = self._stepped_blind = False
         self._task = self._healed_in = 0
+        self._is_closing_batch = False
         self._is_affected = False  # the running task has queued something that is being aborted
         self._armed_at: object = None  # the counts of queued operations, until the healing
         self._counted: object = ()  # the same, when the histories were last read
@@ -73,7 +74,10 @@ class RankRecovery(NoRecovery):
                 self._gpu.drain(patience=None)
 
     def end_task(self, has_waited: bool) -> Ledger:
-        if not has_waited:
+        if self._accounts.in_batch or not has_waited:
+            self._is_closing_batch = True  # which may wait for peers, like the GPU at a cell's end
+            self._accounts.close_batch()
+            self._is_closing_batch = False
             with contextlib.suppress(Released, RuntimeError):  # the ledger has both
                 self._gpu.drain(_QUICK_DRAIN_S)
         self._accounts.close_destroyed()
@@ -147,7 +151,7 @@ class RankRecovery(NoRecovery):
             progress=None if None in marks else hash(marks),
             traffic=sockets.traffic(list(self._connections.gloo_sockets)),
             settle_time=slowest if guessed else 0.0,
-            is_draining=self._gpu.is_draining,
+            is_draining=self._gpu.is_draining or self._is_closing_batch,
             next_up=found.next_up,
             unfinished=found.unfinished,
         )

@@ -47,11 +47,11 @@ def has_failed(backend: Any) -> bool:
     return hasattr(backend, "get_error") and backend.get_error().name != "SUCCESS"
 
 
-def revoking_nccl() -> ctypes.CDLL | None:
-    """The library that torch calls, if it has ncclCommRevoke, as it does from 2.28."""
+def nccl_with(function: str) -> ctypes.CDLL | None:
+    """The library that torch calls, if it has that function."""
     for name in (None, "libnccl.so.2"):  # one that was preloaded comes first
         with contextlib.suppress(OSError):
-            if hasattr(library := ctypes.CDLL(name, os.RTLD_NOLOAD), "ncclCommRevoke"):
+            if hasattr(library := ctypes.CDLL(name, os.RTLD_NOLOAD), function):
                 return library
     return None
 
@@ -68,6 +68,19 @@ def discard_groups(destroy: Callable[[], None]) -> None:
         c10d._abort_process_group()
     if dist.is_initialized():
         destroy()
+
+
+def reset_stage(stage: Any) -> None:
+    """What a step that was cut short leaves in a pipeline's stage."""
+    # Older stages exchange inferred shapes only once, so those that have would not take part.
+    inputs = getattr(stage, "inputs_meta", None) or ()
+    if hasattr(stage, "_outputs_meta") and any(getattr(each, "is_meta", False) for each in inputs):
+        stage.inputs_meta = stage._outputs_meta = None
+    # From 2.15, a receive has a buffer only while it runs, and refuses to start with one.
+    for receives in (*stage.args_recv_info.values(), *stage.grad_recv_info.values()):
+        for receive in receives:
+            if hasattr(receive, "take_buffer"):
+                receive.buffer = None
 
 
 def fsdp_groups(state: Any) -> list[Any]:

@@ -20,6 +20,8 @@ LABEXTENSION := $(wildcard $(addprefix labextension/,package*.json tsconfig.json
 WORKERS ?= 4
 # A file's tests share ranks, so they stay together. Those that wait longest for SLURM come first.
 SPREAD = -n $(WORKERS) --dist=loadfile --no-loadscope-reorder --ignore=tests/frameworks
+# Here the files with the most tests take longest, which is xdist's own order.
+SPREAD_RANKS = $(filter-out --no-loadscope-reorder,$(SPREAD))
 REPORT = --durations=25 --junitxml=build/reports/$@.xml
 # pip would compile on one core, and the packages' own tests too. Some files are for newer Pythons.
 COMPILE := $(BIN)/python -m compileall -qq -j0 -x 'site-packages/.*/tests/' $(VENV)/lib || true
@@ -66,19 +68,19 @@ test-gpu: bytecode
 	if $(BIN)/python -c 'import torch; exit(not torch.cuda.is_available())'; then \
 	    SPMD_TEST_GPUS=1 $(BIN)/pytest $(REPORT) -m 'gpu and not slow' $(ON_ONE_CARD) $(ARGS); \
 	else $(RANKS_ENVIRONMENT) newest && \
-	    SPMD_TEST_TORCH=newest $(BIN)/pytest $(REPORT) $(SPREAD) -m 'gpu and not slow' $(ARGS); \
+	    SPMD_TEST_TORCH=newest $(BIN)/pytest $(REPORT) $(SPREAD_RANKS) -m 'gpu and not slow' $(ARGS); \
 	fi
 
 test-gpu-ci: test-gpu
 	$(RANKS_ENVIRONMENT) $(OLDER_TORCH)
-	SPMD_TEST_TORCH=$(OLDER_TORCH) $(BIN)/pytest $(REPORT) $(SPREAD) -m 'gpu and not slow' \
+	SPMD_TEST_TORCH=$(OLDER_TORCH) $(BIN)/pytest $(REPORT) $(SPREAD_RANKS) -m 'gpu and not slow' \
 	    tests/recovery/test_nccl_*.py $(ARGS)
 
 test-gpu-all: system-packages bytecode
 	$(RANKS_ENVIRONMENT) newest 'transformers>=5.27,<6'
-	SPMD_TEST_TORCH=newest $(BIN)/pytest $(REPORT) $(SPREAD) -m gpu $(ARGS)
+	SPMD_TEST_TORCH=newest $(BIN)/pytest $(REPORT) $(SPREAD_RANKS) -m gpu $(ARGS)
 	$(RANKS_ENVIRONMENT) $(OLDER_TORCH)
-	SPMD_TEST_TORCH=$(OLDER_TORCH) $(BIN)/pytest $(REPORT:.xml=-older.xml) $(SPREAD) -m gpu \
+	SPMD_TEST_TORCH=$(OLDER_TORCH) $(BIN)/pytest $(REPORT:.xml=-older.xml) $(SPREAD_RANKS) -m gpu \
 	    tests/recovery $(ARGS)
 
 # Each release takes 6 GB, so all but CI's two are removed again.
@@ -86,7 +88,7 @@ test-torch: bytecode
 	@for release in $(TORCH_RANGE); do \
 	    echo "== torch $$release"; \
 	    $(RANKS_ENVIRONMENT) $$release && SPMD_TEST_TORCH=$$release $(BIN)/pytest \
-	        $(REPORT:.xml=-$$release.xml) $(SPREAD) -m 'not slow' tests/recovery $(ARGS) \
+	        $(REPORT:.xml=-$$release.xml) $(SPREAD_RANKS) -m 'not slow' tests/recovery $(ARGS) \
 	        || failed="$$failed $$release"; \
 	    case $$release in newest|$(OLDER_TORCH)) ;; *) $(RANKS_ENVIRONMENT) --remove $$release;; esac; \
 	done; \

@@ -28,8 +28,9 @@ FAST_TESTS_PER_FILE = 3
 
 def pytest_collection_modifyitems(items):
     for item in items:
+        parameters = item.callspec.params.keys() if hasattr(item, "callspec") else set()
         for name, marker in (("cluster", "cluster"), ("chromium", "browser"), ("gpus", "gpu")):
-            if name in item.fixturenames:
+            if name in item.fixturenames and name not in parameters:
                 item.add_marker(marker)
         if item.path.parent.name == "frameworks":
             item.add_marker("frameworks")

@@ -66,7 +66,8 @@ class Stack:
 
     @classmethod
     def of_main_thread(cls) -> Stack:
-        frame = current_frames()[threading.main_thread().ident or 0]
+        """As a script ends, the main thread asks this itself."""
+        frame = current_frames().get(threading.main_thread().ident or 0) or sys._getframe(1)
         return cls(reversed(_frames(traceback.walk_stack(frame))))
 
     @classmethod

@@ -42,13 +42,13 @@ def private_folder() -> Path:
 class Askpass:
     """On Windows, where Python has no Unix sockets, it is never asked anything."""
 
-    def __init__(self, conversation: Conversation) -> None:
+    def __init__(self, conversation: Conversation, parent: Path | None) -> None:
         self._conversation = conversation
         self._cleanup = contextlib.ExitStack()
         self._listener: socket.socket | None = None
         self.env = dict(os.environ)
         if sys.platform != "win32":
-            folder = private_folder()
+            folder = Path(tempfile.mkdtemp(dir=parent)) if parent else private_folder()
             self._cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
             self._listener = self._cleanup.enter_context(socket.socket(socket.AF_UNIX))
             self._listener.bind(address := str(folder / "questions"))

@@ -6,6 +6,7 @@ import contextlib
 import re
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from ..protocol.errors import SpmdError
 from .askpass import Askpass
@@ -43,9 +44,13 @@ def escort(
     host: Destination,
     conversation: Conversation,
     is_ready: Callable[[Child], bool],
+    folder: Path | None = None,
 ) -> Child:
-    """Starts `command`, and puts its words and questions to the user until it is ready."""
-    with contextlib.closing(Askpass(conversation)) as askpass:
+    """Starts `command`, and puts its words and questions to the user until it is ready.
+
+    If the command removes a private `folder` when the kernel dies, our files go into that one.
+    """
+    with contextlib.closing(Askpass(conversation, folder)) as askpass:
         try:
             child = Child(command, askpass.env)
         except OSError as error:

@@ -71,7 +71,7 @@ class OpenSshClient:
         ssh = _ssh(host, ["-v", "-N", *_socket_flags(path)], options)
         try:
             command = ["/bin/sh", "-c", _LIFELINE, str(folder), *ssh]
-            master = escort(command, host, conversation, lambda _: os.path.exists(path))
+            master = escort(command, host, conversation, lambda _: os.path.exists(path), folder)
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
             raise

@@ -1,5 +1,6 @@
 """Small, deterministic training runs for four ranks, with faults on demand. Sent as a cell."""
 
+import contextlib
 import functools
 import os
 
@@ -273,4 +274,12 @@ def resources():
     """Threads, file descriptors and resident bytes."""
     with open("/proc/self/statm") as statm:
         memory = int(statm.read().split()[1]) * os.sysconf("SC_PAGESIZE")
-    return len(os.listdir("/proc/self/task")), len(os.listdir("/proc/self/fd")), memory
+    # A simulated stream gets a thread at its first use, as groups take turns at torch's pool.
+    threads = sum(name != "simgpu-stream" for name in thread_names())
+    return threads, len(os.listdir("/proc/self/fd")), memory
+
+
+def thread_names():
+    for task in os.listdir("/proc/self/task"):
+        with contextlib.suppress(OSError), open(f"/proc/self/task/{task}/comm") as name:
+            yield name.read().strip()

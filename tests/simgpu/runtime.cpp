@@ -58,7 +58,11 @@ struct Stream {
     Lock lock(mutex);
     changed.wait(lock, [&] { return queue.size() < LAUNCH_QUEUE; });
     queue.push_back(std::move(work));
-    if (queued++ == 0) std::thread([this] { serve(); }).detach();
+    if (queued++ == 0) {
+      std::thread thread([this] { serve(); });
+      pthread_setname_np(thread.native_handle(), "simgpu-stream");  // Tests of leaks skip these.
+      thread.detach();
+    }
     changed.notify_all();
   }
   void serve() {

@@ -75,6 +75,7 @@ def trial(notebook: Notebook, chance: random.Random, results: Results) -> str:
     strike, interrupts = FAULTS[fault]
     delay, rank, visit = chance.uniform(0, 0.4), chance.randrange(4), chance.randint(1, 3)
     steps = 10**9 if interrupts else STEPS
+    print(f"{kind}, {fault}, rank {rank}, {moment} {visit}", end=": ", file=sys.stderr, flush=True)
     notebook.run(f"%spmd run = {kind}(); taken = count_steps(run)")
     cell = notebook.start(
         f"%%spmd\nFaults.arm({rank}, {moment!r}, {visit}, {strike.format(delay=delay)})\n"
@@ -91,19 +92,18 @@ def trial(notebook: Notebook, chance: random.Random, results: Results) -> str:
     if (kind != "DdpCompiled" and fault in ("raise", "leave the cell")) or interrupts:
         results.seconds.append(time.monotonic() - began)
     notebook.run("%spmd Faults.arm(None, None, 0)")
-    description = f"{kind}, {fault}, rank {rank}, {moment} {visit}"
     if "cannot be healed" in said:
-        return f"FAILED to heal: {description}\n{said}"
+        return f"FAILED to heal:\n{said}"
     if "step ran without" in said:
-        return f"DAMAGED: {description}\n{said}"
+        return f"DAMAGED:\n{said}"
     if re.search("optimizers are out of step|stopped halfway|now differ", said):
-        return f"said to have parted: {description}"
+        return "said to have parted"
     # An interrupt may fall between the optimizer's step and the loop's own count of it.
     notebook.run("%spmd run.step = len(taken)")
     end = max(notebook.by_rank("run.step")) + 2
     got, expected = (notebook.by_rank(f"{run}.train({end})") for run in ("run", f"{kind}()"))
     same = all(abs(a - b) <= 1e-4 * abs(b) for a, b in zip(got, expected, strict=True))
-    return "same loss" if same else f"SILENTLY WRONG: {description}: {got} for {expected}\n{said}"
+    return "same loss" if same else f"SILENTLY WRONG: {got} for {expected}\n{said}"
 
 
 def soak(place: str, ranks: str, trials: int, chance: random.Random) -> bool:
@@ -115,13 +115,17 @@ def soak(place: str, ranks: str, trials: int, chance: random.Random) -> bool:
             notebook.run(WORKLOADS)
             notebook.run(PRELUDE)
             for number in range(trials):
+                print(number, end=" ", file=sys.stderr)
                 try:
                     outcome = trial(notebook, chance, results)
                 except AssertionError as error:
                     outcome = f"STUCK OR BROKEN: {error}"
                     notebook.give_back()
+                    notebook.run("%spmd_restart")
+                    notebook.run(WORKLOADS)
+                    notebook.run(PRELUDE + "run = None")
                 results.outcomes[outcome.partition(":")[0]] += 1
-                print(number, outcome, file=sys.stderr, flush=True)
+                print(outcome, file=sys.stderr, flush=True)
                 notebook.run(TIDY)
                 results.resources.append(notebook.by_rank("resources()"))
         finally:

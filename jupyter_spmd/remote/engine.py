@@ -101,6 +101,8 @@ class Engine:
         import torch
 
         torch.default_generator.seed()
+        # On a GPU, hooks would run in a thread that neither an interrupt nor the debugger reaches.
+        torch.autograd.set_multithreading_enabled(False)
         if torch.distributed.is_available():
             self._rendezvous.install()
             self._recovery = start_recovery(self._gate, self._gpu)

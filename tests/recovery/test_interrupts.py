@@ -31,6 +31,22 @@ def test_in_communication(four, code):
     assert four.by_rank("total(), total(dist.new_group())") == [(10, 10)] * 4
 
 
+def test_in_a_backward_hook(four):
+    cell = four.start("""
+        %%spmd
+        def hook(gradient):
+            print("in", flush=True)
+            time.sleep(999) if rank == 1 else total()
+        weight = ones().requires_grad_()
+        weight.register_hook(hook)
+        weight.sum().backward()
+    """)
+    cell.until(lambda cell: cell.live == "[0-3] in")
+    four.interrupt()
+    assert cell.finish().error.endswith("The cell was interrupted on ranks 0-3.")
+    assert four.by_rank("total()") == [10] * 4
+
+
 def test_in_init_process_group(bare):
     cell = interrupt(
         bare, "if rank == 1: time.sleep(999)\ndist.init_process_group(**bound)"

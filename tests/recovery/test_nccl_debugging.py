@@ -50,6 +50,23 @@ def test_a_post_mortem_reads_the_gpu_on_every_rank(four):
     assert works(four)
 
 
+def test_a_breakpoint_in_a_backward_hook(four):
+    cell = four.start("""
+        %%spmd
+        def hook(gradient):
+            if rank == 1: breakpoint()
+            return gradient
+        weight = ones().requires_grad_()
+        weight.register_hook(hook)
+        (3 * weight).sum().backward()
+        total()
+    """)
+    cell.at_prompt()
+    assert cell.type("p gradient.item()") == "3.0"
+    cell.type("c")
+    assert cell.finish().text.endswith("[0-3] 10.0")
+
+
 @pytest.mark.slow
 def test_a_pause_outlasts_the_groups_timeout(four):
     four.run("%spmd short = dist.new_group(timeout=__import__('datetime').timedelta(seconds=4))")

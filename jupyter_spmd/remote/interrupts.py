@@ -54,7 +54,7 @@ class InterruptGate:
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """Put off an interrupt until the block ends, so that no message is left half sent."""
+        """Put off an interrupt until the block ends, so that none of it is left half done."""
         if not self._open or threading.current_thread() is not threading.main_thread():
             yield
             return
@@ -64,7 +64,9 @@ class InterruptGate:
         finally:
             self._open = True
             if self.pending:
-                self.fire()
+                self.pending = False
+                self._on_signal()
+            self.resume()
 
     @contextmanager
     def reopened(self) -> Iterator[None]:

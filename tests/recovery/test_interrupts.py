@@ -31,6 +31,24 @@ def test_in_communication(four, code):
     assert four.by_rank("total(), total(dist.new_group())") == [(10, 10)] * 4
 
 
+@pytest.mark.parametrize("moment", ["c_call", "c_return"])
+def test_just_as_a_message_is_sent(four, moment):
+    exchange = "rank == 0 and dist.send(ones(), 1); rank == 1 and dist.recv(ones(), 0); total()"
+    four.run(f"%spmd {exchange}")
+    cell = four.fail(f"""
+        %%spmd
+        import signal, sys
+        def strike(frame, event, function):
+            if event == {moment!r} and function.__name__ == "send":
+                sys.setprofile(None)
+                signal.raise_signal(signal.SIGINT)
+        if rank == 0: sys.setprofile(strike)
+        {exchange}
+    """)
+    assert "KeyboardInterrupt" in cell.error
+    assert four.run(f"%spmd {exchange}").text == "[0-3] 10.0"
+
+
 def test_in_a_backward_hook(four):
     cell = four.start("""
         %%spmd

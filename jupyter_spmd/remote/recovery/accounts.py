@@ -1,7 +1,7 @@
 """Counting what a rank starts on each of its groups.
 
 torch counts collectives itself, those of its C++ code included. Sends and receives are counted
-here, by peer.
+here, by peer. An interrupt waits until both the call and its count are made.
 """
 
 from __future__ import annotations
@@ -71,6 +71,20 @@ class Account:
         if self.held_at is not None:
             return self.held_at
         return self.kind.sequence_number(self.backend) - self.not_collectives
+
+    def _counter(self, kind: str) -> Counter[int]:
+        return self.sent if kind == "send" else self.received
+
+    def count(self, kind: str, peer: int) -> Message:
+        self._counter(kind)[peer] += 1
+        operation = Operation(self.channel, self._counter(kind)[peer], kind, peer)
+        return Message(operation, time.time_ns())
+
+    def withdraw(self, message: Message) -> None:
+        """It was never started, and its peer must not seem to have a match."""
+        assert message.operation.peer is not None
+        self._counter(message.operation.kind)[message.operation.peer] -= 1
+        self.in_flight = [each for each in self.in_flight if each is not message]
 
     def heard_from(self, peer: int) -> None:
         self.received[self.members[peer]] += 1
@@ -182,22 +196,18 @@ class Accounts:
             at = arguments[0] if arguments else options[peer_keyword]
             if not account or at not in range(len(account.members)):
                 return method(group, tensors, *arguments, **options)
-            counter, peer = (
-                account.sent if kind == "send" else account.received,
-                account.members[at],
-            )
-            counter[peer] += 1  # first, since NCCL waits in the call for a peer that is new to it
-            message = Message(Operation(account.channel, counter[peer], kind, peer), time.time_ns())
-            try:
-                if account.kind.is_queued:
-                    self._prepare(group, account, message, at)
-                work = method(group, tensors, *arguments, **options)
-            except Exception:
-                counter[peer] -= 1
-                account.in_flight = [each for each in account.in_flight if each is not message]
-                raise
-            message.work = None if self.in_batch else work
-            account.not_collectives += account.kind.counts_p2p
+            with self._gate.held():
+                # First, since NCCL waits in the call for a peer that is new to it.
+                message = account.count(kind, account.members[at])
+                try:
+                    if account.kind.is_queued:
+                        self._prepare(group, account, message, at)
+                    work = method(group, tensors, *arguments, **options)
+                except BaseException:
+                    account.withdraw(message)
+                    raise
+                message.work = None if self.in_batch else work
+                account.not_collectives += account.kind.counts_p2p
             return work
 
         return wrapper
@@ -224,28 +234,31 @@ class Accounts:
             batch = [each for each in account.in_flight if each.work is None] if account else []
             for message in batch:
                 message.created_ns = batch[0].created_ns
-            try:
-                work = method(group, device)
+            with self._gate.held():
+                try:
+                    work = method(group, device)
+                except RuntimeError as error:
+                    if account:
+                        account.kind.forget_batch(account.backend, error)
+                        for message in batch:
+                            account.withdraw(message)
+                    raise
+                finally:
+                    self._batch = None
                 for message in batch:
                     message.work = work
-                return work
-            except RuntimeError as error:
-                if account:
-                    account.kind.forget_batch(account.backend, error)
-                raise
-            finally:
-                self._batch = None
-                self._gate.resume()
+            return work
 
         return wrapper
 
     def _listening(self, method: Any) -> Any:
         def wrapper(group: Any, tensors: Any, *arguments: Any) -> Any:
-            work = method(group, tensors, *arguments)
-            if not (account := self._serving(group, on_gpu=False)):
-                return work
-            account.listening += 1
-            account.not_collectives += account.kind.counts_p2p
+            with self._gate.held():
+                work = method(group, tensors, *arguments)
+                if not (account := self._serving(group, on_gpu=False)):
+                    return work
+                account.listening += 1
+                account.not_collectives += account.kind.counts_p2p
             return AnySourceWork(work, self.freed, account.heard_from)
 
         return wrapper

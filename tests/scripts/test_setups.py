@@ -15,6 +15,7 @@ __version__, device, pinned = "2.13", lambda *_: "cuda", []
 backends = Some(cuda=Some(is_built=lambda: True))
 cuda = Some(is_available=lambda: True, device_count=lambda: 2, _lazy_call=pinned.append)
 default_generator, distributed = Some(seed=int), Some(is_available=bool)
+autograd = Some(set_multithreading_enabled=bool)
 """
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import faulthandler
-import gc
 import itertools
 import linecache
 import os
@@ -13,9 +12,12 @@ import sys
 import sysconfig
 import threading
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from types import FrameType, TracebackType
 from typing import NamedTuple, NoReturn
+
+from .processes import no_collections
 
 OUR_CODE = os.path.dirname(__file__)
 BUNDLE = os.path.dirname(os.path.dirname(OUR_CODE))
@@ -67,8 +69,9 @@ class Stack:
     @classmethod
     def of_main_thread(cls) -> Stack:
         """As a script ends, the main thread asks this itself."""
-        frame = current_frames().get(threading.main_thread().ident or 0) or sys._getframe(1)
-        return cls(reversed(_frames(traceback.walk_stack(frame))))
+        with current_frames() as frames:
+            frame = frames.get(threading.main_thread().ident or 0) or sys._getframe(1)
+            return cls(reversed(_frames(traceback.walk_stack(frame))))
 
     @classmethod
     def of_traceback(cls, frames: TracebackType | None) -> Stack:
@@ -119,17 +122,17 @@ class Stack:
         return tuple(shown)
 
 
-def current_frames() -> dict[int, FrameType]:
-    """Of the other threads. With the caller's own, a cycle would keep all their tensors alive."""
-    collecting = gc.isenabled()
-    gc.disable()  # Python 3.11.7 may collect in there, and then deadlocks with a thread's start
-    try:
+@contextmanager
+def current_frames() -> Iterator[dict[int, FrameType]]:
+    """Of the other threads, to be walked inside the block.
+
+    Python 3.11 may collect as it makes a frame's object, and a finalizer then lets the other thread
+    run. That deadlocks with a thread's start, or leaves `f_back` pointing at freed memory.
+    """
+    with no_collections():
         frames = sys._current_frames()
-        del frames[threading.get_ident()]
-        return frames
-    finally:
-        if collecting:
-            gc.enable()
+        del frames[threading.get_ident()]  # a cycle through it would keep all their tensors alive
+        yield frames
 
 
 def dump_stacks_to(fd: int) -> None:

@@ -8,8 +8,8 @@ import re
 import sys
 import threading
 import time
-import traceback
 from pathlib import Path
+from traceback import walk_stack
 
 from ..stacks import current_frames
 
@@ -20,14 +20,14 @@ _COMMUNICATION = re.compile(r"/torch/distributed/(distributed_c10d|checkpoint/)"
 
 def communicating_threads() -> list[threading.Thread]:
     """Threads besides the main one that are in a collective or are saving a checkpoint."""
-    frames = current_frames()
-    return [
-        thread
-        for thread in threading.enumerate()
-        if thread is not threading.main_thread()
-        and (frame := frames.get(thread.ident or 0))
-        and any(_COMMUNICATION.search(f.f_code.co_filename) for f, _ in traceback.walk_stack(frame))
-    ]
+    with current_frames() as frames:
+        return [
+            thread
+            for thread in threading.enumerate()
+            if thread is not threading.main_thread()
+            and (frame := frames.get(thread.ident or 0))
+            and any(_COMMUNICATION.search(f.f_code.co_filename) for f, _ in walk_stack(frame))
+        ]
 
 
 def progress(thread: threading.Thread, waits_by_spinning: bool) -> int | None:
@@ -37,8 +37,9 @@ def progress(thread: threading.Thread, waits_by_spinning: bool) -> int | None:
     state = ""
     with contextlib.suppress(OSError):
         state = Path(f"/proc/self/task/{tid}/wchan").read_text()
-    if not (frame := current_frames().get(thread.ident or 0)):
-        return None
+    with current_frames() as frames:
+        if not (frame := frames.get(thread.ident or 0)):
+            return None
     if "nanosleep" in state and not (
         waits_by_spinning and _CONNECTING.search(frame.f_code.co_filename)
     ):

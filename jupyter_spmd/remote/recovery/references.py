@@ -11,6 +11,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import compress, filterfalse
 from typing import Any
 
+from ..processes import no_collections
+
 Replacements = dict[int, Any]  # by the id of what they replace
 
 _BATCH = 64
@@ -28,19 +30,7 @@ def instances(*bases: type) -> list[list[Any]]:
     return [[each for each in found if base in type(each).__mro__] for base in bases]
 
 
-@contextlib.contextmanager
-def _no_collections() -> Iterator[None]:
-    """One would stop tracking a tuple after the untracked ones had been listed."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_no_collections()
+@no_collections()  # one would stop tracking a tuple after the untracked ones had been listed
 def replace_everywhere(pairs: Sequence[tuple[Any, Any]], frozen: Iterable[dict[str, Any]]) -> None:
     """`frozen` are namespaces from before the fork, which the collector no longer lists."""
     roots = list(frozen)

@@ -49,7 +49,8 @@ struct ncclComm {
     return cudaGetDevice(&now), now;
   }();
   std::atomic<bool> aborted{false}, revoked{false};
-  std::atomic<ncclResult_t> state{ncclSuccess};
+  // Apart, as in NCCL, so that a call that returns cannot hide its own kernel's error.
+  std::atomic<ncclResult_t> state{ncclSuccess}, network_state{ncclSuccess};
   std::atomic<uint64_t> issued{0}, finished{0};
   std::atomic<int> host_calls{0};
   int faults_before = network_faults;
@@ -86,7 +87,7 @@ bool exchange(ncclComm* comm, std::vector<Transfer> all) {
         t.data += moved, t.size -= moved;
       } else if (moved == 0 || (errno != EAGAIN && errno != EINTR)) {
         if (!comm) return false;
-        if (getenv("SIMGPU_REMOTE_ERRORS")) comm->state = ncclRemoteError;
+        if (getenv("SIMGPU_REMOTE_ERRORS")) comm->network_state = ncclRemoteError;
         return spin(comm, [] { return false; });
       }
       if (t.size) busy.push_back(wanted);
@@ -431,6 +432,7 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) {
 }
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
   *state = comm->state;
+  if (*state == ncclSuccess) *state = comm->network_state;
   return ncclSuccess;
 }
 ncclResult_t ncclCommCount(const ncclComm_t comm, int* size) {

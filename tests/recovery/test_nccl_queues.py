@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from ..harness.waiting import eventually
 from .backends import on_nccl
 from .test_stuck_ranks import HEALED, works
 
@@ -143,7 +144,10 @@ def test_a_second_interrupt_aborts_what_is_matched_but_never_ends(simulated):
     cell.until(lambda cell: "a second interrupt aborts" in str(cell.snapshots[-1]["notes"]))
     simulated.interrupt()
     cell.finish()
-    assert UNTRUSTED in simulated.fail("%spmd_output").text
+    # The cell waits only a second for the healing, so its notes may be in the journal alone.
+    (journal,) = simulated.home.rglob("journal.jsonl")
+    start = f'"kind":"cell","cell":{cell.number},'
+    eventually(lambda: UNTRUSTED in journal.read_text().partition(start)[2])
     assert works(simulated)
 
 

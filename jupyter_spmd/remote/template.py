@@ -53,11 +53,10 @@ class Template:
     def serve(self) -> Callable[[], None] | None:
         """Returns in each child with what it should run, and in the template once it is done."""
         processes.adopt_orphans()
-        gc.disable()  # imports leave next to no garbage
-        warm = self.warm_up()
-        keep_torchs_operators()
-        gc.freeze()  # or each child's first collection would copy every page
-        gc.enable()
+        with processes.no_collections():  # imports leave next to no garbage
+            warm = self.warm_up()
+            keep_torchs_operators()
+            gc.freeze()  # or each child's first collection would copy every page
         self._signal_writer.setblocking(False)
         signal.set_wakeup_fd(self._signal_writer.fileno())
         for number in (signal.SIGCHLD, *_ENDING_SIGNALS):

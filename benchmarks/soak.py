@@ -58,6 +58,7 @@ dist.init_process_group()
 side = dist.new_group()
 # Groups last until they are destroyed, as under torchrun. So all trials share them.
 init_device_mesh = functools.cache(init_device_mesh)
+run = None  # for TIDY to delete after a restart
 """
 TIDY = "%spmd del run; torch.compiler.reset(); gc.collect();"
 
@@ -67,6 +68,11 @@ class Results:
     outcomes: Counter[str] = field(default_factory=Counter)
     seconds: list[float] = field(default_factory=list)
     resources: list[list[tuple[int, int, int]]] = field(default_factory=list)
+
+
+def set_up_ranks(notebook: Notebook) -> None:
+    notebook.run(WORKLOADS)
+    notebook.run(PRELUDE)
 
 
 def trial(notebook: Notebook, chance: random.Random, results: Results) -> str:
@@ -112,8 +118,7 @@ def soak(place: str, ranks: str, trials: int, chance: random.Random) -> bool:
         notebook = Notebook(Path(home))
         try:
             notebook.run(f"%allocate {place} {ranks}")
-            notebook.run(WORKLOADS)
-            notebook.run(PRELUDE)
+            set_up_ranks(notebook)
             for number in range(trials):
                 print(number, end=" ", file=sys.stderr)
                 try:
@@ -122,8 +127,7 @@ def soak(place: str, ranks: str, trials: int, chance: random.Random) -> bool:
                     outcome = f"STUCK OR BROKEN: {error}"
                     notebook.give_back()
                     notebook.run("%spmd_restart")
-                    notebook.run(WORKLOADS)
-                    notebook.run(PRELUDE + "run = None")
+                    set_up_ranks(notebook)
                 results.outcomes[outcome.partition(":")[0]] += 1
                 print(outcome, file=sys.stderr, flush=True)
                 notebook.run(TIDY)

@@ -100,9 +100,9 @@ class Follower:
                 raise
             finally:
                 self._view.finish(self.transcript)
-                if self.transcript.busy:
+                if self.transcript.task and not self.transcript.ended:
                     with contextlib.suppress(LinkLost):
-                        self._connection.send(messages.Leave())
+                        self._connection.send(messages.Leave(self.transcript.task))
         return self.transcript
 
     def _wait_if_job_is_ending(self) -> None:

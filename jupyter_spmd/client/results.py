@@ -75,7 +75,9 @@ def failure_so_far(transcript: Transcript, reason: str) -> CellError:
     sentences = [reason, *_verdict(transcript)]
     if transcript.busy:
         sentences.append(f"It is still running on {name_ranks(transcript.busy)}.")
-    return CellError(" ".join(sentences + _next_step(transcript)), transcript)
+    # With no traceback to stand under, what the healing found is among the notices.
+    notices = "" if transcript.failures or transcript.stuck else "\n".join(transcript.notices)
+    return CellError(" ".join(sentences + _next_step(transcript)), transcript, notices)
 
 
 def _subject(transcript: Transcript) -> str:

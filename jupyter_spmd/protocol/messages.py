@@ -279,6 +279,8 @@ class Answer(Message):
 class Leave(Message):
     """Give up every claim. Ranks in the debugger run on."""
 
+    task: int = 0  # one that the sender has stopped following before its end
+
 
 @dataclass(frozen=True)
 class Acknowledge(Message):

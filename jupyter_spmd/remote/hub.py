@@ -249,6 +249,7 @@ class Hub:
                 self._holders.halt(peer, message)
             case messages.Leave():
                 self._holders.let_go(peer, vanished=False)
+                self._world.leave_unwatched(message.task)
             case messages.Follow():
                 if not message.position:  # who asks for all of it wants the very latest too
                     self._feed.flush()

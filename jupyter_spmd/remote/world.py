@@ -117,6 +117,14 @@ class World:
                 return task
         return None
 
+    def leave_unwatched(self, number: int) -> None:
+        """Treat a cell that the user has stopped waiting for as one in the background."""
+        task = self.tasks.get(number)
+        if task and task.is_cell and not self.aside and number not in self._unwatched:
+            self._unwatched[number] = task
+            if task.is_open:  # the user has seen what went wrong so far
+                task.alarming = False
+
     def acknowledge(self, task: int) -> None:
         self._unwatched.pop(task, None)
 

@@ -87,6 +87,35 @@ def test_a_rank_that_is_stuck_in_c_is_shown_and_can_be_restarted(four):
     assert four.by_rank("'world' in globals()") == [False] * 4
 
 
+def next_refusal(notebook):
+    """The error of the first cell that finds the ranks idle again."""
+
+    def attempt():
+        error = notebook.fail("%spmd pass").error
+        return "went wrong in the background" in error and error
+
+    return eventually(attempt)
+
+
+def test_what_goes_wrong_after_the_second_interrupt_is_told_once(four, tmp_path):
+    cell = four.start(f"""
+        %%spmd
+        for word in ("first", "second"):
+            try: print(word); time.sleep(999)
+            except KeyboardInterrupt: pass
+        while not os.path.exists("{tmp_path}/go"): time.sleep(0.01)
+        assert rank != 2, "late"
+        total()
+    """)
+    for word in ("first", "second"):
+        cell.until(lambda cell, word=word: cell.live.endswith(f"[0-3] {word}"))
+        four.interrupt()
+    assert "still running on ranks 0-3" in cell.finish().error
+    (tmp_path / "go").touch()
+    assert "failed on rank 2: AssertionError: late" in next_refusal(four)
+    eventually(lambda: four.start("%spmd total()").finish().error_name is None)
+
+
 def test_a_group_of_only_some_ranks_is_freed_and_has_to_be_made_again(bare, backend):
     cell = bare.run("%spmd ranks=0-1 dist.init_process_group(rank=rank, world_size=2); total()")
     assert "released only by an interrupt, and it is not healed" in cell.text

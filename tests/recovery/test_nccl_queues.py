@@ -1,11 +1,13 @@
 """What a GPU adds: its work ends, or fails, after the code that has queued it."""
 
+import os
 import re
+import signal
 
 import pytest
 
-from ..harness.waiting import eventually
 from .backends import on_nccl
+from .test_interrupts import next_refusal
 from .test_stuck_ranks import HEALED, works
 
 pytestmark = on_nccl
@@ -135,19 +137,20 @@ def test_a_network_that_goes_silent_meets_the_timeout(simulated):
     assert simulated.by_rank("total(short)") == [10] * 4
 
 
-def test_a_second_interrupt_aborts_what_is_matched_but_never_ends(simulated):
+def test_a_second_interrupt_aborts_what_never_ends_and_the_next_cell_tells_of_it(simulated):
+    pid = simulated.by_rank("os.getpid()")[3]
     cell = simulated.start(
         "%spmd simulation.simgpuLoseNetwork(); dist.all_reduce(ones()); print(1)"
     )
     cell.until(lambda cell: cell.live == "[0-3] 1")
     simulated.interrupt()
     cell.until(lambda cell: "a second interrupt aborts" in str(cell.snapshots[-1]["notes"]))
+    os.kill(pid, signal.SIGSTOP)  # so that the healing outlasts the cell
     simulated.interrupt()
     cell.finish()
-    # The cell waits only a second for the healing, so its notes may be in the journal alone.
-    (journal,) = simulated.home.rglob("journal.jsonl")
-    start = f'"kind":"cell","cell":{cell.number},'
-    eventually(lambda: UNTRUSTED in journal.read_text().partition(start)[2])
+    os.kill(pid, signal.SIGCONT)
+    assert UNTRUSTED not in cell.text + cell.error
+    assert UNTRUSTED in next_refusal(simulated)
     assert works(simulated)
 
 

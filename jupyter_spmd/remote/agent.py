@@ -29,16 +29,16 @@ from ..protocol.lookups import Lookup
 from ..protocol.records import HubAddress, Record
 from ..protocol.transfers import DropPush, OpenPush, PushChunk
 from . import network, pinning, processes
-from .channel import ForkEngine
 from .crew import Crew
 from .early_crew import EarlyCrew
+from .early_start import EarlyTemplate, environment_of
 from .engine_handle import EngineHandle
 from .environment import NodeEnvironment, other_active_environment
 from .errands.offering import Viewpoint
 from .errands.running import Errands
 from .folder import Folder
 from .lifetime import running_until
-from .node import EarlyTemplate, environment_of
+from .node_messages import ForkEngine
 from .recovery.reports import Free, Probe, Sightings
 from .scripts.crew import ScriptCrew
 from .scripts.orders import EndScript, KillScript, LaunchScript, PrepareScript, ScriptPrepared

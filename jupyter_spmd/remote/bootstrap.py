@@ -9,6 +9,16 @@ import signal
 import sys
 
 UNFIT = 78  # the exit status that tells the notebook that this Python ran but will not do
+# The module whose `main` each process runs. Job scripts name "node", and "check", which runs none.
+ROLES = {
+    "hub": "hub",
+    "node": "node",
+    "fork-server": "template",
+    "script-fork-server": "scripts.template",
+    "cold-fork-server": "scripts.cold",
+    "engine": "engine",
+    "script-engine": "scripts.engine",
+}
 
 
 def problem():  # type: () -> str | None
@@ -53,7 +63,7 @@ def main():  # type: () -> None
         sys.path[0] = os.path.abspath(sys.path[0])  # ranks change their working folder
         name_bytecode_by_its_place(sys.path[0])
         gc.disable()  # imports leave next to no garbage
-        module = import_module("jupyter_spmd.remote." + role)
+        module = import_module("jupyter_spmd.remote." + ROLES[role])
         gc.enable()
         module.main(*arguments)
 

@@ -14,13 +14,14 @@ from ..protocol.codec import Frame, Message
 from ..protocol.errors import SpmdError
 from ..protocol.events import Event, Text
 from . import processes
-from .channel import AsyncChannel, EndChildren, EngineExited, ForkEngine, ForkStore, Warm
+from .channel import AsyncChannel
 from .engine_handle import EngineHandle
 from .lifetime import Spawn
+from .node_messages import EndChildren, EngineExited, ForkEngine, ForkStore, Warm
 
 
 class Crew:
-    template_role = "template"
+    template_role = "fork-server"
     handle_class: Callable[..., EngineHandle] = EngineHandle
 
     def __init__(

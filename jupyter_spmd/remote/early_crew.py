@@ -10,7 +10,7 @@ from typing import Any, cast
 
 from .channel import AsyncChannel
 from .crew import Crew
-from .node import EarlyTemplate
+from .early_start import EarlyTemplate
 
 
 class EarlyCrew(Crew):

@@ -22,14 +22,14 @@ from ..protocol.events import Display, Event, Failure, Finished, RankState, Task
 from ..protocol.lookups import Lookup
 from ..protocol.messages import Answer, Chunk, Halt, Interrupt, ReadChunk, Refused, Run, Task
 from . import frameworks, processes, streams
-from .channel import DONE, Channel, EngineReady, Published
+from .channel import DONE, Channel
 from .debugger.stops import Stops
 from .device import pin_when_used
-from .errands.running import TaskAfterSync
 from .exiting import exit_quickly
 from .interrupts import InterruptGate, Released
 from .late_settings import LateSettings
 from .lookups.answering import Answerer
+from .node_messages import EngineReady, Published, TaskAfterSync
 from .prompts import Prompts
 from .recovery.absent import NoRecovery
 from .recovery.guard import start_recovery

@@ -12,9 +12,10 @@ from collections.abc import Callable
 from ..protocol.codec import Frame, Message
 from ..protocol.events import Died, Event, Finished, Text, altered
 from ..protocol.messages import Interrupt, Task
-from .channel import AsyncChannel, EngineReady, Published
+from .channel import AsyncChannel
 from .lifetime import wait_at_most
 from .limits import allow_open_files
+from .node_messages import EngineReady, Published
 from .processes import send_signal
 from .recovery.reports import Probe, Sighting
 from .stacks import DUMP_SIGNAL, Stack, describe_place

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ..output.wording import count
 from ..protocol.records import Record
-from .channel import Warm
+from .node_messages import Warm
 
 
 @dataclass(frozen=True)

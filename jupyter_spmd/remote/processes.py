@@ -14,10 +14,11 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from .paths import BUNDLE
+
 _PR_SET_CHILD_SUBREAPER = 36
 _TERM_GRACE_S = 1.0
 _KILL_GRACE_S = 5.0  # a process in an uninterruptible wait may outlast even SIGKILL
-_BUNDLE = str(Path(__file__).parents[2])
 
 
 class Process(NamedTuple):
@@ -26,7 +27,7 @@ class Process(NamedTuple):
 
 
 def command(role: str, *arguments: object) -> list[str]:
-    return [sys.executable, _BUNDLE, role, *map(str, arguments)]
+    return [sys.executable, BUNDLE, role, *map(str, arguments)]
 
 
 def adopt_orphans() -> None:

@@ -17,18 +17,15 @@ from contextlib import contextmanager
 from types import FrameType, TracebackType
 from typing import NamedTuple, NoReturn
 
+from .paths import BUNDLE, OUR_CODE, SCRIPT_ENGINE, TORCH_WRAPPERS
 from .processes import no_collections
 
-OUR_CODE = os.path.dirname(__file__)
-BUNDLE = os.path.dirname(os.path.dirname(OUR_CODE))
 DUMP_SIGNAL = signal.SIGURG  # nobody else uses it, and by default it does nothing
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _CELL = re.compile(r"<ipython-input-([0-9]+)-")
 _DUMPED_FRAME = re.compile(r'  File "(.*)", line ([0-9]+) in (.*)')
 _COLLECTIVES = os.path.join("torch", "distributed", "distributed_c10d.py")
-_WRAPPERS = os.path.join(OUR_CODE, "recovery")
-_SCRIPT_ENGINE = os.path.join(OUR_CODE, "scripts", "engine.py")
 _PLUMBING = ("wrapper", "inner", "_call_impl", "_wrapped_call_impl", "decorate_context")
 _FRAMES_SHOWN = 12
 
@@ -63,7 +60,7 @@ class Stack:
 
     def __init__(self, frames: Iterable[Frame]) -> None:
         self._frames = list(frames)
-        in_script = any(frame.file == _SCRIPT_ENGINE for frame in self._frames)  # as agents know it
+        in_script = any(frame.file == SCRIPT_ENGINE for frame in self._frames)  # as agents know it
         self._cells = [at for at, f in enumerate(self._frames) if is_users(f.file, in_script)]
 
     @classmethod
@@ -103,7 +100,7 @@ class Stack:
 
     @property
     def in_collective(self) -> bool:
-        files = (f.file for f in reversed(self._frames) if not f.file.startswith(_WRAPPERS))
+        files = (f.file for f in reversed(self._frames) if not f.file.startswith(TORCH_WRAPPERS))
         return next(files, "").endswith(_COLLECTIVES)
 
     @property
@@ -191,7 +188,7 @@ def describe_place(call: str, line: str) -> str:
 
 def _is_ours(frame: Frame) -> bool:
     """Such as a signal's handler, but not our wrappers of torch's calls, which have their names."""
-    return frame.file.startswith(OUR_CODE) and not frame.file.startswith(_WRAPPERS)
+    return frame.file.startswith(OUR_CODE) and not frame.file.startswith(TORCH_WRAPPERS)
 
 
 def _frames(walk: Iterable[tuple[FrameType, int]]) -> list[Frame]:

@@ -17,13 +17,13 @@ import time
 import traceback
 from collections.abc import Callable
 from functools import partial
-from importlib import import_module
 from importlib.util import find_spec
 
 from ..protocol.codec import Message, to_json
 from . import engine, processes, rendezvous
-from .channel import Channel, EndChildren, EngineExited, ForkEngine, ForkStore, Warm
+from .channel import Channel
 from .exiting import keep_torchs_operators
+from .node_messages import EndChildren, EngineExited, ForkEngine, ForkStore, Warm
 from .shell import RankShell
 from .workplace import Workplace
 
@@ -139,7 +139,7 @@ def _warm_up() -> Warm:
             traceback.print_exception(error.with_traceback(theirs))
             sys.exit(1)
         with contextlib.suppress(AttributeError, ImportError):  # each rank will say so
-            import_module(".recovery.rank", __package__)
+            from .recovery import rank  # noqa: F401 - imported once, for all ranks
         cuda_built = torch.backends.cuda.is_built()
         warm = Warm(str(torch.__version__), cuda_built, _count_gpus() if cuda_built else 0)
     RankShell.create()

@@ -9,7 +9,8 @@ from types import TracebackType
 
 import IPython
 
-from .stacks import OUR_CODE, is_library
+from .paths import OUR_CODE
+from .stacks import is_library
 
 MACHINERY = (OUR_CODE, os.path.dirname(IPython.__file__))
 _LONGEST_CHAIN = 20  # a chain can be a circle

@@ -9,8 +9,8 @@ from ..protocol.events import RankState
 from ..protocol.messages import RankStatus, StatusReport
 from ..protocol.usage import pool
 from . import processes
-from .channel import ForkEngine
 from .engine_handle import EngineHandle
+from .node_messages import ForkEngine
 from .nvml import GpuMeter, GpuUse
 
 

@@ -20,12 +20,12 @@ import weakref
 from collections.abc import Callable
 from multiprocessing import context, spawn
 from multiprocessing.reduction import ForkingPickler
-from pathlib import Path
 from typing import Any
 
 import cloudpickle
 
-_BUNDLE = str(Path(__file__).parents[2])
+from .paths import BUNDLE
+
 _CachedFunction = type(functools.cache(len))
 _DEFINITIONS = (type, types.FunctionType, _CachedFunction)
 _ONLY_AT_THE_START = [f"multiprocessing.{m}" for m in ("queues", "sharedctypes", "synchronize")]
@@ -56,7 +56,7 @@ def install() -> None:
         data = plain_preparation(name)
         if _main_has_no_file():
             # "" has to follow %cd, and must not hide this module behind a checkout of ours.
-            data["sys_path"] = [_BUNDLE, *(entry or os.getcwd() for entry in sys.path)]
+            data["sys_path"] = [BUNDLE, *(entry or os.getcwd() for entry in sys.path)]
         return data
 
     plain_dumps, plain_preparation = ForkingPickler.dumps, spawn.get_preparation_data

@@ -3,7 +3,7 @@
 import pytest
 
 from jupyter_spmd.protocol.records import Record
-from jupyter_spmd.remote.channel import Warm
+from jupyter_spmd.remote.node_messages import Warm
 from jupyter_spmd.remote.pinning import cpu_share, plan_gpus
 
 

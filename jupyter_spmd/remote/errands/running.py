@@ -8,7 +8,6 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 
 from ...protocol.codec import Message
@@ -16,16 +15,12 @@ from ...protocol.errands import DialPort, Errand, FetchPath, PipeOpened, SyncFol
 from ...protocol.errands.pipes import Pipe, PipeBroken, Pipes
 from ...protocol.errors import SpmdError
 from ...protocol.messages import Task
+from ..node_messages import TaskAfterSync
 from . import dialling, offering, storing
 from .offering import Viewpoint
 from .originals import Originals
 
 _CLEAN_UP_S = 1.0
-
-
-@dataclass(frozen=True)
-class TaskAfterSync(Task):
-    """To an engine, whose import caches may not know the files that came since its last task."""
 
 
 class Errands:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..channel import Warm
+from ..node_messages import Warm
 from ..template import Template
 
 
@@ -12,7 +12,7 @@ def main(channel_fd: str, handover_fd: str) -> None:
 
 
 class ColdTemplate(Template):
-    engine_role = "scripts.engine"
+    engine_role = "script-engine"
     starts_afresh = True
 
     def warm_up(self) -> Warm:

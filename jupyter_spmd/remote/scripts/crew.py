@@ -11,10 +11,10 @@ from ...protocol.codec import Frame
 from ...protocol.events import Died, Failure, Finished, RankState
 from ...protocol.expansion import expand
 from ...protocol.messages import Task
-from ..channel import ForkEngine, Warm
 from ..crew import Crew
 from ..engine_handle import EngineHandle
 from ..environment import READ_ON_IMPORT, NodeEnvironment
+from ..node_messages import ForkEngine, Warm
 from ..processes import describe_exit, send_signal
 from ..recovery.reports import Ledger, Probe, Report, Sighting
 from .orders import PrepareScript
@@ -90,7 +90,7 @@ class ScriptCrew(Crew):
         env = with_env(early).for_template()
         is_stale = order.cold or env != self._warm_env
         self._warm_env = None if order.cold else env
-        self.template_role = "scripts.cold" if order.cold else "scripts.template"
+        self.template_role = "cold-fork-server" if order.cold else "script-fork-server"
         return await self.warm_up(env, is_stale)
 
     async def launch(self, requests: Iterable[ForkEngine]) -> None:

@@ -26,7 +26,7 @@ from typing import Any
 from ...protocol.errors import SpmdError
 from ...protocol.expansion import expand, unset_in
 from ...protocol.messages import Script
-from ..stacks import BUNDLE
+from ..paths import BUNDLE
 
 RUNPY = runpy.run_path.__code__.co_filename
 _SETTLED_S = 2

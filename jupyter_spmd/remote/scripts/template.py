@@ -9,7 +9,7 @@ import importlib
 import os
 from collections.abc import Callable
 
-from ..channel import Warm
+from ..node_messages import Warm
 from ..template import Template
 from . import engine
 
@@ -24,7 +24,7 @@ def main(channel_fd: str, handover_fd: str) -> None:
 
 
 class ScriptTemplate(Template):
-    engine_role = "scripts.engine"
+    engine_role = "script-engine"
     engine_main: Callable[..., None] = staticmethod(engine.main)
 
     def warm_up(self) -> Warm:

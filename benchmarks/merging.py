@@ -4,8 +4,8 @@ import json
 import random
 import time
 
-from jupyter_spmd.notebook.snapshots import snapshot_of
-from jupyter_spmd.notebook.static import static_outputs
+from jupyter_spmd.notebook.display.saved_output import static_outputs
+from jupyter_spmd.notebook.display.widget_state import snapshot_of
 from jupyter_spmd.output.transcript import Transcript
 from jupyter_spmd.protocol.events import Finished, RankState, Started, TaskKind, Text
 

@@ -5,15 +5,15 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from .client.allocation import Allocation
-from .client.api import allocate, current
-from .client.batch import submit, submitted
-from .client.batch_job import BatchJob, cancel
-from .client.reports import Status
-from .client.results import CellError, CellInterrupted, CellResult
+from .client.batch.job import BatchJob, cancel
+from .client.batch.submit import submit, submitted
+from .client.cells.results import CellError, CellInterrupted, CellResult
+from .client.session import allocate, current
+from .client.status import Status
+from .jobs.batch.status import BatchState, BatchStatus
 from .protocol.errors import SpmdError
 from .protocol.events import RankState
 from .protocol.messages import RankStatus
-from .schedulers.batch.status import BatchState, BatchStatus
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell

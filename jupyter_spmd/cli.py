@@ -8,20 +8,20 @@ import sys
 from collections.abc import Iterator
 
 from .client.allocation import Allocation
-from .client.attachment import Attachment
+from .client.connection.job_link import Attachment
 from .client.doctor import Finding, Verdict, examine
-from .client.user import USER
+from .client.ui.login_prompts import USER
+from .jobs import read_journal
+from .jobs.batch import run as batch
+from .jobs.find import held_jobs, is_called, recent_job
+from .jobs.job import Job
+from .jobs.site import Site, open_site
+from .options.profiles import with_profile
+from .options.request import OPTIONS, PLACE_OPTIONS, Request, make_request
 from .output.exact import ExactOutput
 from .output.wording import count, duration
 from .protocol.errors import SpmdError
 from .protocol.ranks import select_ranks
-from .schedulers import archive
-from .schedulers.batch import run as batch
-from .schedulers.finding import held_jobs, is_called, recent_job
-from .schedulers.job import Job
-from .schedulers.profiles import with_profile
-from .schedulers.request import OPTIONS, PLACE_OPTIONS, Request, make_request
-from .schedulers.site import Site, open_site
 from .terminal import prompt_with_history
 
 _PLACE_OPTIONS = (*PLACE_OPTIONS, "profile")
@@ -109,7 +109,7 @@ def _print_output(site: Site, arguments: argparse.Namespace) -> None:
         )
     record = job.record
     exact = ExactOutput(select_ranks(arguments.ranks, record.world_size, record.procs))
-    for event in archive.events_of_cell(job, arguments.cell):
+    for event in read_journal.events_of_cell(job, arguments.cell):
         exact.apply(event)
     print(exact.under_headings(), end="")
 

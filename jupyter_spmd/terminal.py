@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from jupyter_core.paths import jupyter_data_dir
 
-from .client import frontend
+from .client.ui import frontend
 
 _HISTORY_LINES = 1000
 

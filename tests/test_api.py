@@ -9,9 +9,9 @@ import psutil
 import pytest
 
 import jupyter_spmd
-from jupyter_spmd.client.api import Options
-from jupyter_spmd.notebook.cells import MAGICS
-from jupyter_spmd.schedulers.request import OPTIONS
+from jupyter_spmd.client.session import Options
+from jupyter_spmd.notebook.magics.classify_cell import MAGICS
+from jupyter_spmd.options.request import OPTIONS
 
 
 def test_the_public_names():

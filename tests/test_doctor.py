@@ -8,7 +8,7 @@ import pytest
 
 from jupyter_spmd import SpmdError
 from jupyter_spmd.client import doctor
-from jupyter_spmd.schedulers.profiles import FILES_VARIABLE
+from jupyter_spmd.options.profiles import FILES_VARIABLE
 
 from .harness.command import jupyter_spmd
 

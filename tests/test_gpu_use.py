@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from jupyter_spmd.remote import nvml
+from jupyter_spmd.remote.agent import nvml
 
 from .harness.waiting import eventually
 

@@ -79,7 +79,7 @@ def test_an_interrupt_that_the_ranks_outran_still_counts(eight, call, steps, sai
         def interrupt(*_, ended=itertools.count(1)):
             if next(ended) == {steps}:
                 signal.raise_signal(signal.SIGINT)
-        with unittest.mock.patch("jupyter_spmd.client.frontend.View.finish", interrupt):
+        with unittest.mock.patch("jupyter_spmd.client.ui.frontend.View.finish", interrupt):
             jupyter_spmd.current().{call}
     """).finish()
     assert said in stopped.error

@@ -7,7 +7,8 @@ import time
 import pytest
 from jupyter_client import BlockingKernelClient
 
-from jupyter_spmd.notebook import panel_link, panel_state
+from jupyter_spmd.notebook.panel import channel
+from jupyter_spmd.notebook.panel import state as panel_state
 from jupyter_spmd.protocol.events import RankState
 from jupyter_spmd.protocol.messages import RankStatus, StatusReport
 
@@ -25,7 +26,7 @@ class Page:
         self.messages = []
 
     def send(self, **request):
-        metadata = {panel_link.NAME: request}
+        metadata = {channel.NAME: request}
         self._client.control_channel.send(
             self._client.session.msg("kernel_info_request", metadata=metadata)
         )
@@ -39,7 +40,7 @@ class Page:
         while True:
             message = self._client.get_iopub_msg(timeout=max(0, deadline - time.monotonic()))
             self.messages.append(message)
-            news = message["content"].get("data", {}).get(panel_link.MIME_TYPE, {})
+            news = message["content"].get("data", {}).get(channel.MIME_TYPE, {})
             if kind in news and wanted(news[kind]):
                 return news[kind]
 
@@ -93,7 +94,7 @@ def test_ranks_are_grouped_by_line_while_the_kernel_is_busy(four, page, gate):
     assert all(mebibytes > 1 for mebibytes in state["ranks"]["memory"])
     gate.open()
     assert cell.finish().error_name is None
-    assert panel_link.MIME_TYPE not in str(cell.outputs)
+    assert channel.MIME_TYPE not in str(cell.outputs)
     page.ranks_when(done="0-3")
 
 
@@ -170,7 +171,7 @@ def test_an_allocation_is_announced_once_and_can_be_released_during_a_cell(noteb
 
 
 def test_a_lost_connection_is_reported_and_not_made_again(bare, page):
-    bare.run("_attachment = jupyter_spmd.client.api.latest_attachment(); _attachment.detach()")
+    bare.run("_attachment = jupyter_spmd.client.session.latest_attachment(); _attachment.detach()")
     page.send(action="watch", ranks=True)
     page.news("state", lambda state: not state["allocation"]["connected"] and not state["ranks"])
     assert bare.value("_attachment.last_connection.lost")

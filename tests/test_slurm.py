@@ -136,7 +136,7 @@ def test_a_partial_start_names_the_missing_node(notebook, allocate, cluster):
         f'#!/bin/sh\n[ "$(hostname)" = node2 ] && exec sleep 999\nexec {sys.executable} "$@"\n'
     )
     stalling.chmod(0o755)
-    notebook.run("jupyter_spmd.schedulers.job.START_TIMEOUT_S = 8")
+    notebook.run("jupyter_spmd.jobs.job.START_TIMEOUT_S = 8")
     message = notebook.refuse(f"{allocate} nodes=2 python=~/stalling-python")
     assert "node2 did not start within 8 s" in message
 

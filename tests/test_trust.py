@@ -13,8 +13,8 @@ import pytest
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
-from jupyter_spmd.client.connection import HubConnection, LinkLost
-from jupyter_spmd.protocol import link, messages
+from jupyter_spmd.client.connection.requests import HubConnection, LinkLost
+from jupyter_spmd.protocol import curve, messages
 from jupyter_spmd.protocol.codec import decode, encode
 from jupyter_spmd.transport.base import Route
 
@@ -55,7 +55,7 @@ def test_a_peer_without_the_secret_is_turned_away(eight, address, secret, knows_
         peer.linger = 0
         if knows_the_hubs_key:
             peer.curve_publickey, peer.curve_secretkey = zmq.curve_keypair()
-            peer.curve_serverkey = link._key_pair(secret, b"server")[0]
+            peer.curve_serverkey = curve._key_pair(secret, b"server")[0]
         outcomes = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
         with peer.get_monitor_socket(outcomes) as monitor:
             peer.connect("tcp://{}:{}".format(*address))
@@ -125,12 +125,12 @@ def test_nonsense_from_a_peer_with_the_secret_costs_only_its_connection(eight, a
         [b"", b"not a stamp", b"more"],
     ]
     with zmq.Context() as context, context.socket(zmq.DEALER) as peer:
-        with link.connect(peer, address, secret, link.NODE_PATIENCE_S) as dropped:
+        with curve.connect(peer, address, secret, curve.NODE_PATIENCE_S) as dropped:
             for parts in nonsense:
                 peer.send_multipart(parts)
             replies = [decode(peer.recv()).message for _ in nonsense[:-1]]
             assert all(isinstance(reply, messages.Refused) for reply in replies)
-            peer.send(bytes(link.MAX_FRAME_BYTES + 1))
+            peer.send(bytes(curve.MAX_FRAME_BYTES + 1))
             dropped.recv_multipart()
         peer.linger = 0
     assert eight.by_rank("rank") == list(range(8))

@@ -12,10 +12,10 @@ from jupyter_spmd.protocol.codec import Frame
 from jupyter_spmd.protocol.events import Failure, Finished, RankState, TaskKind, Text
 from jupyter_spmd.protocol.messages import Interrupt, Task
 from jupyter_spmd.protocol.ranks import read_ranks
-from jupyter_spmd.remote.crew import Crew
-from jupyter_spmd.remote.engine_handle import EngineHandle
-from jupyter_spmd.remote.node_messages import Warm
-from jupyter_spmd.remote.recovery.reports import Inspection, Ledger, Probe, Report, Sighting, Tally
+from jupyter_spmd.remote.agent.engine_handle import EngineHandle
+from jupyter_spmd.remote.agent.engine_pool import Crew
+from jupyter_spmd.remote.messages.node import Warm
+from jupyter_spmd.remote.messages.recovery import Inspection, Ledger, Probe, Report, Sighting, Tally
 
 FAILING_RANK = 3
 LINES = 10

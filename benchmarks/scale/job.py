@@ -16,10 +16,11 @@ from unittest import mock
 import zmq.asyncio
 
 from jupyter_spmd.protocol import records
-from jupyter_spmd.remote import agent, hub
-from jupyter_spmd.remote.folder import Folder
-from jupyter_spmd.remote.limits import allow_open_files
-from jupyter_spmd.remote.switchboard import Switchboard
+from jupyter_spmd.remote.agent import server
+from jupyter_spmd.remote.common.allocation_folder import Folder
+from jupyter_spmd.remote.common.file_limit import allow_open_files
+from jupyter_spmd.remote.hub import server as hub
+from jupyter_spmd.remote.hub.peers import Switchboard
 from jupyter_spmd.schedulers.local import LocalScheduler
 
 from .engines import SimulatedCrew
@@ -96,12 +97,12 @@ def _run_agents(folder, nodes):
     os.setsid()
 
     async def run():
-        await asyncio.gather(*(agent.Agent(folder, node, None).run() for node in nodes))
+        await asyncio.gather(*(server.Agent(folder, node, None).run() for node in nodes))
 
     allow_open_files(_FILES_PER_AGENT * _AGENTS_PER_PROCESS)
     context = _SharedContext()
     with (
-        mock.patch.object(agent, "Crew", SimulatedCrew),
+        mock.patch.object(server, "Crew", SimulatedCrew),
         mock.patch.object(zmq.asyncio, "Context", return_value=context),
     ):
         asyncio.run(run())

@@ -8,32 +8,25 @@ from pathlib import Path, PurePath
 from types import TracebackType
 from typing import Any, Literal, overload
 
+from ..jobs import read_journal
+from ..options.request import make_request
 from ..output.exact import ExactOutput
 from ..protocol import messages
 from ..protocol.errors import SpmdError
 from ..protocol.events import Event, TaskKind
 from ..protocol.ranks import Ranks, RankSelection, name_ranks, select_ranks
-from ..schedulers import archive
-from ..schedulers.request import make_request
-from . import (
-    attaching,
-    background,
-    code_sync,
-    fetching,
-    frontend,
-    pulling,
-    pushing,
-    reports,
-    scripts,
-    syncing,
-)
-from .attachment import Attachment
-from .connection import HubConnection
-from .errands import Errands
-from .following import replay
-from .forwarding import Forwards
-from .results import CellResult
-from .usage import UsageWatch
+from .cells import debug_attach, running, scripts
+from .cells.follower import replay
+from .cells.results import CellResult
+from .cells.usage import UsageWatch
+from .connection.job_link import Attachment
+from .connection.requests import HubConnection
+from .files import fetch, script_sync, sync
+from .files.port_forward import Forwards
+from .files.streams import Errands
+from .status import Status, heading
+from .ui import frontend
+from .variables import pull, push
 
 MAX_CELL_CHARS = 4 * 2**20
 
@@ -103,11 +96,11 @@ class Allocation:
         chosen, cell = self._select(ranks), frontend.active.cell_number()
         apart = self._shown_apart(view, chosen, wait)
         run = messages.Run(TaskKind.CELL, chosen, code, cell, background=not wait)
-        with self._attachment.connected() as connection, background.earlier_failures(connection):
+        with self._attachment.connected() as connection, running.earlier_failures(connection):
             if not wait:
-                background.begin(connection, run, quiet)
+                running.begin(connection, run, quiet)
                 return None
-            return background.finish(connection, run, self._view(connection, quiet, apart))
+            return running.finish(connection, run, self._view(connection, quiet, apart))
 
     def run_script(
         self,
@@ -133,16 +126,16 @@ class Allocation:
         procs = asked.procs or self._attachment.procs
         chosen = frozenset(range(min(nodes * procs, self.world_size)))  # the hub refuses more
         apart = self._shown_apart(view, chosen, wait, procs)
-        with self._attachment.connected() as connection, background.earlier_failures(connection):
+        with self._attachment.connected() as connection, running.earlier_failures(connection):
             self._attachment.require(2, "%spmd_run")
             scripts.stage(
                 connection, messages.StageScript(nodes, procs, cold, dict(asked.env)), quiet
             )
-            run = scripts.task(code_sync.send_code(self._errands, found, quiet), chosen, wait)
+            run = scripts.task(script_sync.send_code(self._errands, found, quiet), chosen, wait)
             if not wait:
-                background.begin(connection, run, quiet)
+                running.begin(connection, run, quiet)
                 return None
-            return background.finish(connection, run, self._view(connection, quiet, apart, procs))
+            return running.finish(connection, run, self._view(connection, quiet, apart, procs))
 
     def follow(
         self, *, ranks: RankSelection = "all", cell: int | None = None, quiet: bool = False
@@ -155,7 +148,7 @@ class Allocation:
             shown = self._select(ranks)
             tasks = connection.call(messages.FindCell(cell), messages.CellFound).tasks
             results = [
-                background.watch(connection, task, self._view(connection, quiet), shown)
+                running.watch(connection, task, self._view(connection, quiet), shown)
                 for task in tasks
             ]
         return results[-1]
@@ -173,19 +166,19 @@ class Allocation:
     def pull_many(self, names: list[str], *, rank: int | None = None) -> dict[str, Any]:
         """Like `pull`, for several variables at once."""
         ranks = self._select("all") if rank is None else self._select_one(rank)
-        values = pulling.pull(self._attachment, list(dict.fromkeys(names)), ranks)
+        values = pull.pull(self._attachment, list(dict.fromkeys(names)), ranks)
         return values if rank is None else {name: only for name, (only,) in values.items()}
 
     def push(self, values: Mapping[str, Any], *, ranks: RankSelection = "all") -> None:
         """Set variables on the ranks, each to a copy of its value. If one fails, none is set."""
-        pushing.push(self._attachment, values, self._select(ranks))
+        push.push(self._attachment, values, self._select(ranks))
 
     def sync(self, folder: str | os.PathLike[str] = ".", *, quiet: bool = False) -> list[str]:
         """Copy a local folder's changed files to the ranks' working folder, and return their names.
 
         A folder within the current one keeps its path, so `src` becomes `src` there.
         """
-        return syncing.sync(self._errands, os.fspath(folder), quiet)
+        return sync.sync(self._errands, os.fspath(folder), quiet)
 
     def fetch(
         self,
@@ -201,7 +194,7 @@ class Allocation:
         """
         remote = path.as_posix() if isinstance(path, PurePath) else os.fspath(path)
         chosen = min(self._select_one(rank))
-        return fetching.fetch(self._errands, remote, os.fspath(dest), chosen, quiet)
+        return fetch.fetch(self._errands, remote, os.fspath(dest), chosen, quiet)
 
     def forward(self, port: int, *, rank: int = 0, quiet: bool = False) -> str:
         """Open a port of a rank's node on this machine's loopback, and return its URL."""
@@ -219,7 +212,7 @@ class Allocation:
         """
         chosen = None if rank is None else min(self._select_one(rank))
         with self._attachment.connected() as connection:
-            attaching.debug(connection, chosen)
+            debug_attach.debug(connection, chosen)
 
     def output(self, *, ranks: RankSelection = "all", cell: int | None = None) -> dict[int, str]:
         """The exact text of each rank so far, in the latest cell or in the one with that number."""
@@ -239,7 +232,7 @@ class Allocation:
                 return
             tasks = connection.call(messages.FindRunning(), messages.CellFound).tasks
             for task in tasks:
-                print(background.interrupt(connection, task, self._view(connection, quiet=False)))
+                print(running.interrupt(connection, task, self._view(connection, quiet=False)))
             if not tasks:
                 print("No cell is running on the ranks.")
 
@@ -255,12 +248,12 @@ class Allocation:
             messages.Restart(cold, None if nodes is None else shape.nodes, shape.procs)
         )
 
-    def status(self) -> reports.Status:
+    def status(self) -> Status:
         self._attachment.refresh_state()
         with self._attachment.connected() as connection:
             report = connection.call(messages.GetStatus(), messages.StatusReport)
-        left, heading = self._attachment.time_left, reports.heading(self._attachment)
-        return reports.Status(self.job, left, report.ranks, heading, report.stacks)
+        left, title = self._attachment.time_left, heading(self._attachment)
+        return Status(self.job, left, report.ranks, title, report.stacks)
 
     def release(self) -> None:
         """Give the nodes back. Doing so again does nothing."""
@@ -282,7 +275,7 @@ class Allocation:
     def _events_of(self, cell: int | None) -> Iterator[Event]:
         self.is_running(cell)  # which finds out whether there is still a hub to ask
         if self._attachment.ended:
-            yield from archive.events_of_cell(self._attachment.job, cell)
+            yield from read_journal.events_of_cell(self._attachment.job, cell)
             return
         with self._attachment.connected() as connection:
             for task in connection.call(messages.FindCell(cell), messages.CellFound).tasks:

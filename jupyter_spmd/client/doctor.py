@@ -15,18 +15,24 @@ from typing import NamedTuple
 
 from jupyter_core.paths import jupyter_path
 
+from ..jobs.job import plan_job
+from ..jobs.site import Site, open_site
+from ..options import values
+from ..options.request import Request
 from ..protocol.errors import SpmdError
 from ..protocol.expansion import shell_word
-from ..schedulers import values
-from ..schedulers.files import write_files
-from ..schedulers.job import plan_job
-from ..schedulers.node_script import is_contained
-from ..schedulers.request import Request
-from ..schedulers.script import Plan, choose_python, sbatch_command, setup, working_folder
-from ..schedulers.site import Site, open_site
-from ..schedulers.slurm import CLEAN_ENVIRONMENT
+from ..schedulers.job_script.allocation import (
+    Plan,
+    choose_python,
+    sbatch_command,
+    setup,
+    working_folder,
+)
+from ..schedulers.job_script.node import is_contained
+from ..schedulers.slurm.sbatch import CLEAN_ENVIRONMENT
 from ..transport.base import TransportError
-from .user import USER
+from ..transport.remote_files import write_files
+from .ui.login_prompts import USER
 
 _OLDEST_SLURM = (20, 11)  # the first with `srun --overlap`
 _NODE_LOCAL = ("/tmp/", "/var/tmp/", "/dev/shm/", "/run/")

@@ -6,8 +6,8 @@ import os
 import sys
 from pathlib import Path
 
+from ..options.compare import NAMED
 from ..protocol.records import Record
-from ..schedulers.differences import NAMED
 
 _NOTEBOOK = "notebook "
 

@@ -8,14 +8,17 @@ import types
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.display import DisplayHandle, display
 
-from ..client import api, frontend
-from ..client.results import CellError, CellInterrupted
+from ..client import session
+from ..client.cells.results import CellError, CellInterrupted
+from ..client.ui import frontend
 from ..protocol.errors import SpmdError
 from ..protocol.events import Display, Text
-from . import auto, completion, panel
-from .cells import MAGICS
-from .restarts import RestartWatch
-from .view import NotebookView
+from .completion import completer
+from .display.cell_view import NotebookView
+from .kernel_restart import RestartWatch
+from .magics import auto
+from .magics.classify_cell import MAGICS
+from .panel import server
 
 
 class TerminalFrontend(frontend.Frontend):
@@ -65,7 +68,7 @@ def _debug_ranks_too(shell: InteractiveShell, force: bool = False) -> None:
         type(shell).debugger(shell, force)
     elif force or shell.call_pdb:
         try:
-            api.current().debug()
+            session.current().debug()
         except SpmdError as error:  # under `%pdb on`, IPython is already showing an error
             print(error)
 
@@ -73,7 +76,7 @@ def _debug_ranks_too(shell: InteractiveShell, force: bool = False) -> None:
 def load(shell: InteractiveShell) -> None:
     shell.register_magics(*MAGICS)
     shell.debugger = types.MethodType(_debug_ranks_too, shell)  # type: ignore[method-assign]
-    completion.install(shell)
+    completer.install(shell)
     auto.install(shell)
-    panel.install(shell)
+    server.install(shell)
     frontend.active = (NotebookFrontend if hasattr(shell, "kernel") else TerminalFrontend)(shell)

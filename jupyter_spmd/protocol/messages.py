@@ -6,9 +6,9 @@ import enum
 from dataclasses import dataclass
 
 from .codec import Message
-from .errands import SyncFolder
 from .events import RankState, TaskKind
 from .ranks import Ranks
+from .streams import SyncFolder
 from .transfers import Transfer
 from .usage import Usage, exact_bands
 

@@ -11,13 +11,13 @@ import sys
 UNFIT = 78  # the exit status that tells the notebook that this Python ran but will not do
 # The module whose `main` each process runs. Job scripts name "node", and "check", which runs none.
 ROLES = {
-    "hub": "hub",
-    "node": "node",
-    "fork-server": "template",
-    "script-fork-server": "scripts.template",
-    "cold-fork-server": "scripts.cold",
-    "engine": "engine",
-    "script-engine": "scripts.engine",
+    "hub": "hub.server",
+    "node": "agent.main",
+    "fork-server": "forkserver.server",
+    "script-fork-server": "forkserver.scripts",
+    "cold-fork-server": "forkserver.cold",
+    "engine": "engine.main",
+    "script-engine": "engine.scripts.main",
 }
 
 

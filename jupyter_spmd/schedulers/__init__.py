@@ -1,1 +1,1 @@
-"""Asking for nodes, watching the job, and ending it."""
+"""Starting, watching and cancelling a job, under SLURM or on this machine."""

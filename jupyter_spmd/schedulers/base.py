@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from ..protocol.records import Record
-from .script import Plan
+from .job_script.allocation import Plan
 
 
 class Phase(enum.Enum):

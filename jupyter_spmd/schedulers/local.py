@@ -13,7 +13,7 @@ from ..protocol.errors import SpmdError
 from ..protocol.records import Record
 from ..transport.local import start_detached
 from .base import JobState, Phase
-from .script import Plan
+from .job_script.allocation import Plan
 
 MAX_LOCAL_NODES = 16  # each imports torch
 MAX_LOCAL_RANKS = 512

@@ -8,7 +8,7 @@ import threading
 from typing import Any
 
 from .base import ByteStream, Route, TransportError
-from .child import SocketStream
+from .subprocess_stream import SocketStream
 
 _CONNECT_TIMEOUT_S = 5
 

@@ -18,8 +18,8 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-from .attempt import WAKE_S, Attempt
 from .base import ByteStream, Transport, TransportError
+from .timed_call import WAKE_S, Attempt
 
 _COMMAND_TIMEOUT_S = 120.0
 _SUSPICIOUS_S = 10.0  # after this much silence, ask whether it is the command or the network

@@ -1,4 +1,4 @@
-/** What the kernel says. Its half is in jupyter_spmd/notebook/panel_link.py and panel_state.py. */
+/** What the kernel says. Its half is in jupyter_spmd/notebook/panel/channel.py and state.py. */
 
 export const VERSION = 1;
 export const NAME = "jupyter_spmd";

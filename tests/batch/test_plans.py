@@ -12,16 +12,16 @@ from pathlib import Path
 import pytest
 
 from jupyter_spmd import BatchState, SpmdError
-from jupyter_spmd.client.batch import BatchOptions
-from jupyter_spmd.client.snapshot import Snapshot
-from jupyter_spmd.protocol import runs
+from jupyter_spmd.client.batch.code_snapshot import Snapshot
+from jupyter_spmd.client.batch.submit import BatchOptions
+from jupyter_spmd.jobs.batch.status import status_of
+from jupyter_spmd.options.batch_request import OPTIONS, make_batch_request
+from jupyter_spmd.options.request import make_request
+from jupyter_spmd.protocol import batch_records
 from jupyter_spmd.remote.batch.imports import python_path
-from jupyter_spmd.schedulers.batch.queue import Row
-from jupyter_spmd.schedulers.batch.request import OPTIONS, make_batch_request
-from jupyter_spmd.schedulers.batch.script import job_script, sbatch_command
-from jupyter_spmd.schedulers.batch.status import status_of
-from jupyter_spmd.schedulers.request import make_request
-from jupyter_spmd.schedulers.script import Plan
+from jupyter_spmd.schedulers.job_script.allocation import Plan
+from jupyter_spmd.schedulers.job_script.batch import job_script, sbatch_command
+from jupyter_spmd.schedulers.slurm.batch_queue import Row
 
 from .projects import write
 
@@ -53,11 +53,11 @@ def test_the_job_script(name):
 
 
 def test_the_record_of_format_1_opens_and_a_later_one_is_refused():
-    record = runs.load(RECORD.read_text())
+    record = batch_records.load(RECORD.read_text())
     assert (record.job, record.name, record.world_size) == ("4711;west", "rates", 8)
-    assert (record.launcher, record.arguments) == (runs.Launcher.TORCHRUN, ("--lr", "0.1"))
+    assert (record.launcher, record.arguments) == (batch_records.Launcher.TORCHRUN, ("--lr", "0.1"))
     with pytest.raises(SpmdError, match="Upgrade jupyter_spmd"):
-        runs.load(json.dumps(json.loads(RECORD.read_text()) | {"version": 2}))
+        batch_records.load(json.dumps(json.loads(RECORD.read_text()) | {"version": 2}))
 
 
 @pytest.mark.parametrize(
@@ -73,13 +73,13 @@ def test_the_record_of_format_1_opens_and_a_later_one_is_refused():
     ],
 )
 def test_states(row, reports, state, said):
-    status = status_of(runs.load(RECORD.read_text()), row, reports)
+    status = status_of(batch_records.load(RECORD.read_text()), row, reports)
     assert status.state is BatchState(state)
     assert said in str(status)
 
 
 def test_a_job_that_is_being_submitted_has_not_ended():
-    record = replace(runs.load(RECORD.read_text()), job="")
+    record = replace(batch_records.load(RECORD.read_text()), job="")
     assert not status_of(record, Row(), {}).state.has_ended
 
 

@@ -66,7 +66,7 @@ def test_the_time_limit_is_announced_and_named(notebook, allocate, cluster):
 def test_status_knows_of_a_changed_time_limit(notebook, allocate, cluster):
     notebook.run(f"{allocate()} time=2h")
     cluster.shell(f"scontrol update jobid={cluster.jobs()[0]} timelimit=10")
-    notebook.run("jupyter_spmd.client.time_limit._SHORTEST_GAP_S = 0")
+    notebook.run("jupyter_spmd.client.connection.time_limit._SHORTEST_GAP_S = 0")
     eventually(lambda: notebook.value("jupyter_spmd.current().status().time_left") <= 600)
 
 

@@ -24,7 +24,7 @@ def started_by(open_notebook):
 @pytest.mark.usefixtures("no_torch")
 def test_a_hub_that_cannot_resume_is_spoken_to_in_its_own_way(started_by):
     notebook = started_by(revision=None)
-    notebook.run("%allocate host=local\nheld = jupyter_spmd.client.api.latest_attachment()")
+    notebook.run("%allocate host=local\nheld = jupyter_spmd.client.session.latest_attachment()")
     assert notebook.value("held.last_connection.line._conversation") is None
     assert notebook.by_rank("kept") == [1]
     assert "older jupyter_spmd, which has no %spmd_sync" in notebook.refuse("%spmd_sync")

@@ -6,10 +6,10 @@ import re
 import pytest
 
 from jupyter_spmd import SpmdError
-from jupyter_spmd.client import fetching
-from jupyter_spmd.client.landing import local_parts
-from jupyter_spmd.client.meter import Meter
-from jupyter_spmd.protocol.errands.files import Entry, EntryKind, FileListing
+from jupyter_spmd.client.files import fetch
+from jupyter_spmd.client.files.safe_paths import local_parts
+from jupyter_spmd.client.ui.progress import Meter
+from jupyter_spmd.transfer.file_copy import Entry, EntryKind, FileListing
 
 from ..harness.waiting import eventually
 from .test_sync import ODD_NAMES
@@ -144,7 +144,7 @@ class Listing:
 def test_names_outside_the_request_are_refused(tmp_path, asked, names, dest):
     (inner := tmp_path / "a" / "b").mkdir(parents=True)
     with pytest.raises(SpmdError, match="outside what was asked for"):
-        fetching.receive(Listing(names, "*" in asked), asked, f"{inner}{dest}", "n", Meter(True))
+        fetch.receive(Listing(names, "*" in asked), asked, f"{inner}{dest}", "n", Meter(True))
     assert sorted(tmp_path.rglob("*")) == [inner.parent, inner]
 
 

@@ -9,7 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from jupyter_spmd.protocol.errands import PipeCredit, PipeData, pipes
+from jupyter_spmd.protocol.streams import PipeCredit, PipeData
+from jupyter_spmd.transfer import streams
 
 from ..harness.waiting import eventually
 from .servers import SERVE, connect, echo, forward, get, is_closed
@@ -61,7 +62,7 @@ def test_readers_that_stall_hold_up_only_their_own_server(site, ports):
     stalled = [connect(port) for _ in range(3)]
     for connection in stalled:
         connection.sendall(b"flood\n")
-    eventually(lambda: flooded() == flooded() > 3 * pipes.UNREAD_BYTES)
+    eventually(lambda: flooded() == flooded() > 3 * streams.UNREAD_BYTES)
     assert echo(port, data := os.urandom(5 * 2**20)) == data
     assert flooded() < 100 * 2**20  # mostly the buffers of TCP
     with stalled[0].makefile("rb") as reader:
@@ -73,16 +74,16 @@ def test_readers_that_stall_hold_up_only_their_own_server(site, ports):
 
 def test_all_pipes_together_put_a_bounded_amount_in_the_link():
     sent = []
-    ends = pipes.Pipes(lambda message, data: sent.append(len(data)))
+    ends = streams.Pipes(lambda message, data: sent.append(len(data)))
     opened = [ends.open(0, str(name)) for name in range(8)]
     with ThreadPoolExecutor(len(opened)) as pool:
-        writes = [pool.submit(pipe.write, bytes(pipes.UNREAD_BYTES)) for pipe in opened]
-        eventually(lambda: sum(sent) >= pipes.IN_FLIGHT_BYTES)
+        writes = [pool.submit(pipe.write, bytes(streams.UNREAD_BYTES)) for pipe in opened]
+        eventually(lambda: sum(sent) >= streams.IN_FLIGHT_BYTES)
         ends.deliver(PipeCredit(node=0, pipe="unknown", arrived=2**30), b"")
         ends.deliver(PipeData(node=0, pipe="unknown"), b"stale")
-        assert sum(sent) == ends.in_flight == pipes.IN_FLIGHT_BYTES
+        assert sum(sent) == ends.in_flight == streams.IN_FLIGHT_BYTES
         ends.break_all("gone")
-    assert sum(isinstance(write.exception(), pipes.PipeBroken) for write in writes) >= 7
+    assert sum(isinstance(write.exception(), streams.PipeBroken) for write in writes) >= 7
     assert ends.in_flight == 0
 
 

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jupyter_spmd import SpmdError
-from jupyter_spmd.client.project import Project
-from jupyter_spmd.protocol.errands.files import EntryKind
+from jupyter_spmd.client.files.selection import Project
+from jupyter_spmd.transfer.file_copy import EntryKind
 
 from .trees import write
 

@@ -6,7 +6,7 @@ import stat
 import pytest
 
 from jupyter_spmd import SpmdError
-from jupyter_spmd.client import project
+from jupyter_spmd.client.files import selection
 
 from ..harness.waiting import eventually
 from .trees import read, sparse, write
@@ -136,7 +136,9 @@ def test_a_fetched_file_does_not_replace_a_newer_result(site):
     write(site.there, {"model.pt": "epoch 1"})
     site.notebook.run("%spmd_fetch model.pt")
     write(site.there, {"model.pt": "epoch 2"})
-    remembered = "open(jupyter_spmd.client.fetched.Fetched()._file).read()"  # for later kernels
+    remembered = (
+        "open(jupyter_spmd.client.files.fetched_index.Fetched()._file).read()"  # for later kernels
+    )
     assert str(site.here / "model.pt") in site.notebook.value(remembered)
     assert site.notebook.run("%spmd_sync").text.endswith("since you fetched them: model.pt")
     assert read(site.there) == {"model.pt": "epoch 2"}
@@ -177,10 +179,10 @@ def test_a_large_folder_is_refused_with_its_largest_files(site):
 
 
 def test_too_many_files_are_refused_with_the_fullest_folders(tmp_path, monkeypatch):
-    monkeypatch.setattr(project, "MAX_SYNC_ENTRIES", 10)
+    monkeypatch.setattr(selection, "MAX_SYNC_ENTRIES", 10)
     write(tmp_path, {f"images/{n}.png": "" for n in range(20)})
     with pytest.raises(SpmdError, match=r"(?s)more than the 10 files.*images/ \(10 files\)"):
-        project.Project(tmp_path, ())
+        selection.Project(tmp_path, ())
 
 
 def test_edits_within_one_second_and_of_one_size_are_picked_up(site):

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from jupyter_spmd.options.profiles import FILES_VARIABLE
 from jupyter_spmd.output.wording import without_colour
-from jupyter_spmd.schedulers.profiles import FILES_VARIABLE
 
 from ..conftest import unavailable
 from ..frameworks.conftest import OFFLINE

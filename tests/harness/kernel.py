@@ -14,9 +14,9 @@ import zmq
 from jupyter_client import BlockingKernelClient, KernelManager
 
 from jupyter_spmd import RankState
+from jupyter_spmd.options.profiles import FILES_VARIABLE
 from jupyter_spmd.output.wording import without_colour
 from jupyter_spmd.protocol.ranks import read_ranks
-from jupyter_spmd.schedulers.profiles import FILES_VARIABLE
 
 from .waiting import PATIENCE_S, eventually
 

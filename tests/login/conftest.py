@@ -5,9 +5,9 @@ import subprocess
 import psutil
 import pytest
 
-from jupyter_spmd.transport import identities
-from jupyter_spmd.transport.choice import make_transport
+from jupyter_spmd.transport.factory import make_transport
 from jupyter_spmd.transport.shell import Shell
+from jupyter_spmd.transport.ssh.paramiko_client import keys as identities
 
 from ..harness.logins import ScriptedServer, Sshd, Typist, new_key
 from ..harness.waiting import eventually, is_alive

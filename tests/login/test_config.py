@@ -8,9 +8,10 @@ import subprocess
 import pytest
 
 from jupyter_spmd import SpmdError
-from jupyter_spmd.transport import escort, openssh, ssh_config
 from jupyter_spmd.transport.base import NeedsUser, TransportError
 from jupyter_spmd.transport.shell import Shell
+from jupyter_spmd.transport.ssh import config as ssh_config
+from jupyter_spmd.transport.ssh import openssh, watch_login
 
 from ..harness.logins import Typist, new_key
 from ..harness.waiting import eventually
@@ -75,7 +76,7 @@ def test_a_proxy_command_may_prompt(config, connect, closing, password, tmp_path
 def test_a_proxy_that_waits_for_approval_is_not_run_unattended(
     config, connect, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(escort, "LONG_WAIT_S", 0)
+    monkeypatch.setattr(watch_login, "LONG_WAIT_S", 0)
     os.mkfifo(approval := tmp_path / "approval")
     (proxy := tmp_path / "proxy").write_text(
         f"echo Open this link >&2; read -r _ <{approval}\n"

@@ -8,11 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from jupyter_spmd.transport import child, openssh
 from jupyter_spmd.transport import shell as shells
+from jupyter_spmd.transport import subprocess_stream
 from jupyter_spmd.transport.base import TransportError
-from jupyter_spmd.transport.choice import make_transport
+from jupyter_spmd.transport.factory import make_transport
 from jupyter_spmd.transport.shell import Result, Shell
+from jupyter_spmd.transport.ssh import openssh
 
 from ..harness.logins import Typist
 from ..harness.waiting import PATIENCE_S, eventually
@@ -45,7 +46,7 @@ print("ended", flush=True)
 def transport(request, closing, monkeypatch):
     if "Windows" in request.param:
         monkeypatch.setattr(openssh, "_CAN_SHARE", False)
-        monkeypatch.setattr(child, "_INHERITS_SOCKETS", False)
+        monkeypatch.setattr(subprocess_stream, "_INHERITS_SOCKETS", False)
     host = config = None
     if request.param != "local":
         host, config = "testbed", str(request.getfixturevalue("cluster").ssh_config)

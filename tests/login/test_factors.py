@@ -6,7 +6,7 @@ import pytest
 
 from jupyter_spmd import SpmdError
 from jupyter_spmd.transport.base import NeedsUser, TransportError
-from jupyter_spmd.transport.choice import make_transport
+from jupyter_spmd.transport.factory import make_transport
 
 from ..harness.logins import ScriptedServer, Typist
 from ..harness.waiting import eventually

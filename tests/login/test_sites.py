@@ -7,9 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from jupyter_spmd.transport import shell as shells
-from jupyter_spmd.transport import ssh, ssh_config
 from jupyter_spmd.transport.base import TransportError
 from jupyter_spmd.transport.shell import Result, Shell
+from jupyter_spmd.transport.ssh import config as ssh_config
+from jupyter_spmd.transport.ssh import login
 
 from ..harness.logins import Typist
 from ..harness.waiting import eventually
@@ -58,7 +59,7 @@ def test_one_session_is_enough(sshd, config, connect, closing, monkeypatch):
     shell.close()
     only = closing(transport.open_shell())
     with monkeypatch.context() as patch:
-        patch.setattr(ssh, "_RELEASE_S", 0)
+        patch.setattr(login, "_RELEASE_S", 0)
         with pytest.raises(TransportError, match="refused another session"):
             shell.run("true")
     with socket.create_connection(transport.route("127.0.0.1", 22)) as routed:
@@ -76,7 +77,7 @@ def test_routes_that_are_forbidden_or_dropped(cluster, connect, closing, cut, mo
         stream = closing(transport.open_shell())
         with cut("node2"), monkeypatch.context() as patch:
             if alias == "testbed":
-                patch.setattr(ssh, "ROUND_TRIP_S", 0.3)
+                patch.setattr(login, "ROUND_TRIP_S", 0.3)
             with pytest.raises(TransportError, match=cause):
                 transport.route("node2", 6818)
         assert says(stream, "intact")
@@ -90,7 +91,7 @@ def test_a_login_outlasts_a_cut(config, connect, closing, cut, password, monkeyp
     stream = closing(transport.open_shell())
     user.present = False
     with cut("login"), monkeypatch.context() as patch, ThreadPoolExecutor() as pool:
-        patch.setattr(ssh, "ROUND_TRIP_S", 0.3)
+        patch.setattr(login, "ROUND_TRIP_S", 0.3)
         patch.setattr(ssh_config, "_CONNECT_TIMEOUT_S", 0.3)
         patch.setattr(shells, "_SUSPICIOUS_S", 0.3)
         calls = [

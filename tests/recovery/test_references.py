@@ -4,7 +4,7 @@
 def test_every_holder_is_repointed(each_python):
     each_python.run("""
         %%spmd
-        from jupyter_spmd.remote.recovery.references import replace_everywhere
+        from jupyter_spmd.remote.engine.recovery.swap_references import replace_everywhere
         class Holder: pass
         pairs, holder = [(object(), "new")], Holder()
         holder.direct = alone = pairs[0][0]
@@ -20,7 +20,7 @@ def test_a_collection_at_any_moment_hides_no_holder(each_python):
     each_python.run("""
         %%spmd
         import gc
-        from jupyter_spmd.remote.recovery.references import replace_everywhere
+        from jupyter_spmd.remote.engine.recovery.swap_references import replace_everywhere
         usual, found = gc.get_threshold(), set()
         for threshold in range(1, 60, 4):
             gc.collect()

@@ -41,7 +41,7 @@ def test_the_script_beside_the_notebook_is_the_one_that_runs(cluster, notebook, 
         assert warning.endswith("still on the cluster, where it can run: old.py")
         assert printed == "[0-3] 2 edited True"
 
-        limit = "jupyter_spmd.client.code_sync.MAX_FILES_SEEN"
+        limit = "jupyter_spmd.client.files.script_sync.MAX_FILES_SEEN"
         assert "has more than 3 files" in notebook.refuse(f"{limit} = 3\n%spmd_run train.py")
         notebook.run(f"{limit} = 100")
 

@@ -3,7 +3,7 @@
 import pytest
 
 from jupyter_spmd import SpmdError
-from jupyter_spmd.notebook.options import ScriptLine, split_script_line
+from jupyter_spmd.notebook.parsing.words import ScriptLine, split_script_line
 from jupyter_spmd.protocol.expansion import expand
 
 

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from jupyter_spmd import cli
-from jupyter_spmd.schedulers import held_job
+from jupyter_spmd.schedulers.slurm import existing_job
 from jupyter_spmd.transport.shell import Result
 
 from ..harness.waiting import eventually
@@ -176,6 +176,6 @@ def test_nodes_that_differ():
      Nodes=a,b CPU_IDs=0-3,32-35 Mem=1 GRES=gpu:a100:2(IDX:0,2),gpu:h100:1(IDX:3)
      Nodes=c CPU_IDs=0-7 Mem=1 GRES=shard:4(IDX:0),gpu:1(IDX:1)
 """
-    job = held_job.look_up(Transcribed(description), "50_2;west")
+    job = existing_job.look_up(Transcribed(description), "50_2;west")
     assert job.id == "52;west"
     assert [(n.name, n.cpus, n.gpus) for n in job.nodes] == [("a", 8, 3), ("b", 8, 3), ("c", 8, 1)]

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from jupyter_spmd import SpmdError
-from jupyter_spmd.notebook.arguments import read_request
-from jupyter_spmd.schedulers import profiles
-from jupyter_spmd.schedulers.profile_file import read_profile_file
+from jupyter_spmd.notebook.parsing.magic_options import read_request
+from jupyter_spmd.options import profiles
+from jupyter_spmd.options.profile_file import read_profile_file
 
 SAMPLE = Path(__file__).parents[1] / "golden" / "v1" / "spmd.toml"
 

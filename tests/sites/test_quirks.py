@@ -6,9 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from jupyter_spmd.schedulers import waiting
+from jupyter_spmd.jobs import wait_for_start
+from jupyter_spmd.jobs.job import Progress
 from jupyter_spmd.schedulers.base import JobState, Phase
-from jupyter_spmd.schedulers.job import Progress
 
 from ..harness.kernel import NotebookOnCluster
 from ..harness.waiting import eventually
@@ -156,19 +156,21 @@ def test_an_hour_in_the_queue_asks_slurm_twice_a_minute(monkeypatch):
     made_up = SimpleNamespace(
         monotonic=lambda: clock[-1], sleep=lambda s: clock.append(clock[-1] + s)
     )
-    monkeypatch.setattr(waiting, "time", made_up)
+    monkeypatch.setattr(wait_for_start, "time", made_up)
     job = SimpleNamespace(
         title="Job 1",
         state=lambda: asked.append(clock[-1]) or JobState(Phase.PENDING, "PENDING"),
         progress=lambda looks: Progress("", clock[-1] > 3600, False, (), ""),
     )
-    waiting.wait_until_ready(job, lambda text: None)
+    wait_for_start.wait_until_ready(job, lambda text: None)
     assert min(round(b - a) for a, b in itertools.pairwise(asked) if a > 60) >= 30
 
 
 def test_the_countdown_asks_nothing_of_slurm(site):
     site.replace("squeue", '$real "$@"')
-    site.notebook.run(f"jupyter_spmd.client.time_limit._SHORTEST_GAP_S = 3600\n{site.allocate}")
+    site.notebook.run(
+        f"jupyter_spmd.client.connection.time_limit._SHORTEST_GAP_S = 3600\n{site.allocate}"
+    )
     calls = site.calls("squeue")
     assert " left\n" in site.notebook.run("%spmd_status").text
     assert "variables were kept" in site.notebook.run(site.allocate).text

@@ -8,7 +8,7 @@ import pytest
 from jupyter_spmd.output.agreement import Agreement
 from jupyter_spmd.protocol.errors import SpmdError
 from jupyter_spmd.protocol.events import Cleared, Display, Finished, RankState, TaskKind, Text
-from jupyter_spmd.remote.tasks import Tasks
+from jupyter_spmd.remote.hub.tasks import Tasks
 
 OTHERS = [
     Display({"text/plain": "1"}, {}),

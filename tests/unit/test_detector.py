@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jupyter_spmd.remote.recovery import detector, outcome, queues
-from jupyter_spmd.remote.recovery.detector import AtRest, Hold, LookCloser, Situation, Unblock
-from jupyter_spmd.remote.recovery.reports import History, Ledger, Operation, Sighting, Tally
-from jupyter_spmd.remote.recovery.stillness import Stillness
+from jupyter_spmd.remote.hub.recovery import detector, outcome, queues
+from jupyter_spmd.remote.hub.recovery.detector import AtRest, Hold, LookCloser, Situation, Unblock
+from jupyter_spmd.remote.hub.recovery.idle_times import Stillness
+from jupyter_spmd.remote.messages.recovery import History, Ledger, Operation, Sighting, Tally
 
 ALL = frozenset(range(3))
 

@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jupyter_spmd.output.stacks import group_stacks
-from jupyter_spmd.remote.recovery.diagnosis import doomed, in_step, waits
-from jupyter_spmd.remote.recovery.reports import Ledger, Tally
+from jupyter_spmd.remote.hub.recovery.diagnosis import doomed, in_step, waits
+from jupyter_spmd.remote.messages.recovery import Ledger, Tally
 
 
 def tally(members, collectives=0, **counts):

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from jupyter_spmd import Allocation
-from jupyter_spmd.notebook.cells import OUR_CELL_MAGICS, OUR_LINE_MAGICS
-from jupyter_spmd.schedulers.request import OPTIONS
+from jupyter_spmd.notebook.magics.classify_cell import OUR_CELL_MAGICS, OUR_LINE_MAGICS
+from jupyter_spmd.options.request import OPTIONS
 
 ROOT = Path(__file__).parents[2]
 MANUAL = sorted(ROOT.glob("docs/*.md"))

@@ -4,8 +4,14 @@ from pathlib import Path
 
 import pytest
 
-from jupyter_spmd.schedulers.request import make_request
-from jupyter_spmd.schedulers.script import Plan, Step, job_script, sbatch_command, step_command
+from jupyter_spmd.options.request import make_request
+from jupyter_spmd.schedulers.job_script.allocation import (
+    Plan,
+    Step,
+    job_script,
+    sbatch_command,
+    step_command,
+)
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 

@@ -3,9 +3,9 @@ import asyncio
 from jupyter_spmd.output.transcript import Transcript
 from jupyter_spmd.protocol.codec import decode
 from jupyter_spmd.protocol.events import Finished, RankState, Started, TaskKind, Text
-from jupyter_spmd.remote.feed import Feed
-from jupyter_spmd.remote.journal import Journal
-from jupyter_spmd.remote.tasks import TaskRecord
+from jupyter_spmd.remote.hub.journal import Journal
+from jupyter_spmd.remote.hub.output_pages import Feed
+from jupyter_spmd.remote.hub.tasks import TaskRecord
 
 RANK = {"task": 1, "ranks": frozenset({0})}
 

@@ -6,8 +6,8 @@ import sys
 import threading
 import weakref
 
-from jupyter_spmd.remote.recovery.activity import communicating_threads
-from jupyter_spmd.remote.stacks import Stack
+from jupyter_spmd.remote.common.stacks import Stack
+from jupyter_spmd.remote.engine.recovery.thread_activity import communicating_threads
 
 from ..harness.waiting import PATIENCE_S
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jupyter_spmd import SpmdError
-from jupyter_spmd.notebook.arguments import read_request
+from jupyter_spmd.notebook.parsing.magic_options import read_request
 from jupyter_spmd.protocol.expansion import expand, literal, shell_word
 
 

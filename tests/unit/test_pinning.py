@@ -3,8 +3,8 @@
 import pytest
 
 from jupyter_spmd.protocol.records import Record
-from jupyter_spmd.remote.node_messages import Warm
-from jupyter_spmd.remote.pinning import cpu_share, plan_gpus
+from jupyter_spmd.remote.agent.placement import cpu_share, plan_gpus
+from jupyter_spmd.remote.messages.node import Warm
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
-from jupyter_spmd.remote.plain_cells import PlainCells
+from jupyter_spmd.remote.engine.shell.plain_cells import PlainCells
 
 PIECES = [
     *["x", "pwd", "ls", "exit", "pass", "time", "In", "[1]:", "...:", ">>>", "..."],

@@ -5,7 +5,7 @@ from collections import deque
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jupyter_spmd.protocol.resuming import Conversation, read_stamp
+from jupyter_spmd.protocol.replay import Conversation, read_stamp
 
 
 class End:

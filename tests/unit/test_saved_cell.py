@@ -6,8 +6,8 @@ from html.parser import HTMLParser
 import nbformat
 import pytest
 
-from jupyter_spmd.notebook.snapshots import images_in, latest_rows, snapshot_of
-from jupyter_spmd.notebook.static import static_outputs
+from jupyter_spmd.notebook.display.saved_output import static_outputs
+from jupyter_spmd.notebook.display.widget_state import images_in, latest_rows, snapshot_of
 from jupyter_spmd.output.errors import error_report
 from jupyter_spmd.output.wording import without_colour
 from jupyter_spmd.protocol.events import Display, Notice, RankState

@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 
 from jupyter_spmd import SpmdError
+from jupyter_spmd.options.profile_file import read_profile_file
 from jupyter_spmd.output.transcript import Transcript
 from jupyter_spmd.protocol import records
 from jupyter_spmd.protocol.codec import decode
 from jupyter_spmd.protocol.events import JournalHeader
-from jupyter_spmd.schedulers.profile_file import read_profile_file
 
 V1 = Path(__file__).parents[1] / "golden" / "v1"
 

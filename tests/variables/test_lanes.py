@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import pytest
 
-from jupyter_spmd.client.dialling import make_identity
-from jupyter_spmd.protocol.lanes import Lane, Listener, enter_nearby
+from jupyter_spmd.client.connection.direct import make_identity
+from jupyter_spmd.transfer.direct import Lane, Listener, enter_nearby
 
 from ..test_trust import GARBAGE
 from .watching import WATCH
@@ -109,7 +109,7 @@ def test_a_door_opens_to_its_knock_alone(has_tls):
 def test_a_request_that_fails_on_a_rank_is_refused_and_the_next_one_works(eight):
     eight.run(
         "%%spmd\n"
-        "from jupyter_spmd.protocol.parcels import Parcel\n"
+        "from jupyter_spmd.transfer.serialization import Parcel\n"
         "small, read = rank, Parcel.read\n"
         "def fail_once(*_):\n"
         "    Parcel.read = read\n"

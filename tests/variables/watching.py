@@ -3,10 +3,10 @@
 WATCH = """
     import contextlib, os, socket, threading, types, zlib
     from unittest import mock
-    from jupyter_spmd.client.connection import HubConnection
-    from jupyter_spmd.protocol.lanes import Lane
+    from jupyter_spmd.client.connection.requests import HubConnection
+    from jupyter_spmd.transfer.direct import Lane
 
-    held = jupyter_spmd.client.api.latest_attachment()
+    held = jupyter_spmd.client.session.latest_attachment()
 
     @contextlib.contextmanager
     def watched(halfway=lambda: None, half=2**23):

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from ...protocol import records, runs
+from ...protocol import batch_records, records
 from ...protocol.expansion import expand, unset_in
 
 # With a plain -m, the working folder's code would come before the snapshot's.
@@ -19,8 +19,8 @@ runpy.run_module(sys.argv.pop(1), run_name="__main__", alter_sys=True)"""
 _OF_THE_RANK = re.compile(r"\$\{?\w*(RANK|WORLD_SIZE|MASTER_|TORCHELASTIC_)")
 
 
-def read_record(folder: Path) -> runs.RunRecord:
-    return runs.load((folder / records.RECORD).read_text())
+def read_record(folder: Path) -> batch_records.RunRecord:
+    return batch_records.load((folder / records.RECORD).read_text())
 
 
 def requested(folder: Path, env: Mapping[str, str], of_the_rank: bool) -> dict[str, str]:
@@ -40,7 +40,7 @@ def main(run_folder: str) -> None:
     for name in unset_in((record.script, *record.arguments), env):
         sys.exit(f"jupyter_spmd: ${name} is not set in the job. Write $$ for a dollar sign.")
     words = [expand(word, env) for word in (record.script, *record.arguments)]
-    before = ["-c", _AS_MODULE, str(folder / runs.CODE)] if record.is_module else ["--"]
+    before = ["-c", _AS_MODULE, str(folder / batch_records.CODE)] if record.is_module else ["--"]
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and exec keeps that
         signal.signal(number, signal.SIG_DFL)
     os.execve(sys.executable, [sys.executable, "-u", *before, *words], env)

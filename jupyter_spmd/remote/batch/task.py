@@ -9,13 +9,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-from ...protocol import records, runs
+from ...protocol import batch_records, records
+from ...protocol.batch_records import Launcher, RunRecord
 from ...protocol.errors import SpmdError
 from ...protocol.expansion import expand
-from ...protocol.runs import Launcher, RunRecord
-from .. import network
-from ..environment import SET_BY_HOOKS, account_variables
-from . import imports, meeting, rank, warning
+from ..common import network
+from ..common.environment import SET_BY_HOOKS, account_variables
+from . import imports, rank, rendezvous, time_warning
 from .failure import ending, fail
 
 _LATE_HANDLER_GAP_S = 1.0
@@ -71,7 +71,7 @@ class _Task:
         path, programs = env.get("PATH", os.defpath), os.path.dirname(sys.executable)
         if programs not in path.split(os.pathsep):  # as on the notebook's ranks
             env["PATH"] = programs + os.pathsep + path
-        env[runs.FOLDER_VARIABLE] = str(folder)
+        env[batch_records.FOLDER_VARIABLE] = str(folder)
         if record.procs > 1:
             env.setdefault("OMP_NUM_THREADS", "1")
         if record.world_size > 1 and not any(map(os.path.exists, _ACCELERATORS)):
@@ -81,13 +81,13 @@ class _Task:
         env |= rank.requested(folder, env, of_the_rank=False)
         if record.source:
             given = env.get("PYTHONPATH", "")
-            if path := imports.python_path(folder / runs.CODE, record.source, given):
+            if path := imports.python_path(folder / batch_records.CODE, record.source, given):
                 env["PYTHONPATH"] = path
-        place, is_leader = folder / runs.MEETING, env.get("LOCAL_RANK", "0") == "0"
+        place, is_leader = folder / batch_records.MEETING, env.get("LOCAL_RANK", "0") == "0"
         if is_leader and self._node == 0:
-            address, port = meeting.host(place, self._names, env.get("MASTER_ADDR"))
+            address, port = rendezvous.host(place, self._names, env.get("MASTER_ADDR"))
         else:
-            address, port = meeting.join(place, self._names, self._node, is_leader)
+            address, port = rendezvous.join(place, self._names, self._node, is_leader)
         if interface := network.gloo_interface(address):
             env.setdefault("GLOO_SOCKET_IFNAME", interface)
         return env | {"MASTER_ADDR": address, "MASTER_PORT": str(port)}
@@ -101,8 +101,8 @@ class _Task:
             return
         number = signal.Signals[f"SIG{self._record.signal}"]
         ancestor = os.getpid() if self._is_rank else self._child.pid
-        for pid in set(warning.listeners(ancestor, number)) - self._warned:
-            (self._folder / runs.HEEDED).touch()
+        for pid in set(time_warning.listeners(ancestor, number)) - self._warned:
+            (self._folder / batch_records.HEEDED).touch()
             self._warned.add(pid)
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, number)

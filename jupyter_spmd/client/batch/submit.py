@@ -1,0 +1,153 @@
+"""Sending scripts to the queue, and finding them again."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import PurePath
+from typing import TYPE_CHECKING, Any
+
+from ...jobs.batch.run import Run, find_runs
+from ...jobs.batch.status import BatchStatus
+from ...jobs.batch.submit import describe_run, plan_run, queue_run
+from ...jobs.site import Site, open_site
+from ...options.batch_request import BatchRequest, inherit, make_batch_request
+from ...options.profiles import with_profile
+from ...options.request import MAX_VALUE_CHARS, PLACE_OPTIONS, Request, make_request
+from ...output.wording import count
+from ...protocol.errors import Interrupted, SpmdError
+from .. import session
+from ..ui.login_prompts import USER
+from ..ui.progress import Meter
+from .choose_code import Frozen, as_typed, freeze
+from .job import BatchJob
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+class BatchOptions(session.Options, total=False):
+    launcher: str
+    requeue: int
+    warn: str
+
+
+# Logins are kept, so that a sweep asks for one code and not for one with each job.
+_sites: dict[tuple[object, ...], Site] = {}
+
+
+def submit(
+    script: str | os.PathLike[str],
+    args: Sequence[object] = (),
+    *,
+    module: bool = False,
+    quiet: bool = False,
+    **options: Unpack[BatchOptions],
+) -> BatchJob:
+    """Queue a script, or with `module` a module. The options are those of `%spmd_submit`."""
+    if isinstance(args, str | bytes | Mapping) or not isinstance(args, Iterable):
+        raise SpmdError('args takes a list, as in submit("train.py", ["--lr", 0.1]).')
+    batch = read_request(options)
+    if batch.request.dry_run:
+        raise SpmdError("dry_run is an option of the %spmd_submit magic only.")
+    return submit_request(batch, _text(script), module, list(map(str, args)), quiet)
+
+
+def submitted(
+    name: str | int | None = None,
+    *,
+    host: str | None = None,
+    profile: str | None = None,
+    ssh_config: str | os.PathLike[str] | None = None,
+    ssh: str | None = None,
+    state_dir: str | os.PathLike[str] | None = None,
+) -> list[BatchJob]:
+    """Your batch jobs with that name or job id, or all, ended ones too. The oldest is first."""
+    place = {"host": host, "ssh_config": ssh_config, "ssh": ssh, "state_dir": state_dir}
+    typed = make_request(place | {"profile": profile}).typed
+    request = make_request({**inherit(typed, session.latest_request()), **typed})
+    with _visiting(with_profile(request, USER.tell, True, without=("job",))) as site:
+        wanted = None if name is None else str(name)
+        return [BatchJob(run) for run in find_runs(site, wanted, ended=True)]
+
+
+def read_request(options: Mapping[str, Any]) -> BatchRequest:
+    return make_batch_request(options, session.latest_request(), USER.tell)
+
+
+def dry_run(batch: BatchRequest, script: str, is_module: bool, arguments: Sequence[str]) -> str:
+    _check_words(script, arguments)
+    with _visiting(batch.request) as site:
+        frozen = freeze(site, batch.request, as_typed(script, is_module, arguments), Meter(True))
+        run, plan = plan_run(site, batch, frozen.command)
+        return describe_run(run, plan, batch, _notes(batch, frozen))
+
+
+def submit_request(
+    batch: BatchRequest, script: str, is_module: bool, arguments: Sequence[str], quiet: bool = False
+) -> BatchJob:
+    _check_words(script, arguments)
+    with Meter(quiet) as meter, _visiting(batch.request) as site:
+        try:
+            frozen = freeze(site, batch.request, as_typed(script, is_module, arguments), meter)
+            run, plan = plan_run(site, batch, frozen.command)
+            run, status = queue_run(run, plan, batch, frozen.install)
+        except KeyboardInterrupt:
+            raise Interrupted("This job was not submitted.") from None
+        meter.result = "\n".join(_banner(batch, run, status, frozen))
+    return BatchJob(run)
+
+
+def _text(script: str | os.PathLike[str]) -> str:
+    return script.as_posix() if isinstance(script, PurePath) else os.fspath(script)
+
+
+def _check_words(script: str, arguments: Sequence[str]) -> None:
+    if not script.strip() or script.startswith("-"):
+        raise SpmdError("Name a script first. For a module, pass its name and module=True.")
+    if any("\0" in word or len(word) > MAX_VALUE_CHARS for word in (script, *arguments)):
+        raise SpmdError(f"An argument must be text of at most {MAX_VALUE_CHARS:,} characters.")
+
+
+@contextlib.contextmanager
+def _visiting(request: Request) -> Iterator[Site]:
+    """Afterwards no shell stays on the login node."""
+    place = tuple(getattr(request, name) for name in PLACE_OPTIONS)
+    with session.naming_the_profile(request):
+        if not (site := _sites.get(place)):
+            if (site := open_site(request, USER)).local:
+                site.close()
+                raise SpmdError(
+                    "Batch jobs need SLURM, which is not in use on this machine. Pass host= a "
+                    "cluster's login node, or run the script here with %spmd_run."
+                )
+            _sites[place] = site
+            atexit.register(_close_at_exit, site, os.getpid())
+        with contextlib.closing(site.shell):
+            yield site
+
+
+def _close_at_exit(site: Site, pid: int) -> None:
+    if os.getpid() == pid:  # not in a forked child
+        site.close()
+
+
+def _notes(batch: BatchRequest, frozen: Frozen) -> list[str]:
+    inherited = f"As in %allocate: {', '.join(batch.inherited)}"
+    return [*frozen.notes, *[inherited] * bool(batch.inherited)]
+
+
+def _banner(batch: BatchRequest, run: Run, status: BatchStatus, frozen: Frozen) -> Iterator[str]:
+    record, request = run.record, batch.request
+    again = f"up to {count(record.requeue, 'requeue')}" if record.requeue else "no requeue"
+    yield (
+        f"Job {run.job} on {run.site.name} is {status.state.value}: "
+        f"{count(record.world_size, 'rank')} on {count(record.nodes, 'node')} "
+        f"under {record.launcher.value}, with {again}."
+    )
+    yield f"Run folder: {run.folder}"
+    yield from _notes(batch, frozen)
+    if request.origin:
+        yield f"Profile: {request.origin}"

@@ -1,0 +1,89 @@
+"""Running a cell to its end, or while the notebook does something else."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from ...output.transcript import Transcript
+from ...protocol import messages
+from ...protocol.errors import Interrupted
+from ...protocol.events import RankState
+from ...protocol.ranks import Ranks, name_ranks
+from ..connection.requests import EarlierFailure, HubConnection
+from ..ui.frontend import View
+from .follower import Follower, replay
+from .results import CellError, CellInterrupted, CellResult, conclude, failure_so_far
+
+
+class _Watcher(Follower):
+    """The user's interrupt ends the watching, and not the cell."""
+
+    how_to_stop = "%spmd_interrupt stops the cell."
+
+    def on_interrupt(self) -> None:
+        pass
+
+    def is_done(self) -> bool:
+        return bool(self.interrupts) or super().is_done()
+
+
+def finish(connection: HubConnection, run: messages.Run, view: View) -> CellResult:
+    follower = Follower(connection, view)
+    if not (transcript := follower.follow(run)).ended:
+        stacks = connection.call(messages.GetStatus(), messages.StatusReport).stacks
+        return conclude(transcript, stacks)
+    result = conclude(transcript)
+    if follower.has_unsent_interrupt:  # or a loop over short cells could not be stopped
+        raise CellInterrupted("The ranks had already finished when the interrupt came.", transcript)
+    return result
+
+
+def begin(connection: HubConnection, run: messages.Run, quiet: bool) -> None:
+    cell = connection.call(run, messages.Begun).cell
+    if not quiet:
+        print(
+            f"Cell {cell} is running on {name_ranks(run.ranks)}. %spmd_output follows "
+            "it, %debug_rank N stops a rank, and %spmd_interrupt ends it."
+        )
+
+
+def watch(connection: HubConnection, task: int, view: View, shown: Ranks) -> CellResult:
+    transcript = _Watcher(connection, view, Transcript(shown)).follow(messages.Follow(task))
+    if not transcript.ended:
+        raise Interrupted("No longer following. The cell runs on; %spmd_interrupt interrupts it.")
+    connection.send(messages.Acknowledge(task))
+    return conclude(transcript)
+
+
+def interrupt(connection: HubConnection, task: int, view: View) -> str:
+    """Interrupt a cell and wait for its end. Returns how that went."""
+    connection.send(messages.Interrupt(task))
+    follower = Follower(connection, view)
+    follower.note_interrupt(passed_on=True)
+    transcript = follower.follow(messages.Follow(task))
+    if not transcript.ended:
+        conclude(transcript, connection.call(messages.GetStatus(), messages.StatusReport).stacks)
+    connection.send(messages.Acknowledge(task))
+    if transcript.ranks_in(RankState.FAILED, RankState.DEAD):
+        conclude(transcript)
+    outcome = "was interrupted" if transcript.interrupted else "had just ended"
+    return "\n".join((*transcript.recovery_notes, f"Cell {transcript.cell} {outcome}."))
+
+
+@contextlib.contextmanager
+def earlier_failures(connection: HubConnection) -> Iterator[None]:
+    try:
+        yield
+    except EarlierFailure as refusal:
+        raise _earlier_failure(connection, refusal.task, str(refusal)) from None
+
+
+def _earlier_failure(connection: HubConnection, task: int, reason: str) -> CellError:
+    """The error for a cell that was refused, so that a background cell's frames would stay."""
+    transcript = Transcript()
+    for event in replay(connection, task):
+        transcript.apply(event)
+    if transcript.recovering:
+        transcript = _Watcher(connection, View()).follow(messages.Follow(task))
+    return failure_so_far(transcript, reason)

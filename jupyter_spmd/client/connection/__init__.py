@@ -1,0 +1,1 @@
+"""The link to an allocation's hub, kept up through drops until the job ends."""

@@ -1,0 +1,167 @@
+"""The socket to the hub, and the next one when that drops.
+
+One background thread owns it. Other threads hand it frames through an in-process queue, so an
+interrupt never tears a message.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import secrets
+import threading
+import time
+from typing import Protocol
+
+import zmq
+
+from ...protocol import curve
+from ...protocol.replay import Conversation, Parts, read_stamp
+from ...transport.base import Route
+
+_SILENT_AFTER_S = 5  # the hub sends something every second
+_LOST_AFTER_S = 15  # short, because a notebook loses nothing by connecting again
+_WATCH_MS = 2_000
+_FRAME, _DIAL, _HANG_UP, _CLOSE = b"f", b"d", b"h", b"c"
+
+
+class Listener(Protocol):
+    """Called on the line's thread."""
+
+    def deliver(self, frame: bytes) -> None: ...
+
+    def still_means(self, frame: bytes) -> bool:
+        """Whether to send this again, after a drop that it may not have got through."""
+
+    def dropped(self) -> bool:
+        """Returns whether to wait for `dial`."""
+
+    def closed(self) -> None: ...
+
+
+class Line:
+    def __init__(self, secret: str, resumes: bool, listener: Listener) -> None:
+        """An older hub does not `resume`: frames have no stamps, and a drop closes the line."""
+        self._secret, self._listener = secret, listener
+        self._conversation = Conversation(secrets.token_bytes(16)) if resumes else None
+        self.is_closed = self.is_dialled = False
+        self._heard_at = time.monotonic()
+        self._has_heard = True  # on this connection; the first has the benefit of the doubt
+        self._has_hung_up = threading.Event()
+        self._sending = threading.Lock()
+        self._context = zmq.Context()
+        self._orders, self._taken = self._context.socket(zmq.PAIR), self._context.socket(zmq.PAIR)
+        self._orders.hwm = self._taken.hwm = 0
+        self._taken.bind("inproc://orders")
+        self._orders.connect("inproc://orders")
+        self._poller = zmq.Poller()
+        self._poller.register(self._taken, zmq.POLLIN)
+        self._socket: zmq.Socket[bytes] | None = None
+        self._thread = threading.Thread(target=self._serve, name="spmd-link", daemon=True)
+        self._thread.start()
+
+    @property
+    def is_up(self) -> bool:
+        if self.is_closed or not self.is_dialled:
+            return False
+        return not self._conversation or (self._has_heard and self._silence < _SILENT_AFTER_S)
+
+    @property
+    def _silence(self) -> float:
+        """Bytes count too, as one frame can take minutes on a slow link."""
+        return time.monotonic() - max(self._heard_at, self._route.heard_at)
+
+    def send(self, frame: bytes) -> bool:
+        return self._order(_FRAME + frame)
+
+    def dial(self, route: Route) -> None:
+        self._route, self._heard_at, self.is_dialled = route, time.monotonic(), True
+        self._order(_DIAL)
+
+    def hang_up(self) -> None:
+        """As if the link had dropped."""
+        self._has_hung_up.clear()
+        if self._order(_HANG_UP):
+            self._has_hung_up.wait()
+
+    def close(self) -> None:
+        self._order(_CLOSE)
+        self._thread.join()
+
+    def _order(self, order: bytes) -> bool:
+        with self._sending:
+            if not self.is_closed:
+                self._orders.send(order)
+            return not self.is_closed
+
+    def _serve(self) -> None:
+        try:
+            while self._step():
+                pass
+        finally:
+            with self._sending:
+                self.is_closed, self.is_dialled = True, False
+                self._context.destroy(linger=0)
+            self._has_hung_up.set()
+            self._listener.closed()
+
+    def _step(self) -> bool:
+        readable = dict(self._poller.poll(_WATCH_MS if self._socket else None))
+        if self._taken in readable and not self._obey(self._taken.recv()):
+            return False
+        if self._socket in readable:
+            assert self._socket
+            return self._hear(*curve.receive_parts(self._socket))
+        if self._socket and not curve.is_readable(self._socket):
+            is_dead = self._conversation and self._silence > _LOST_AFTER_S
+            if is_dead or self._monitor in readable:
+                return self._drop()
+        return True
+
+    def _obey(self, order: bytes) -> bool:
+        kind, content = order[:1], order[1:]
+        if kind == _FRAME:
+            self._write(self._conversation.say(content) if self._conversation else [content])
+        elif kind == _DIAL:
+            self._connect()
+        elif kind == _HANG_UP:
+            goes_on = not self._socket or self._drop()
+            self._has_hung_up.set()
+            return goes_on
+        return kind != _CLOSE
+
+    def _connect(self) -> None:
+        self._socket = self._context.socket(zmq.DEALER)
+        patience = curve.NODE_PATIENCE_S if self._conversation else _LOST_AFTER_S
+        self._monitor = curve.connect(self._socket, self._route, self._secret, patience)
+        for socket in (self._socket, self._monitor):
+            self._poller.register(socket, zmq.POLLIN)
+        if self._conversation:
+            self._conversation.connection += 1
+            for parts in self._conversation.repeat(self._listener.still_means):
+                self._write(parts)
+
+    def _drop(self) -> bool:
+        assert self._socket
+        self._socket.disable_monitor()
+        for socket in (self._socket, self._monitor):
+            self._poller.unregister(socket)
+            socket.close(linger=0)
+        self._socket, self._has_heard, self.is_dialled = None, False, False
+        return self._listener.dropped() and self._conversation is not None
+
+    def _hear(self, frame: bytes, *rest: bytes) -> bool:
+        self._heard_at, self._has_heard = time.monotonic(), True
+        if self._conversation:
+            if not (stamp := read_stamp(rest)):
+                return False  # the hub has forgotten us
+            if not self._conversation.hear(stamp):
+                if not frame:
+                    self._write(self._conversation.heartbeat())
+                return True
+        self._listener.deliver(frame)
+        return True
+
+    def _write(self, parts: Parts) -> None:
+        if self._socket:
+            with contextlib.suppress(zmq.Again):  # it has just dropped, as the monitor will say
+                curve.send_parts(self._socket, parts)

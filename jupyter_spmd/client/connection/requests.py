@@ -1,0 +1,190 @@
+"""The notebook's requests to the hub, and the sorting of replies into the inbox of each."""
+
+from __future__ import annotations
+
+import itertools
+import queue
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+from ...protocol.codec import Frame, Message, decode, encode
+from ...protocol.errors import Interrupted, SpmdError
+from ...protocol.events import Event
+from ...protocol.messages import Attached, Ending, GetShape, Refused, Release, Restart, Run
+from ...transport.base import Route
+from .hub_socket import Line
+
+_WAKE_S = 0.2  # Windows delivers an interrupt only between waits
+_REPLY_TIMEOUT_S = 60
+_DEEDS = (Run, Restart, Release)  # must not happen hours after the user has stopped waiting
+
+Reply = TypeVar("Reply", bound=Message)
+
+
+class LinkLost(Exception):
+    """For good. Callers find out why, and tell the user."""
+
+
+class EarlierFailure(SpmdError):
+    """A cell was refused because of this task, which ran in the background."""
+
+    def __init__(self, reason: str, task: int) -> None:
+        super().__init__(reason)
+        self.task = task
+
+
+class Minder:
+    """Looks after a connection, and knows the job behind it. This base does and knows nothing."""
+
+    def note_drop(self) -> bool:
+        """Returns whether it will dial again."""
+        return False
+
+    def attend(self) -> bool:
+        """Called while waiting for a reply. Returns whether the user is waiting for the link."""
+        return False
+
+    @property
+    def says_reconnecting(self) -> bool:
+        return False
+
+    def warning(self) -> str:
+        """What a cell should say about the job."""
+        return ""
+
+    def wait_for_last_word(self) -> None:
+        """Ranks have died, and the hub may be about to say that the whole job is ending."""
+
+    def missed(self, task: int, position: int) -> Iterator[Event]:
+        """The rest of a task's events, if the link was lost because the job has ended."""
+        return iter(())
+
+
+class Exchange:
+    """Requests that share a number, and the replies to them."""
+
+    def __init__(self, connection: HubConnection, number: int) -> None:
+        self._connection, self._number = connection, number
+        self.inbox: queue.SimpleQueue[Frame | None] = queue.SimpleQueue()
+        self._stalled = False
+
+    def send(self, message: Message, payload: bytes = b"") -> None:
+        self._connection.send(message, self._number, payload)
+
+    def poll(self, timeout: float) -> Frame | None:
+        """The next reply, or None if there is none in time or `wake` was called."""
+        self._stalled = self._connection.minder.attend()
+        try:
+            frame = self.inbox.get(timeout=0 if self._connection.lost else timeout)
+        except queue.Empty:
+            if self._connection.lost and self.inbox.empty():
+                raise LinkLost from None
+            return None
+        if frame and isinstance(refusal := frame.message, Refused):
+            if refusal.failed_task:
+                raise EarlierFailure(refusal.reason, refusal.failed_task)
+            raise SpmdError(refusal.reason)
+        return frame
+
+    def wait(self, timeout: float) -> Frame | None:
+        """Time that the user spends waiting for the link does not count."""
+        deadline = time.monotonic() + timeout
+        while not (frame := self.poll(_WAKE_S)):
+            if self._stalled:
+                deadline = time.monotonic() + timeout
+            elif time.monotonic() >= deadline:
+                break
+        return frame
+
+    def receive(self, timeout: float = _REPLY_TIMEOUT_S) -> Frame:
+        if frame := self.wait(timeout):
+            return frame
+        raise SpmdError(f"The allocation did not answer within {timeout:.0f} s. Try again.")
+
+    def wake(self) -> None:
+        """Safe to call from a signal handler."""
+        self.inbox.put(None)
+
+
+class HubConnection:
+    """While its minder dials again after a drop, replies merely take longer."""
+
+    def __init__(self, route: Route, secret: str, resumes: bool = True) -> None:
+        self.ending: str | None = None  # why the hub said that it was ending
+        self.minder = Minder()
+        self._numbers = itertools.count(1)
+        self._exchanges: dict[int, Exchange] = {}
+        self.line = Line(secret, resumes, self)
+        self.line.dial(route)
+
+    @property
+    def lost(self) -> bool:
+        return self.line.is_closed
+
+    @property
+    def is_up(self) -> bool:
+        return self.line.is_up
+
+    def send(self, message: Message, number: int = 0, payload: bytes = b"") -> None:
+        if not self.line.send(encode(message, number, payload)):
+            raise LinkLost
+
+    @contextmanager
+    def exchange(self) -> Iterator[Exchange]:
+        number = next(self._numbers)
+        try:
+            yield self._exchanges.setdefault(number, Exchange(self, number))
+        finally:
+            self._exchanges.pop(number, None)
+
+    def call(
+        self, request: Message, expected: type[Reply], timeout: float = _REPLY_TIMEOUT_S
+    ) -> Reply:
+        if isinstance(request, _DEEDS):
+            self.confirm()
+        with self.exchange() as exchange:
+            exchange.send(request)
+            try:
+                reply = exchange.receive(timeout).message
+            except KeyboardInterrupt:
+                if isinstance(request, _DEEDS) and not self.is_up:
+                    raise Interrupted(
+                        "No longer waiting. The link dropped after the request was sent, so it "
+                        "may yet be carried out. %spmd_status will tell."
+                    ) from None
+                raise
+        assert isinstance(reply, expected)
+        return reply
+
+    def confirm(self) -> None:
+        """Wait for a round trip. What is sent into an unnoticed cut cannot be taken back."""
+        try:
+            self.call(GetShape(), Attached)
+        except KeyboardInterrupt:
+            raise Interrupted(
+                "No longer waiting. Nothing was done, and the ranks run on."
+            ) from None
+
+    def close(self) -> None:
+        self.line.close()
+
+    def deliver(self, data: bytes) -> None:
+        frame = decode(data)
+        if isinstance(frame.message, Ending):
+            self.ending = frame.message.reason
+        elif exchange := self._exchanges.get(frame.number):
+            exchange.inbox.put(frame)
+
+    def still_means(self, data: bytes) -> bool:
+        message, number, _ = decode(data)
+        return number in self._exchanges or not isinstance(message, _DEEDS)
+
+    def dropped(self) -> bool:
+        return self.minder.note_drop() and not self.ending
+
+    def closed(self) -> None:
+        self.minder.note_drop()
+        for exchange in list(self._exchanges.values()):
+            exchange.wake()

@@ -1,0 +1,1 @@
+"""Syncing and fetching files, and forwarding ports."""

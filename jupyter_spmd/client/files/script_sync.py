@@ -1,0 +1,173 @@
+"""Making sure that a script which is beside the notebook is the one that the ranks run.
+
+Where they see the notebook's folder, it runs in place. Elsewhere, this is a sync of code and
+settings alone: data and results are copied only when the user asks.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+
+from ...protocol.errors import Interrupted, SpmdError
+from ...protocol.expansion import expand, literal
+from ...protocol.messages import Script, SyncCode
+from ...transfer import atomic_files
+from ...transfer.file_copy import Entry, EntryKind, FileListing, FilesWanted
+from ...transfer.script_sync import CodeTarget
+from ..ui.progress import Meter, some
+from . import sync
+from .selection import Project
+from .streams import Errands
+
+MAX_FILES_SEEN = 200_000
+_CODE = (".py", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".gin")
+_MAX_JSON_BYTES = 2**20  # a larger one is data
+
+
+def send_code(errands: Errands, script: Script, quiet: bool) -> Script:
+    """Returns the script as the ranks will find it."""
+    here = Path.cwd().resolve()
+    file, settings = _local_file(script, here), _named_settings(script, here)
+    edited, removed = _since_synced(errands.synced)
+    if removed:
+        gone = some([os.path.relpath(path, here) for path in removed])
+        print(f"Warning: gone from here, but still on the cluster, where it can run: {gone}")
+    if not (file or settings):
+        return script
+    source = Path(os.path.commonpath([here, file or here]))  # as in `../train.py`
+    request = SyncCode(node=0, folder=".", token="", source=str(source))
+    with Meter(quiet) as meter:
+        try:
+            with errands.connected("%spmd_run") as dispatcher, contextlib.ExitStack() as pipes:
+                names = [node.name for node in errands.attachment.nodes]
+                nodes = sync.meet(dispatcher, pipes, names, source, request, meter)
+                copy = _CodeSync(source, here, nodes, meter)
+                state_dir = Path(errands.attachment.job.site.state_dir).resolve()
+                copy.send({*settings, *edited, *filter(None, [file])}, bool(file), state_dir)
+                errands.synced |= copy.stamps
+        except KeyboardInterrupt:
+            raise Interrupted("The script was not run.") from None
+    beside_notebook = here.relative_to(source).as_posix()
+    if not file or all(node.target.within_source == beside_notebook for node in nodes):
+        return script
+    if copy.shared_as:  # as after %cd
+        folder = str(PurePosixPath(copy.shared_as, beside_notebook))
+        return replace(
+            script, folder=folder, enters="cwd" not in errands.attachment.job.record.options
+        )
+    if script.is_module:
+        return script
+    return replace(script, target=literal(file.relative_to(source).as_posix()))
+
+
+def _since_synced(synced: dict[Path, str]) -> tuple[list[Path], list[Path]]:
+    """Files of any kind that have been edited, and code that is gone, which is then forgotten."""
+    edited, removed = [], []
+    for path, stamp in list(synced.items()):
+        try:
+            edited += [path] * (atomic_files.stamp(path.stat()) != stamp)
+        except OSError:
+            del synced[path]
+            removed += [path] * (path.suffix == ".py")
+    return edited, removed
+
+
+def _local_file(script: Script, here: Path) -> Path | None:
+    if not script.is_module:
+        return _local_path(script.target, here)
+    stem = script.target.replace(".", "/")
+    return _local_path(f"{stem}.py", here) or _local_path(f"{stem}/__main__.py", here)
+
+
+def _named_settings(script: Script, here: Path) -> set[Path]:
+    """As in `--config base.yaml` or `--config=base.json`."""
+    named = filter(None, (_local_path(word.rpartition("=")[2], here) for word in script.arguments))
+    return {
+        path
+        for path in named
+        if path.suffix in _CODE
+        or (path.suffix == ".json" and path.stat().st_size <= _MAX_JSON_BYTES)
+    }
+
+
+def _local_path(template: str, here: Path) -> Path | None:
+    """A path with a variable, or an absolute one outside the notebook's folder, is the ranks'."""
+    if literal(text := expand(template, {})) != template:
+        return None
+    path = Path(os.path.normpath(here / text))
+    is_ours = path.is_relative_to(here) or not os.path.isabs(text)
+    return path if is_ours and os.path.exists(path) else None
+
+
+class _Code(Project):
+    def __init__(
+        self, root: Path, excluded: Collection[Path], named: Collection[Path], with_rest: bool
+    ) -> None:
+        self._seen, self._with_rest = 0, with_rest
+        super().__init__(root, excluded)
+        files = {e.path: (e, status) for e, status in self.found if e.kind is not EntryKind.FOLDER}
+        for path in named:  # even if git ignores it, or it is a link
+            if path.is_file() and path.is_relative_to(root):
+                name, status = path.relative_to(root).as_posix(), path.stat()
+                mode = None if os.name == "nt" else status.st_mode & 0o777
+                files[name] = Entry(name, EntryKind.FILE, status.st_size, mode), status
+        used = {str(folder) for name in files for folder in PurePosixPath(name).parents}
+        self.found = [*(found for found in self.found if found[0].path in used), *files.values()]
+
+    def _add(self, path: Path, name: str) -> bool:
+        self._seen += 1
+        if not self._with_rest or path.name.startswith("."):
+            return False
+        if self._seen > MAX_FILES_SEEN:
+            raise self._too_large(f"more than {MAX_FILES_SEEN:,} files, such as {name}")
+        is_wanted = name.endswith(_CODE) or (path.is_dir() and not path.is_symlink())
+        return is_wanted and super()._add(path, name)
+
+    def _too_large(self, how: str) -> SpmdError:
+        return SpmdError(
+            f"Nothing was run: the code around the script has to be copied, and {self.root} has "
+            f"{how}. List the folders of data in .gitignore, or give the script's absolute path on "
+            "the nodes."
+        )
+
+
+class _CodeSync(sync.Sync):
+    @property
+    def shared_as(self) -> str | None:
+        """The nodes' path of the source, if they all see it."""
+        paths = {n.target.source_path for n in self._nodes if isinstance(n.target, CodeTarget)}
+        return paths.pop() if len(paths) == 1 else None
+
+    def send(self, named: Collection[Path], with_rest: bool, state_dir: Path) -> None:
+        if self.shared_as or not self._writers:
+            self._writers = {}
+            self._finish({})
+            return
+        inner = filter(None, (node.target.within_source for node in self._writers.values()))
+        excluded = {state_dir, *(self._source / path for path in inner)}
+        code = _Code(self._source, excluded, named, with_rest)
+        # What was fetched is no exception here: the copy beside the notebook is the one to run.
+        entries = tuple(
+            replace(entry, yields=False) if entry.path.endswith(".py") else entry
+            for entry in self._with_digests(code)
+        )
+        for node in self._writers.values():
+            node.talk.say(FileListing(entries))
+        wanted = {
+            number: [entries[index] for index in node.talk.hear(FilesWanted).indexes]
+            for number, node in self._writers.items()
+        }
+        self._send(wanted)
+        endings = self._finish(wanted)
+        lines = []
+        if copied := sync.files_among([entry for each in wanted.values() for entry in each]):
+            where = next(iter(self._writers.values())).target.path
+            lines.append(f"Copied to {where}: {some(sorted(copied))}")
+        lines += sync.originals_kept(endings)
+        if code.left_out:
+            lines.append(f"Left out: {some(sorted(code.left_out))}")
+        self._meter.result = "\n".join(lines)

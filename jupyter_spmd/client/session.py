@@ -1,0 +1,270 @@
+"""Getting an allocation, and knowing which one is held."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import uuid
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, TypedDict
+
+from ..jobs.find import ended_unnoticed, held_jobs
+from ..jobs.job import Job, describe_plan, plan_job
+from ..jobs.site import open_site
+from ..jobs.wait_for_start import wait_until_ready
+from ..options.compare import differences, profile_edits
+from ..options.profiles import with_profile
+from ..options.request import Request, make_request
+from ..protocol.errors import Interrupted, SpmdError
+from ..transport.base import TransportError
+from . import reattach
+from .allocation import Allocation
+from .connection.job_link import Attachment
+from .owner import kernel_id, lasting_owner
+from .status import banner
+from .ui import frontend
+from .ui.login_prompts import USER
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+class Options(TypedDict, total=False):
+    nodes: int
+    gpus: int | str
+    procs: int
+    host: str
+    ssh_config: str | os.PathLike[str]
+    ssh: str
+    time: str
+    partition: str
+    account: str
+    qos: str
+    constraint: str
+    cpus: int
+    mem: str
+    sbatch: str
+    python: str | os.PathLike[str]
+    cwd: str | os.PathLike[str]
+    setup: str
+    env: Mapping[str, str]
+    state_dir: str | os.PathLike[str]
+    container: str | os.PathLike[str]
+    mounts: str
+    wrap: str
+    profile: str
+    job: int | str
+    name: str
+    linger: str
+
+
+@dataclass(frozen=True)
+class _Held:
+    allocation: Allocation
+    attachment: Attachment
+    request: Request
+
+
+_FURTHER_TRIES = 2
+_SIGNS_OF_A_BAD_WRAP = ("ended during the start", "cannot be reached", "cannot connect to")
+_WHAT_WRAP_MUST_DO = (
+    "Check wrap=. It has to run the words after it as a command, and to share the node's network."
+)
+
+_held: _Held | None = None
+
+
+def allocate(**options: Unpack[Options]) -> Allocation:
+    """Get nodes and start the ranks, or re-attach to them. The options are those of `%allocate`.
+
+    A process holds one allocation at a time, which `current()` returns and the magics use.
+    """
+    request = make_request(options)
+    if request.dry_run:
+        raise SpmdError("dry_run is an option of the %allocate magic only.")
+    return allocate_request(request)
+
+
+def current() -> Allocation:
+    """The allocation that the magics use. Raises `SpmdError` if there is none."""
+    if _held is None or _held.attachment.ended:
+        raise SpmdError(
+            (_held and _held.attachment.ended)
+            or "There are no ranks yet. Run %allocate first, for example `%allocate gpus=4`. "
+            "After a kernel restart, the same %allocate line re-attaches."
+        )
+    return _held.allocation
+
+
+def latest() -> Allocation:
+    """Also one that has ended by itself, whose output can still be read."""
+    return _held.allocation if _held and not _held.attachment.released else current()
+
+
+def latest_attachment() -> Attachment | None:
+    """That of the current allocation, or of the last one if it has ended."""
+    return _held.attachment if _held else None
+
+
+def latest_request() -> Request | None:
+    """What the latest allocation was asked for with, also once it has ended, if SLURM gave it."""
+    return _held.request if _held and not _held.attachment.job.record.local else None
+
+
+def release_current() -> str:
+    """Returns what happened, as a sentence."""
+    if _held is None or _held.attachment.ended:
+        if _held:
+            _held.attachment.detach()
+        return (
+            "Nothing is held by this kernel. To end an allocation from before a restart, run its "
+            "%allocate line first, or use `jupyter spmd list` and `jupyter spmd cancel`."
+        )
+    _held.allocation.release()
+    job = _held.attachment.job
+    return f"{job.title} was released." + " The job itself goes on." * job.record.step
+
+
+def dry_run(request: Request) -> str:
+    request = with_profile(request, USER.tell)
+    with naming_the_profile(request), contextlib.closing(open_site(request, USER)) as site:
+        if request.job and (found := held_jobs(site, with_id=request.job)):
+            return f"{found[0].title} has ranks already, so this would re-attach to them."
+        return describe_plan(*plan_job(site, request, "dry run"))
+
+
+def allocate_request(request: Request) -> Allocation:
+    request = with_profile(request, USER.tell)
+    if _held:
+        _held.attachment.check_alive()
+    text = ""
+    try:
+        with naming_the_profile(request):
+            if _held and not _held.attachment.ended:
+                held, reattached = _reattach(_held, request)
+            else:
+                held, reattached = _acquire(request)
+        status = held.allocation.status() if reattached else None
+        edits = profile_edits(held.attachment.job.record, request)
+        text = banner(held.attachment, status, edits)
+    finally:
+        frontend.active.progress(text, final=True)
+    return held.allocation
+
+
+@contextlib.contextmanager
+def naming_the_profile(request: Request) -> Iterator[None]:
+    """The cause of a failure may be in a file that the user has not looked at for months."""
+    try:
+        yield
+    except SpmdError as error:
+        if request.wrap and any(sign in str(error) for sign in _SIGNS_OF_A_BAD_WRAP):
+            error.args = (f"{error}\n{_WHAT_WRAP_MUST_DO}",)
+        if request.origin:
+            error.args = (f"{error}\nThis request uses the profile {request.origin}.",)
+        raise
+
+
+def _acquire(request: Request) -> tuple[_Held, bool]:
+    owner = lasting_owner(request.name)
+    if request.host and request.host.lower() != "local":
+        frontend.active.progress(f"Connecting to {request.host}…")
+    with contextlib.ExitStack() as on_failure:
+        site = on_failure.enter_context(contextlib.closing(open_site(request, USER)))
+        if found := reattach.find(site, request, owner):
+            reattach.check_not_anothers(found, request)
+            on_failure.pop_all()
+            # Held before it is compared, so that %deallocate can end one that is not wanted.
+            return _reattach(_hold(found, request), request)
+        job, plan = plan_job(site, request, owner or f"process {uuid.uuid4().hex}")
+        if not request.name:
+            job.record = replace(job.record, kernel=kernel_id())
+        if owner and (last := ended_unnoticed(site, owner)):
+            reattach.tell_of_ending(last, request)
+        with _ended_on_failure(job, can_be_found=owner is not None):
+            job.submit(plan)
+            wait_until_ready(job, frontend.active.progress)
+        on_failure.pop_all()
+    held = _hold(job, request)
+    if owner is None:  # nothing could ever re-attach to it
+        atexit.register(_release_at_exit, held.allocation, os.getpid())
+    with _ended_on_failure(job, held.attachment):
+        _take_control(held.attachment)
+    return held, False
+
+
+def _take_control(attachment: Attachment) -> None:
+    """There is no link yet that could be resumed, so a drop means starting over."""
+    for _ in range(_FURTHER_TRIES):
+        try:
+            return attachment.take_control()
+        except TransportError:
+            wait_until_ready(attachment.job, frontend.active.progress)  # which outwaits a cut
+    return attachment.take_control()
+
+
+def _reattach(held: _Held, request: Request) -> tuple[_Held, bool]:
+    job = held.attachment.job
+    _check_same(held, request)
+    if started := bool(held.attachment.nodes) or job.progress().ready:
+        _take_control(held.attachment)
+    else:
+        with _ended_on_failure(job, held.attachment):
+            wait_until_ready(job, frontend.active.progress)
+            _take_control(held.attachment)
+    return held, started
+
+
+def _hold(job: Job, request: Request) -> _Held:
+    global _held
+    if _held:  # it has ended, and kept its login for the sake of its output
+        _held.attachment.detach()
+    attachment = Attachment(job)
+    _held = _Held(Allocation(attachment), attachment, request)
+    return _held
+
+
+def _check_same(held: _Held, request: Request) -> None:
+    job = held.attachment.job
+    if changes := differences(job.record, held.request, request):
+        keep = f" To carry on with it, {reattach.line_for(job, held.request)}." * bool(job.id)
+        raise SpmdError(
+            f"{job.title} is still held, and this request differs: {'; '.join(changes)}. "
+            f"Nothing was changed. To replace it, run %deallocate first.{keep}"
+        )
+
+
+@contextlib.contextmanager
+def _ended_on_failure(
+    job: Job, attachment: Attachment | None = None, can_be_found: bool = True
+) -> Iterator[None]:
+    """A job that nobody is waiting for any more must not stay in the queue."""
+    try:
+        yield
+    except BaseException as error:
+        if can_be_found and job.id:
+            keeps = f"{job.title} is still held. Run the same %allocate again to carry on."
+            if isinstance(error, TransportError):
+                raise SpmdError(f"{error}\n{keeps}") from error
+            if isinstance(error, KeyboardInterrupt) and frontend.active.is_restarting():
+                raise Interrupted(keeps) from None
+        try:
+            attachment.release() if attachment else job.end()
+        except SpmdError as failure:
+            if job.record.job:
+                # scancel with a job's id would end all of a job that is the user's own.
+                advice = f"`jupyter spmd cancel {job.id}`" if job.record.step else ""
+                raise SpmdError(
+                    f"{error}\n{job.title} could not be cancelled: {failure}\n"
+                    f"Run {advice or f'`scancel {job.id}` on the cluster'}.".lstrip()
+                ) from error
+        if isinstance(error, KeyboardInterrupt):
+            raise Interrupted(f"{job.title if job.id else 'The job'} was cancelled.") from None
+        raise
+
+
+def _release_at_exit(allocation: Allocation, pid: int) -> None:
+    if os.getpid() == pid:  # not in a forked child
+        allocation.release()

@@ -1,0 +1,121 @@
+"""The banner and the status table."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from ..output.wording import count, duration, size
+from ..protocol.events import RankState
+from ..protocol.messages import NodeInfo, RankStatus
+from ..protocol.ranks import format_ranks
+from .connection.job_link import Attachment
+
+_MAX_UNGROUPED_RANKS = 32
+
+
+@dataclass(frozen=True, repr=False)
+class Status:
+    """The job's id, the seconds that it has left if it has a limit, and each rank's state."""
+
+    job: str
+    time_left: float | None
+    ranks: tuple[RankStatus, ...]
+    _heading: str
+    _stacks: str
+
+    def __repr__(self) -> str:
+        groups: dict[object, list[RankStatus]] = {}
+        for status in self.ranks:
+            alike = (status.state, status.detail)
+            groups.setdefault(
+                alike if len(self.ranks) > _MAX_UNGROUPED_RANKS else status, []
+            ).append(status)
+        rows = [("rank", "node", "state", "memory", ""), *map(_row, groups.values())]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        left = "no time limit" if self.time_left is None else f"{duration(self.time_left)} left"
+        return "\n".join((f"{self._heading}, {left}", *lines, self._stacks)).rstrip()
+
+
+def _row(group: list[RankStatus]) -> tuple[str, ...]:
+    nodes = {status.node for status in group}
+    amounts = sorted(status.memory for status in group if status.memory is not None)
+    return (
+        format_ranks(status.rank for status in group),
+        group[0].node if len(nodes) == 1 else count(len(nodes), "node"),
+        group[0].state.value,
+        "…".join(dict.fromkeys(map(size, amounts[:1] + amounts[-1:]))),
+        group[0].detail,
+    )
+
+
+def heading(attachment: Attachment) -> str:
+    job, record = attachment.job, attachment.job.record
+    used = len(attachment.nodes)
+    ranks, nodes = count(attachment.world_size, "rank"), count(used, "node")
+    if record.local:
+        return f"This machine: {ranks}" + f" on {used} simulated nodes" * (used > 1)
+    names = attachment.state.nodes or attachment.nodes[0].name
+    part = f" of the {record.nodes} held" * (used < record.nodes)
+    return f"{job.title}: {ranks} on {nodes}{part} ({names})"
+
+
+def banner(attachment: Attachment, found: Status | None, edits: Sequence[str] = ()) -> str:
+    """`found` is the state of ranks that were there already, and `edits` their profile's since."""
+    record, nodes = attachment.job.record, attachment.nodes
+    limit, left = attachment.state.limit, attachment.time_left
+    granted = "no time limit" if limit is None else f"{duration(limit)} granted"
+    if (found or record.step) and left is not None:
+        granted += f", {duration(left)} left"
+    ending = "at %deallocate"
+    if record.linger is not None:
+        ending += f", or after {duration(record.linger)} idle with no notebook attached"
+    ending += "; the job itself goes on" * record.step
+    lines = [
+        f"{heading(attachment)}, {granted}",
+        f"  Devices  {_per_node(nodes, lambda node: node.devices)}",
+        f"  Python   {_per_node(nodes, _describe_python)}",
+        f"  Folder   {_per_node(nodes, lambda node: node.cwd)}",
+        f"  Ends     {ending}",
+    ]
+    if attachment.reach.is_relayed:
+        lines.insert(-1, "  Link     through srun, as the site allows no TCP connection to the job")
+    if record.profile:
+        lines.insert(1, f"  Profile  {record.profile} ({', '.join(record.profile_files)})")
+    if edits:
+        lines.append(
+            f"Warning: the profile has been edited since these ranks started: {'; '.join(edits)}. "
+            "To apply that, %deallocate and %allocate again."
+        )
+    if nodes[0].activated and "setup" in record.options and "python" not in record.options:
+        lines.append(
+            f"Warning: the set-up activated {nodes[0].activated}, which is not the ranks' Python. "
+            "To use it, %deallocate and add python=python."
+        )
+    return "\n".join([_reattached(found), *lines] if found else lines)
+
+
+def _reattached(found: Status) -> str:
+    ranks_in: dict[RankState, list[int]] = {}
+    for status in found.ranks:
+        if status.state not in (RankState.IDLE, RankState.DONE):
+            ranks_in.setdefault(status.state, []).append(status.rank)
+    whose = "The living ranks'" if RankState.DEAD in ranks_in else "The"
+    states = ", ".join(f"[{format_ranks(r)}] {state.value}" for state, r in ranks_in.items())
+    news = f" Last cell: {states}; see %spmd_status and %spmd_output." * bool(states)
+    return f"Re-attached. {whose} variables were kept.{news}"
+
+
+def _describe_python(node: NodeInfo) -> str:
+    torch = f"torch {node.torch_version}" if node.torch_version else "no torch"
+    return f"{node.python} ({node.python_version}, {torch})"
+
+
+def _per_node(nodes: Sequence[NodeInfo], describe: Callable[[NodeInfo], str]) -> str:
+    names: dict[str, list[str]] = {}
+    for node in nodes:
+        names.setdefault(describe(node), []).append(node.name)
+    if len(names) == 1:
+        return next(iter(names))
+    return "; ".join(f"{text} on {','.join(where)}" for text, where in names.items())

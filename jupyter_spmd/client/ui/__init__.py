@@ -1,0 +1,1 @@
+"""What the client needs of a front end: progress, prompts and interrupts."""

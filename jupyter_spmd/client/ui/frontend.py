@@ -1,0 +1,116 @@
+"""Where progress and output are shown. Plain text, unless the notebook installs its own."""
+
+from __future__ import annotations
+
+import getpass
+import shutil
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from ...output.streaming import RowStream
+from ...output.transcript import Transcript
+from ...output.wording import without_colour
+from ...protocol.events import Display, Text
+from ...protocol.ranks import Ranks
+from ...protocol.usage import Usage
+
+_ERASE_LINE = "\r\x1b[K"
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What a view needs besides the transcript."""
+
+    ranks_per_node: int
+    node_names: Sequence[str]
+    usage: Callable[[], Usage]
+    apart: Ranks | None = None  # to show only these ranks, and unmerged
+
+
+class View:
+    """Shows one task. This base shows nothing."""
+
+    def refresh(self, transcript: Transcript, hint: str, urgent: bool = False) -> None:
+        """Called often. `urgent` means that a prompt follows, so all output has to show now."""
+
+    def note_prompt(self) -> None:
+        """The user has been prompted, below what this shows."""
+
+    def finish(self, transcript: Transcript) -> None:
+        pass
+
+
+class TextView(View):
+    """In a terminal, a progress bar is redrawn on the last line. Elsewhere it shows as it ends."""
+
+    def __init__(self, apart: Ranks | None = None) -> None:
+        self._stream = RowStream(apart)
+        self._said: set[str] = set()
+        self._due = 0.0
+        self._drawn = ""
+
+    def refresh(self, transcript: Transcript, hint: str, urgent: bool = False) -> None:
+        if (now := time.monotonic()) < self._due and not urgent:
+            return
+        lines = [str(row) for row in self._stream.take(transcript, now, urgent)]
+        news = [text for text in (*transcript.notices, hint) if text and text not in self._said]
+        self._said.update(news)
+        bar = ""
+        if self._stream.open and sys.stdout.isatty():
+            width = shutil.get_terminal_size().columns - 1
+            bar = without_colour(str(self._stream.open[-1]))[:width]
+        if lines or news or bar != self._drawn:
+            erase = _ERASE_LINE * bool(self._drawn)
+            print(erase + "\n".join([*lines, *news, bar]), end="", flush=True)
+            self._drawn = bar
+        self._due = next_refresh(now)
+
+    def finish(self, transcript: Transcript) -> None:
+        self.refresh(transcript, "", urgent=True)
+
+
+class Frontend:
+    logs_above_prompts = False  # whether a cell's log is out of sight while the user steps
+
+    def __init__(self) -> None:
+        self.is_reading = False
+        self._progress = ""
+
+    def cell_number(self) -> int | None:
+        return None
+
+    def is_restarting(self) -> bool:
+        """Whether the interrupt that has just come is the first step of a kernel restart."""
+        return False
+
+    def view(self, setting: Setting) -> View:
+        return TextView(setting.apart)
+
+    def read(self, prompt: str, secret: bool) -> str:
+        self.is_reading = True
+        try:
+            return getpass.getpass(prompt) if secret else input(prompt)
+        finally:
+            self.is_reading = False
+
+    def show(self, output: Text | Display) -> None:
+        """One rank's output as it is, so that pdb looks as it does locally."""
+        text = output.text if isinstance(output, Text) else f"{output.data.get('text/plain', '')}\n"
+        print(text, end="", flush=True)
+
+    def progress(self, text: str, final: bool = False) -> None:
+        """Show how `allocate` is getting on. The final text stays, and may be empty."""
+        if text and text != self._progress:
+            print(text, flush=True)
+        self._progress = "" if final else text
+
+
+def next_refresh(began: float) -> float:
+    """At most five a second, and at most a fifth of the time."""
+    now = time.monotonic()
+    return now + max(0.2, 4 * (now - began))
+
+
+active = Frontend()

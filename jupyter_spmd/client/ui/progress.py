@@ -1,0 +1,67 @@
+"""Saying how a copy is getting on, and what it came to."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from types import TracebackType
+
+from ...output import wording
+from . import frontend
+
+_INTERVAL_S = 0.5  # a copy that takes less shows only its result
+_NAMES_SHOWN = 5
+
+
+def size(nbytes: float) -> str:
+    if nbytes >= 10 * 2**20:
+        return wording.size(int(nbytes))
+    if nbytes >= 2**20:
+        return f"{nbytes / 2**20:.1f} MiB"
+    return f"{nbytes / 2**10:.0f} KiB" if nbytes >= 2**10 else f"{nbytes:.0f} B"
+
+
+def some(names: Sequence[str]) -> str:
+    more = len(names) - _NAMES_SHOWN
+    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more:,} more" if more > 0 else "")
+
+
+class Meter:
+    """One line that is rewritten. At the end, `result` takes its place."""
+
+    def __init__(self, quiet: bool) -> None:
+        self.result = ""
+        self._quiet = quiet
+        self._due = time.monotonic() + _INTERVAL_S
+
+    def __enter__(self) -> Meter:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        if not self._quiet:
+            frontend.active.progress(_printable(self.result), final=True)
+
+    def say(self, text: str) -> None:
+        if not self._quiet and (now := time.monotonic()) >= self._due:
+            self._due = now + _INTERVAL_S
+            frontend.active.progress(_printable(text))
+
+    def begin(self, doing: str, total: int) -> None:
+        self._doing, self._total, self._done, self._began = doing, total, 0, time.monotonic()
+
+    def advance(self, nbytes: int) -> None:
+        self._done += nbytes
+        if (now := time.monotonic()) >= self._due:
+            rate = self._done / max(now - self._began, 1e-3)
+            total = max(self._total, self._done)  # a log may have grown
+            self.say(
+                f"{self._doing}: {size(self._done)} of {size(total)}, at {size(rate)}/s, "
+                f"{wording.duration((total - self._done) / max(rate, 1))} left"
+            )
+
+
+def _printable(text: str) -> str:
+    """A file's name need not be valid UTF-8, but a kernel's message must."""
+    return text.encode(errors="backslashreplace").decode()

@@ -1,0 +1,1 @@
+"""Pulling variables from the ranks, and pushing them there."""

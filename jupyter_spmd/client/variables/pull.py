@@ -1,0 +1,134 @@
+"""Pulling variables from the ranks."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+from collections.abc import Iterator
+from typing import Any
+
+import psutil
+
+from ...output.transcript import Transcript
+from ...output.wording import size
+from ...protocol.errors import Interrupted, SpmdError
+from ...protocol.events import RankState
+from ...protocol.ranks import Ranks, name_ranks
+from ...protocol.transfers import MAX_TRANSFER_BYTES, Step, Transfer
+from ...transfer import serialization
+from ...transfer.serialization import Sharded
+from ...transfer.unpickling import Arrival
+from ..connection.job_link import Attachment
+from ..ui.progress import Meter
+from .download import Source, sources
+from .steps import Steps, check_names, is_same_python
+
+Survey = dict[int, tuple[Sharded, ...]]
+
+
+def pull(attachment: Attachment, names: list[str], ranks: Ranks) -> dict[str, list[Any]]:
+    """Each name's values, in the order of the ranks."""
+    check_names(names, "Assign it to one on the ranks, and pull that.")
+    with attachment.connected() as connection, Meter(quiet=False) as meter:
+        steps = Steps(connection, "pull", names, is_same_python(attachment.nodes))
+        try:
+            by_rank = _Pull(attachment, steps, meter).values(ranks)
+        except KeyboardInterrupt as interrupt:
+            if type(interrupt) is not KeyboardInterrupt:
+                raise
+            raise Interrupted("The pull was interrupted, and nothing was changed.") from None
+    return {name: [by_rank[rank][name] for rank in sorted(ranks)] for name in names}
+
+
+class _Pull:
+    def __init__(self, attachment: Attachment, steps: Steps, meter: Meter) -> None:
+        self._steps, self._meter, self._dialler = steps, meter, attachment.dialler
+        self._has_parcels = attachment.revision >= 2
+
+    def _packing(self, step: Step, keepers: Ranks = frozenset()) -> Transfer:
+        return Transfer(step, keepers, identity=self._dialler.identity)
+
+    def values(self, ranks: Ranks) -> dict[int, dict[str, Any]]:
+        steps = self._steps
+        packed = steps.run(ranks, self._packing(Step.PACK) if self._has_parcels else None)
+        done = packed.ranks_in(RankState.DONE)
+        steps.check(packed, f"To pull from one rank, add rank={min(done)}." if done else "")
+        values, survey = self._receive(packed)
+        if survey:
+            values |= self._receive(self._gather(survey))[0]
+        return values
+
+    def _gather(self, wanted: Survey) -> Transcript:
+        """No collective starts until every holder is known to have the same tensors."""
+        steps, keepers = self._steps, frozenset(wanted)
+        self._check_size(sum(each.nbytes for listed in wanted.values() for each in listed), keepers)
+        meshes = {each.mesh for listed in wanted.values() for each in listed}
+        holders, survey = frozenset().union(*meshes) | keepers, dict(wanted)
+        why = f"{steps.quoted} is sharded over {name_ranks(holders)}, which must all take part."
+        if others := holders - keepers:
+            try:
+                listed = steps.run(others, Transfer(Step.SURVEY))
+            except SpmdError as refusal:
+                raise SpmdError(f"{refusal}\n{why}") from None
+            survey |= self._receive(steps.check(listed, why))[1]
+        _check_agreement(survey, keepers)
+        return steps.check(steps.run(holders, self._packing(Step.GATHER, keepers)))
+
+    def _check_size(self, total: int, ranks: Ranks) -> None:
+        if total > MAX_TRANSFER_BYTES:
+            bound = f"a pull is limited to {size(MAX_TRANSFER_BYTES)}"
+        elif total > (free := psutil.virtual_memory().available):
+            bound = f"the notebook's machine has {size(free)} free"
+        else:
+            return
+        remedy = "Pull from one rank with rank=N, or save" if len(ranks) > 1 else "Save"
+        raise SpmdError(
+            f"Nothing was pulled: {self._steps.quoted} on {name_ranks(ranks)} comes to "
+            f"{size(total)}, and {bound}. {remedy} it to a file."
+        )
+
+    def _receive(self, packed: Transcript) -> tuple[dict[int, dict[str, Any]], Survey]:
+        sizes = {rank: sum(each) for rank, each in sorted(packed.sizes.items()) if each}
+        self._check_size(sum(sizes.values()), frozenset(sizes))
+        self._meter.begin(f"Pulling {self._steps.quoted}", sum(sizes.values()))
+        each = sources(
+            self._steps.connection, self._dialler, packed.task, sizes, self._meter.advance
+        )
+        with contextlib.closing(each):
+            return self._unpack(each)
+
+    def _unpack(
+        self, each: Iterator[tuple[int, Source]]
+    ) -> tuple[dict[int, dict[str, Any]], Survey]:
+        values, survey, arrivals = {}, {}, []
+        for rank, source in each:
+            stream = io.BufferedReader(source)
+            header = serialization.read_header(stream) if self._has_parcels else None
+            if header and not header.storages:
+                survey[rank] = header.sharded
+                continue
+            arrivals.append(Arrival({}, {}))
+            try:
+                values[rank] = serialization.unpack(stream, header, self._steps.names, arrivals[-1])
+            except serialization.NotRebuilt as error:
+                raise source.failure or SpmdError(
+                    f"Nothing was pulled: in the notebook, {error}. "
+                    "Install what it needs here, or convert it to plain data on the ranks."
+                ) from error.__cause__
+        for arrival in arrivals:
+            arrival.commit()
+        return values, survey
+
+
+def _check_agreement(survey: Survey, keepers: Ranks) -> None:
+    by_mesh: dict[Ranks, dict[int, list[Sharded]]] = {}
+    for rank, listed in survey.items():
+        for each in listed:
+            by_mesh.setdefault(each.mesh, {}).setdefault(rank, []).append(each)
+    for mesh, by_rank in by_mesh.items():
+        model_rank, model = min(by_rank.items())
+        if mesh & keepers and (odd := {r for r in mesh | {*by_rank} if by_rank.get(r) != model}):
+            raise SpmdError(
+                f"Nothing was pulled: `{model[0].name}` holds other DTensors on {name_ranks(odd)} "
+                f"than on rank {model_rank}. Call full_tensor() in a cell, and pull the result."
+            )

@@ -1,0 +1,85 @@
+"""Pushing variables to the ranks. Either every rank gets all of them, or none gets any."""
+
+from __future__ import annotations
+
+import contextlib
+import traceback
+from collections.abc import Mapping
+from typing import Any
+
+from ...output.transcript import Transcript
+from ...output.wording import size
+from ...protocol.errors import Interrupted, SpmdError
+from ...protocol.messages import ReadChunk
+from ...protocol.ranks import Ranks
+from ...protocol.transfers import MAX_TRANSFER_BYTES, PREDEFINED, DropPush, Step, Transfer
+from ...transfer.pickling import PushPickler
+from ...transfer.serialization import Packing, Parcel
+from ..connection.job_link import Attachment
+from ..connection.requests import LinkLost
+from ..ui.progress import Meter
+from .steps import CHUNK_BYTES, Steps, check_names, describe_problems, is_same_python
+from .upload import Upload
+
+_NO_MODULE = (
+    "Classes and functions from a module travel by name. Install it there, or copy yours with "
+    "%spmd_sync."
+)
+
+
+def push(attachment: Attachment, values: Mapping[str, Any], ranks: Ranks) -> None:
+    if not (isinstance(values, Mapping) and values):
+        raise SpmdError('push takes names with their values, as in push({"lr": 0.1}).')
+    check_names(values, "Assign it to one, and push that.")
+    if taken := sorted(PREDEFINED.intersection(values)):
+        raise SpmdError(
+            f"Nothing was pushed: each rank has its own `{'`, `'.join(taken)}`. "
+            "Leave that out, or push it under another name."
+        )
+    with attachment.connected() as connection, Meter(quiet=False) as meter:
+        attachment.require(2, "%spmd_push")
+        steps = Steps(connection, "push", list(values), is_same_python(attachment.nodes))
+        try:
+            with contextlib.closing(_pack(steps, values)) as parcel:
+                unpacked = Upload(attachment, steps, parcel, ranks, meter).unpack()
+        except KeyboardInterrupt as interrupt:
+            if type(interrupt) is not KeyboardInterrupt:
+                raise
+            # Their views of a bytearray would keep it from being resized.
+            traceback.clear_frames(interrupt.__traceback__)
+            raise Interrupted("The push was interrupted, and nothing was changed.") from None
+        finally:
+            with contextlib.suppress(LinkLost):
+                connection.send(DropPush())
+        steps.check(unpacked, _NO_MODULE * ("ModuleNotFound" in describe_problems(unpacked)))
+        note = _note_on_globals(steps, unpacked)
+        if problems := describe_problems(steps.run(ranks, Transfer(Step.ASSIGN))):
+            raise SpmdError(f"{steps.quoted} did not reach every rank. {problems}")
+        meter.result = note
+
+
+def _note_on_globals(steps: Steps, unpacked: Transcript) -> str:
+    if not (noting := [rank for rank, sizes in unpacked.sizes.items() if any(sizes)]):
+        return ""
+    with steps.connection.exchange() as exchange:
+        exchange.send(ReadChunk(min(noting), unpacked.task, 0, CHUNK_BYTES))
+        names = exchange.receive().payload.decode().split()
+    return (
+        f"The pushed code uses the ranks' own `{'`, `'.join(names)}`. "
+        "Name a variable in the push to replace it."
+    )
+
+
+def _pack(steps: Steps, values: Mapping[str, Any]) -> Parcel:
+    try:
+        packing = Packing(values, steps.same_python, kind=PushPickler)
+    except SpmdError as error:
+        raise SpmdError(f"Nothing was pushed: {error}.") from error.__cause__
+    if packing.sharded:
+        raise SpmdError(f"Nothing was pushed: `{packing.sharded[0][0].name}` holds a DTensor.")
+    if packing.size > MAX_TRANSFER_BYTES:
+        raise SpmdError(
+            f"Nothing was pushed: {steps.quoted} comes to {size(packing.size)}, and a push is "
+            f"limited to {size(MAX_TRANSFER_BYTES)}. Put it in a file that the ranks read."
+        )
+    return packing.parcel()

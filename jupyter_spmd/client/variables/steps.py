@@ -1,0 +1,80 @@
+"""What pulls and pushes have in common."""
+
+from __future__ import annotations
+
+import keyword
+import platform
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from ...output.transcript import Transcript
+from ...protocol import messages
+from ...protocol.errors import SpmdError
+from ...protocol.events import RankState, TaskKind
+from ...protocol.ranks import Ranks, name_ranks
+from ...protocol.transfers import Step, Transfer
+from ..cells.follower import Follower
+from ..cells.results import CellInterrupted
+from ..connection.requests import HubConnection
+from ..ui.frontend import View
+
+CHUNK_BYTES = 2**20
+CHUNKS_IN_FLIGHT = 8  # so that no reply or interrupt ever waits behind more than this
+_MAX_PROBLEMS_SHOWN = 8
+
+
+def check_names(names: Iterable[str], remedy: str) -> None:
+    for name in names:
+        if not (isinstance(name, str) and name.isidentifier()) or keyword.iskeyword(name):
+            raise SpmdError(f"{str(name)[:40]!r} is not a variable's name. {remedy}")
+
+
+def is_same_python(nodes: Iterable[messages.NodeInfo]) -> bool:
+    minors = {node.python_version.rpartition(".")[0] for node in nodes}
+    return minors == {".".join(platform.python_version_tuple()[:2])}
+
+
+@dataclass(frozen=True)
+class Steps:
+    """Runs the steps of one pull or push on the ranks."""
+
+    connection: HubConnection
+    verb: str
+    names: list[str]
+    same_python: bool
+
+    @property
+    def quoted(self) -> str:
+        return f"`{'`, `'.join(self.names)}`"
+
+    def run(self, ranks: Ranks, transfer: Transfer | None, view: View | None = None) -> Transcript:
+        source = " ".join(self.names)
+        run = messages.Run(
+            TaskKind.PULL, ranks, source, same_python=self.same_python, transfer=transfer
+        )
+        follower = Follower(self.connection, view or View())
+        transcript = follower.follow(run)
+        # The step may have ended before the interrupt reached it. The next one must not begin.
+        if follower.interrupts and transcript.ranks_in(RankState.DONE) == ranks:
+            if transfer and transfer.step is Step.ASSIGN:
+                raise CellInterrupted(
+                    f"The ranks had already been given {self.quoted}.", transcript
+                )
+            raise self._interrupted(transcript)
+        return transcript
+
+    def _interrupted(self, transcript: Transcript) -> CellInterrupted:
+        said = f"The {self.verb} was interrupted, and nothing was changed."
+        return CellInterrupted(said, transcript)
+
+    def check(self, transcript: Transcript, hint: str = "") -> Transcript:
+        if transcript.ranks_in(RankState.INTERRUPTED) or not transcript.ended:
+            raise self._interrupted(transcript)
+        if problems := describe_problems(transcript):
+            raise SpmdError(f"Nothing was {self.verb}ed. {problems}{hint and chr(10)}{hint}")
+        return transcript
+
+
+def describe_problems(transcript: Transcript) -> str:
+    rows = (transcript.tracebacks() + transcript.waits())[:_MAX_PROBLEMS_SHOWN]
+    return "\n".join(f"On {name_ranks(row.ranks)}: {row.text}." for row in rows)

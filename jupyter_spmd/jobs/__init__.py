@@ -1,0 +1,1 @@
+"""A job's folder and its life: submitting it, finding it, waiting for it, and why it ended."""

@@ -1,0 +1,1 @@
+"""Tab and Shift-Tab in cells that run on the ranks."""

@@ -1,0 +1,1 @@
+"""A cell's output: the widget while it runs, and what is saved when it ends."""

@@ -1,0 +1,1 @@
+"""The kernel's half of the JupyterLab extension."""

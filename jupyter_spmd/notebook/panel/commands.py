@@ -1,0 +1,56 @@
+"""The JupyterLab extension's commands. Each returns what happened, as a sentence."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+
+from ...client import session
+from ...client.connection.job_link import Attachment
+from ...protocol import messages
+from ...protocol.errors import SpmdError
+from ...protocol.ranks import name_ranks
+from .channel import Json
+
+
+def carry_out(request: Json) -> str:
+    """Only on the allocation that the user was looking at, and only while they expect it."""
+    action, expires = request.get("action"), request.get("expires")
+    if not (isinstance(action, str) and action in _COMMANDS and isinstance(expires, int | float)):
+        raise SpmdError(
+            "The kernel does not know this command. Install the same version of jupyter_spmd for "
+            "the kernel and for Jupyter."
+        )
+    if time.time() > expires:
+        raise SpmdError("Nothing was done: the command reached the kernel too late. Try again.")
+    attachment = session.latest_attachment()
+    if not attachment or attachment.ended or attachment.job.record.id != request.get("allocation"):
+        raise SpmdError("Nothing was done: this kernel no longer holds that allocation.")
+    return _COMMANDS[action](attachment)
+
+
+def _interrupt(attachment: Attachment) -> str:
+    with attachment.connected() as connection:
+        if not connection.call(messages.FindRunning(), messages.CellFound).running:
+            return "No cell is running on the ranks."
+        connection.send(messages.Interrupt())
+        # Interrupt has no reply, so it is this one that shows that the hub has had it.
+        connection.call(messages.FindRunning(), messages.CellFound)
+    return "The ranks were sent an interrupt."
+
+
+def _restart(attachment: Attachment) -> str:
+    attachment.restart(messages.Restart(cold=False))
+    return f"Restarted, with fresh {name_ranks(range(attachment.world_size))}."
+
+
+def _deallocate(attachment: Attachment) -> str:
+    attachment.release()
+    return f"{attachment.job.title} was released."
+
+
+_COMMANDS: dict[str, Callable[[Attachment], str]] = {
+    "interrupt": _interrupt,
+    "restart": _restart,
+    "deallocate": _deallocate,
+}

@@ -1,0 +1,76 @@
+"""What the status bar and the side panel show, as JSON of a bounded size."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from ...client.connection.job_link import Attachment
+from ...output.wording import without_colour
+from ...protocol.events import BLAME, RankState
+from ...protocol.messages import StatusReport
+from ...protocol.ranks import format_ranks, ranks_by_value
+from .channel import Json
+
+MAX_PLACES = 100
+MAX_TEXT_CHARS = 200
+_MOST_TELLING_FIRST = (*BLAME, RankState.PAUSED, RankState.RUNNING, RankState.WAITING)
+_ORDER = tuple(dict.fromkeys((*_MOST_TELLING_FIRST, *RankState)))
+
+
+def describe_allocation(attachment: Attachment | None) -> Json:
+    """The allocation or, if there is none, how the last one ended. This asks nothing of anyone."""
+    connection = attachment.last_connection if attachment else None
+    if attachment and attachment.ended:
+        return {"allocation": None, "ending": attachment.ended.partition("\n")[0]}
+    if not (attachment and connection):
+        return {"allocation": None, "ending": ""}
+    job = attachment.job
+    if connection.ending:
+        return {"allocation": None, "ending": f"{job.title} has ended: {connection.ending}."}
+    allocation = {
+        "id": job.record.id,
+        "name": "Local" if job.record.local else f"Job {job.id}",
+        "title": job.title,
+        "ranks": attachment.world_size,
+        "nodes": len(attachment.nodes),
+        "deadline": attachment.limit.deadline,
+        "connected": connection.is_up,
+    }
+    return {"allocation": allocation, "ending": ""}
+
+
+def describe_ranks(report: StatusReport) -> Json:
+    """Lists are by rank. Ranks at the same place share one entry in `places`."""
+    ranks, sources = report.ranks, dict(enumerate(report.sources))
+    by_node = ranks_by_value({status.rank: status.node for status in ranks})
+    by_state = ranks_by_value({status.rank: status.state.value for status in ranks})
+    by_place = ranks_by_value({s.rank: (s.state, s.detail, sources.get(s.rank, "")) for s in ranks})
+    places = sorted(by_place, key=lambda place: _ORDER.index(place[0]))
+    return {
+        "nodes": [[name, format_ranks(members)] for name, members in by_node.items()],
+        "states": {state: format_ranks(members) for state, members in by_state.items()},
+        "places": [
+            {
+                "ranks": format_ranks(by_place[state, detail, source]),
+                "state": state.value,
+                "detail": _shorten(detail),
+                "source": _shorten(source),
+            }
+            for state, detail, source in places[:MAX_PLACES]
+        ],
+        "placesLeftOut": max(0, len(places) - MAX_PLACES),
+        "memory": _in_units((status.memory for status in ranks), 2**20),
+        "gpuUse": _in_units((status.gpu_use for status in ranks), 1),
+        "gpuMemory": _in_units((status.gpu_memory for status in ranks), 2**20),
+    }
+
+
+def _shorten(text: str) -> str:
+    text = without_colour(text).strip()
+    return text if len(text) <= MAX_TEXT_CHARS else text[: MAX_TEXT_CHARS - 1] + "…"
+
+
+def _in_units(amounts: Iterable[int | None], unit: int) -> list[int | None]:
+    """Empty if none is known."""
+    rounded = [None if amount is None else round(amount / unit) for amount in amounts]
+    return rounded if any(amount is not None for amount in rounded) else []

@@ -1,0 +1,1 @@
+"""Reading a magic's line."""

@@ -1,0 +1,91 @@
+"""The options of each magic, and reading their values."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections import ChainMap
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from IPython.core.magic import Magics
+
+from ...options import request, values
+from ...options.batch_request import OPTIONS as BATCH_OPTIONS
+from ...options.request import ENV_PREFIX, OPTIONS
+from ...protocol.errors import SpmdError
+from .words import read_options
+
+OPTION_NAMES = {
+    "allocate": (*OPTIONS, ENV_PREFIX),
+    "spmd": ("ranks", "wait", "view"),
+    "spmd_pull": ("rank",),
+    "spmd_push": ("ranks",),
+    "spmd_fetch": ("rank",),
+    "spmd_forward": ("rank", "stop"),
+    "spmd_output": ("ranks", "cell", "wait"),
+    "spmd_run": ("cold", "nodes", "procs", "wait", "view", ENV_PREFIX),
+    "spmd_submit": (*BATCH_OPTIONS, ENV_PREFIX),
+    "spmd_restart": ("cold", "nodes", "procs"),
+}
+_SWITCHES = {"cold": False, "wait": True}  # and their defaults
+
+
+class MagicsWithOptions(Magics):
+    @property
+    def _namespace(self) -> Mapping[str, Any]:
+        """In a function, its own variables come first, as with IPython's magics."""
+        assert self.shell is not None
+        everywhere, frame = self.shell.user_ns, inspect.currentframe()
+        while frame and frame.f_globals is not everywhere:
+            frame = frame.f_back
+        return ChainMap(frame.f_locals if frame else {}, everywhere)
+
+    def _options(self, magic: str, line: str) -> dict[str, str]:
+        return read_options(line, self._namespace, names_of(magic), _SWITCHES.__contains__)
+
+
+def names_of(magic: str) -> Callable[[str], str]:
+    known = OPTION_NAMES.get(magic, ())
+
+    def name_of(key: str) -> str:
+        if (name := request.standard_name(key)) not in known:
+            raise request.unknown_option(key, known, f"%{magic}")
+        return name
+
+    return name_of
+
+
+def read_request(line: str, setup: str, namespace: Mapping[str, Any]) -> request.Request:
+    options = read_options(
+        line,
+        namespace,
+        request.option_name,
+        is_switch=lambda name: name == "dry_run",
+        expands=lambda name: name not in OPTIONS or OPTIONS[name].expands,
+    )
+    for name in re.findall(r"^[ \t]*([a-z_]+)=\S*[ \t\r]*$", setup, re.MULTILINE):
+        if name in OPTIONS and not re.search(rf"\$\{{?{name}\b", setup):
+            print(f"Warning: {name}= in the cell's body is shell. Options go on the first line.")
+    if setup.strip():
+        options["setup"] = f"{options.get('setup', '')}\n{setup}"
+    return request.make_request(options)
+
+
+def read_switch(name: str, options: dict[str, str]) -> bool:
+    try:
+        return values.switch(options.pop(name)) if name in options else _SWITCHES[name]
+    except ValueError as wanted:
+        raise SpmdError(f"{name}= takes {wanted}.") from None
+
+
+def read_count(name: str, text: str) -> int:
+    return int(getattr(request.make_request({name: text}), name))
+
+
+def read_number(name: str, text: str) -> int:
+    if not re.fullmatch(r"\[?-?[0-9]{1,9}\]?", text.strip()):
+        raise SpmdError(
+            f"{text[:40]!r} is not a {name}'s number. Give one whole number, such as 3."
+        )
+    return int(text.strip("[] "))

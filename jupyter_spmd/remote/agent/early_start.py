@@ -1,0 +1,39 @@
+"""Starting the fork server before the agent's own imports, since all else waits for torch's."""
+
+from __future__ import annotations
+
+import os
+import socket
+import subprocess
+import sys
+from typing import NamedTuple
+
+from ..common import processes
+from ..common.allocation_folder import Folder
+from ..common.environment import NodeEnvironment
+
+
+class EarlyTemplate(NamedTuple):
+    process: subprocess.Popen[bytes]
+    channel: socket.socket
+    handover: socket.socket
+
+
+def environment_of(folder: Folder, node: int) -> NodeEnvironment:
+    return NodeEnvironment(
+        folder.record, node, dict(os.environ), folder.secrets.env, sys.executable
+    )
+
+
+def start_template(env: dict[str, str]) -> EarlyTemplate:
+    (channel, its_channel), (handover, its_handover) = socket.socketpair(), socket.socketpair()
+    with its_channel, its_handover:
+        fds = (its_channel.fileno(), its_handover.fileno())
+        process = subprocess.Popen(
+            processes.command("fork-server", *fds),
+            stdin=subprocess.DEVNULL,
+            env=env,
+            pass_fds=fds,
+            start_new_session=True,
+        )
+    return EarlyTemplate(process, channel, handover)

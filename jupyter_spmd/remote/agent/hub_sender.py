@@ -1,0 +1,87 @@
+"""What an agent sends to the hub: events in batches, and no faster than the hub takes them."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Iterable
+from typing import Protocol
+
+from ...output.agreement import Output
+from ...output.batching import Batch
+from ...protocol.codec import Frame, Message, encode
+from ...protocol.events import Event, Finished
+from ...protocol.messages import Credit
+from ..messages.recovery import Inspection, Ledger, Report, Sightings
+from ..messages.recovery_grouped import Likenesses, Reports
+from .engine_handle import EngineHandle
+
+_BATCH_S = 0.03
+_CREDIT_BYTES = 2**17
+_CREDITS = 2
+
+
+class Sender(Protocol):
+    def send(self, frame: bytes) -> object: ...
+
+
+class Uplink:
+    def __init__(self, socket: Sender, engines: Callable[[], Iterable[EngineHandle]]) -> None:
+        self._socket, self._engines = socket, engines
+        self._batch = Batch()
+        self._ledgers: dict[int, Ledger] = {}
+        self._inspections: dict[int, Inspection] = {}
+        self._timer: asyncio.TimerHandle | None = None
+        self._uncredited_bytes = 0
+        self._credits = _CREDITS
+        self.connected = False
+
+    def send(self, message: Message, number: int = 0, payload: bytes = b"") -> int:
+        if isinstance(message, Sightings):
+            message = Likenesses.of(message)
+        frame = encode(message, number, payload)
+        if self.connected:
+            self._socket.send(frame)
+        return len(frame)
+
+    def relay(self, frame: Frame) -> None:
+        match message := frame.message:
+            case Report():  # which goes with its rank's finish, as does the next
+                self._ledgers[message.rank] = message.ledger
+            case Inspection():
+                self._inspections[message.rank] = message
+            case _:
+                self.send(*frame)
+
+    def add(self, rank: int, event: Event) -> None:
+        self._batch.add(rank, event)
+        # Waiting lets the other ranks say the same, which is pointless once all have finished.
+        can_wait = isinstance(event, Output) or (
+            isinstance(event, Finished) and any(engine.busy for engine in self._engines())
+        )
+        if not can_wait or self._batch.characters > _CREDIT_BYTES:
+            self.flush()
+        elif self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(_BATCH_S, self.flush)
+
+    def flush(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+        if self._ledgers or self._inspections:
+            self.send(Reports.of(self._ledgers, self._inspections))
+            self._ledgers, self._inspections = {}, {}
+        printed = self._batch.characters  # more than is sent, if ranks agree
+        self._uncredited_bytes += max(printed, sum(map(self.send, self._batch.take())))
+        if self._uncredited_bytes > _CREDIT_BYTES:
+            self._uncredited_bytes = 0
+            self._credits -= 1
+            self.send(Credit())
+            if self._credits <= 0:  # full pipes now slow the ranks, as a terminal would
+                for engine in self._engines():
+                    engine.pause_reading()
+
+    def credit(self) -> None:
+        self._credits += 1
+        if self._credits == 1:
+            for engine in self._engines():
+                engine.resume_reading()

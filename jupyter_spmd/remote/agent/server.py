@@ -1,0 +1,320 @@
+"""The agent: one per node. It has the engines started, and speaks for them.
+
+One asyncio loop. The first node's agent also starts the hub.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import platform
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Coroutine, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any, cast
+
+import zmq
+import zmq.asyncio
+
+from ...protocol import curve, messages, records
+from ...protocol.codec import Frame, Message, decode
+from ...protocol.completion import Lookup
+from ...protocol.errors import SpmdError
+from ...protocol.events import Event
+from ...protocol.records import HubAddress, Record
+from ...protocol.streams import Errand
+from ...protocol.transfers import DropPush, OpenPush, PushChunk
+from ..common import network, processes
+from ..common.allocation_folder import Folder
+from ..common.async_tools import running_until
+from ..common.environment import NodeEnvironment, other_active_environment
+from ..common.working_folder import Workplace
+from ..common.zmq_socket import Wire
+from ..messages.node import ForkEngine
+from ..messages.recovery import Free, Probe, Sightings
+from ..messages.scripts import EndScript, KillScript, LaunchScript, PrepareScript, ScriptPrepared
+from . import placement
+from .early_pool import EarlyCrew
+from .early_start import EarlyTemplate, environment_of
+from .engine_handle import EngineHandle
+from .engine_pool import Crew
+from .hub_sender import Uplink
+from .script_pool import ScriptCrew
+from .streams.fetch import Viewpoint
+from .streams.server import Errands
+from .usage import UsageMeter
+from .variables.push_store import Depot
+
+_HUB_POLL_S = 0.05  # the shared folder is the only meeting point, and NFS has no notifications
+_HUB_EXIT_GRACE_S = 10
+
+
+def run(folder: Folder, node: int, template: EarlyTemplate | None) -> None:
+    hub = None
+    if node == 0:  # no sooner, as it would take a core from the template
+        hub = subprocess.Popen(processes.command("hub", folder.path), start_new_session=True)
+    try:
+        asyncio.run(Agent(folder, node, hub).run(template))
+    finally:
+        if hub:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                hub.wait(_HUB_EXIT_GRACE_S)
+
+
+class _Sender:
+    def __init__(self, wire: Wire) -> None:
+        self._wire = wire
+
+    def send(self, frame: bytes) -> None:
+        self._wire.send([frame])
+
+
+class Agent:
+    def __init__(self, folder: Folder, node: int, hub: subprocess.Popen[bytes] | None) -> None:
+        self._folder, self._record, self._node, self._hub = folder, folder.record, node, hub
+        self._name = folder.node_names[node]
+        self._environment = environment_of(folder, node)
+        self._engines: dict[int, EngineHandle] = {}
+        self._has_launched = False
+        self._rank_envs: dict[int, dict[str, str]] = {}
+        self._usage = UsageMeter(self._name)
+        self._depot = Depot(self._name)
+        self._workplace = Workplace()
+
+    async def run(self, template: EarlyTemplate | None = None) -> None:
+        self._stopping, self._changing = asyncio.Event(), asyncio.Lock()
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            asyncio.get_running_loop().add_signal_handler(number, self._stopping.set)
+        context = zmq.asyncio.Context()
+        self._socket = context.socket(zmq.DEALER, cast(Any, zmq.Socket))
+        wire = Wire(cast(Any, self._socket), lambda parts: self._on_hub_frame(decode(parts[0])))
+        self._uplink = uplink = Uplink(cast(Any, _Sender(wire)), self._all_engines)
+        self._errands = Errands(
+            self._name, self._folder.path, self._workplace.path, uplink.send, self._viewpoint
+        )
+        async with running_until(self._stopping) as self._spawn:
+            kind = partial(EarlyCrew, template) if template else Crew
+            self._crew = kind(self._name, self._engines, self._on_event, uplink.relay, self._spawn)
+            self._scripts = ScriptCrew(self._name, {}, self._on_event, uplink.relay, self._spawn)
+            self._connecting = asyncio.ensure_future(self._connect())
+            self._spawn(self._change(self._join(cold=False), 0))
+        self._errands.stop()
+        await asyncio.gather(self._crew.stop(), self._scripts.stop())
+        if uplink.connected:
+            uplink.flush()
+            uplink.send(messages.Stopped())
+        wire.close()
+        context.destroy()
+
+    def _all_engines(self) -> list[EngineHandle]:
+        return [*self._engines.values(), *self._scripts.engines.values()]
+
+    @property
+    def _on_stage(self) -> dict[int, EngineHandle]:
+        return self._scripts.engines if self._scripts.is_on_stage else self._engines
+
+    async def _change(self, step: Coroutine[Any, Any, Message], number: int) -> None:
+        """One step of a start or a restart. Only a first start that fails costs the allocation."""
+        async with self._changing:
+            try:
+                self._uplink.send(await step, number)
+            except (SpmdError, OSError, RuntimeError) as error:  # out of files or threads, say
+                if self._has_launched:
+                    self._uplink.send(messages.NotRestarted(f"{self._name}: {error}"), number)
+                else:
+                    self._folder.report_error(self._name, f"{self._name}: {error}")
+                    self._stopping.set()
+
+    async def _connect(self) -> tuple[str, ...]:
+        """Returns the first node's addresses that could be MASTER_ADDR."""
+        while not self._folder.has(records.HUB):
+            await asyncio.sleep(_HUB_POLL_S)
+        hub = records.load(HubAddress, self._folder.read(records.HUB))
+        wanted = self._environment.for_template()["MASTER_ADDR"] if self._own_master_addr else None
+        reached = await network.reachable([*filter(None, [wanted]), *hub.hosts], hub.port)
+        if not (routes := [host for host in reached if host in hub.hosts]):
+            raise SpmdError(
+                f"cannot connect to {self._folder.node_names[0]} at any of its addresses "
+                f"({', '.join(hub.hosts)}). The nodes of a job must reach each other over TCP."
+            )
+        if wanted and wanted not in reached:
+            raise SpmdError(
+                f"cannot reach the first node at MASTER_ADDR={wanted}. "
+                f"Leave env.MASTER_ADDR out, or use one of: {', '.join(routes)}."
+            )
+        monitor = curve.connect(
+            self._socket, (routes[0], hub.port), self._folder.secrets.key, curve.NODE_PATIENCE_S
+        )
+        self._uplink.connected = True
+        self._spawn(self._stop_when_lost(monitor))
+        return tuple([wanted] if wanted else routes)
+
+    async def _join(self, cold: bool) -> messages.Join:
+        env = self._environment.for_template()
+        self._workplace.enter()
+        await self._scripts.end(cold)
+        self._warm = await self._crew.warm_up(env, cold)
+        self._uplink.flush()
+        info = messages.NodeInfo(
+            self._name,
+            sys.executable,
+            platform.python_version(),
+            self._warm.torch_version,
+            str(self._workplace.path),
+            self._plan_gpus(self._record).description,
+            other_active_environment(),
+            answers_lookups=True,
+        )
+        reachable = await self._connecting
+        return messages.Join(self._node, info, reachable, self._start_store(self._crew))
+
+    def _plan_gpus(self, record: Record) -> placement.GpuPlan:
+        visible = self._environment.for_template().get("CUDA_VISIBLE_DEVICES")
+        return placement.plan_gpus(record, self._node, self._warm, visible)
+
+    @property
+    def _own_master_addr(self) -> bool:
+        return "MASTER_ADDR" in self._folder.secrets.env
+
+    async def _stop_when_lost(self, monitor: zmq.asyncio.Socket) -> None:
+        await monitor.recv_multipart()
+        self._uplink.connected = False
+        if self._hub:
+            with contextlib.suppress(subprocess.TimeoutExpired, OSError):
+                if code := self._hub.wait(1):
+                    how = processes.describe_exit(code)
+                    self._folder.write(records.REASON, f"its hub {how} on {self._name}")
+        self._stopping.set()
+
+    def _start_store(self, crew: Crew) -> int:
+        if self._node:
+            return 0
+        # The store has no authentication, so it is open to the network only when it has to be.
+        private = (self._record.local or self._record.nodes == 1) and not self._own_master_addr
+        address = (network.LOOPBACK if private else "", 0)
+        with socket.create_server(address, backlog=4096) as listener:
+            port: int = listener.getsockname()[1]
+            if self._warm.torch_version:
+                crew.start_store(listener.detach())
+        return port
+
+    async def _launch(self, launch: messages.Launch) -> messages.Launched:
+        if self._node < launch.nodes:
+            requests = list(self._plan_ranks(launch, self._environment))
+            self._rank_envs |= {request.rank: request.env for request in requests}
+            self._usage.note_gpus(requests)
+            await self._crew.launch(requests)
+        self._has_launched = True
+        return messages.Launched()
+
+    async def _prepare_script(self, order: PrepareScript) -> ScriptPrepared:
+        if self._node >= order.nodes:
+            await self._scripts.end()
+            return ScriptPrepared()
+        self._workplace.enter()
+        await self._scripts.prepare(order, self._environment)
+        port = self._start_store(self._scripts)
+        return ScriptPrepared(port, await self._usage.most_gpu_memory())
+
+    async def _launch_script(self, launch: LaunchScript) -> messages.Launched:
+        if self._node < launch.nodes:
+            await self._scripts.launch(self._plan_ranks(launch, self._scripts.environment))
+        return messages.Launched()
+
+    async def _end_script(self) -> messages.Launched:
+        await self._scripts.end()
+        return messages.Launched()
+
+    def _plan_ranks(
+        self, launch: messages.Launch, environment: NodeEnvironment
+    ) -> Iterator[ForkEngine]:
+        record = replace(self._record, nodes=launch.nodes, procs=launch.procs)
+        environment, gpus = replace(environment, record=record), self._plan_gpus(self._record)
+        master, has_store = (launch.master_addr, launch.master_port), bool(self._warm.torch_version)
+        cpus, sharers = placement.usable_cpus(), record.world_size if record.local else record.procs
+        interface = network.gloo_interface(launch.master_addr)
+        for local_rank, rank in enumerate(record.ranks_of(self._node)):
+            env = environment.for_rank(rank, master, has_store)
+            if interface:
+                env.setdefault("GLOO_SOCKET_IFNAME", interface)
+            if gpus.visible is not None:
+                env["CUDA_VISIBLE_DEVICES"] = gpus.visible
+            share = placement.cpu_share(cpus, rank % sharers, sharers)
+            yield ForkEngine(rank, env, share, gpus.gpu_of(local_rank))
+
+    def _viewpoint(self, rank: int) -> Viewpoint:
+        engine = self._engines.get(rank)
+        env = self._rank_envs.get(rank) or self._environment.for_template()
+        return Viewpoint(env, engine.pid if engine else None)
+
+    def _on_event(self, rank: int, event: Event) -> None:
+        if not self._stopping.is_set():
+            self._uplink.add(rank, event)
+
+    def _on_hub_frame(self, frame: Frame) -> None:
+        if self._stopping.is_set():
+            return
+        message, number, payload = frame
+        match message:
+            case messages.Task() if self._scripts.is_on_stage:
+                for rank in message.run.ranks & self._on_stage.keys():
+                    self._on_stage[rank].start(message)
+            case messages.Task():
+                message = self._depot.addressed(message)
+                for rank in message.run.ranks & self._engines.keys():
+                    self._engines[rank].start(self._errands.noting_syncs(rank, message))
+            case messages.Interrupt():
+                for engine in self._on_stage.values():
+                    engine.interrupt(message.task)
+            case messages.Answer() | messages.Halt() | Lookup():
+                engines = self._engines if isinstance(message, Lookup) else self._on_stage
+                for rank in message.ranks & engines.keys():
+                    engines[rank].send_aside(message, number)
+            case messages.ReadChunk():
+                self._engines[message.rank].send_aside(message, number)
+            case PushChunk():
+                ranks_here = len(message.ranks & self._engines.keys())
+                self._uplink.send(self._depot.store(message, payload, ranks_here), number)
+            case OpenPush():
+                ranks_here = len(message.ranks & self._engines.keys())
+                self._uplink.send(self._depot.open_door(message, ranks_here), number)
+            case DropPush():
+                self._depot.drop()
+            case Errand():
+                self._errands.receive(message, payload)
+            case Free():
+                for engine in self._on_stage.values():
+                    engine.send_aside(message)
+            case Probe():
+                self._spawn(self._report_sightings(message, number))
+            case messages.GetStatus():
+                self._uplink.send(self._usage.report(self._on_stage, message.pooled), number)
+            case messages.Ping():
+                self._uplink.send(message)
+            case messages.Credit():
+                self._uplink.credit()
+            case messages.Restart():
+                self._spawn(self._change(self._join(message.cold), number))
+            case PrepareScript():
+                self._scripts.is_on_stage = False
+                self._spawn(self._change(self._prepare_script(message), number))
+            case LaunchScript():
+                self._scripts.is_on_stage = True
+                self._spawn(self._change(self._launch_script(message), number))
+            case KillScript():
+                self._scripts.kill()
+            case EndScript():
+                self._scripts.is_on_stage = False
+                self._spawn(self._change(self._end_script(), number))
+            case messages.Launch():
+                self._spawn(self._change(self._launch(message), number))
+            case messages.Stop():
+                self._stopping.set()
+
+    async def _report_sightings(self, probe: Probe, number: int) -> None:
+        seen = await asyncio.gather(*(engine.sight(probe) for engine in self._on_stage.values()))
+        self._uplink.send(Sightings(tuple(filter(None, seen))), number)

@@ -1,0 +1,1 @@
+"""Files and ports, which an agent serves to the notebook without the ranks."""

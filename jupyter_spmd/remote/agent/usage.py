@@ -1,0 +1,48 @@
+"""The memory and the GPUs that a node's engines use."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Iterable, Mapping
+
+from ...protocol.events import RankState
+from ...protocol.messages import RankStatus, StatusReport
+from ...protocol.usage import pool
+from ..common import processes
+from ..messages.node import ForkEngine
+from .engine_handle import EngineHandle
+from .nvml import GpuMeter, GpuUse
+
+
+class UsageMeter:
+    def __init__(self, node_name: str) -> None:
+        self._node_name = node_name
+        self._meter = GpuMeter()
+        self._gpu_names: dict[int, str] = {}  # by local rank
+
+    def note_gpus(self, requests: Iterable[ForkEngine]) -> None:
+        for local_rank, request in enumerate(requests):
+            if (gpu := request.gpu) is not None:
+                visible = request.env.get("CUDA_VISIBLE_DEVICES")
+                self._gpu_names[local_rank] = visible.split(",")[gpu] if visible else str(gpu)
+
+    async def most_gpu_memory(self) -> int:
+        """The latest figures will not do, as they may be from while the last script ran."""
+        gpus = await asyncio.to_thread(self._meter.read_anew, set(self._gpu_names.values()))
+        return max((memory or 0 for _, memory in gpus.values()), default=0)
+
+    def report(self, engines: Mapping[int, EngineHandle], pooled: bool) -> StatusReport:
+        table = processes.living_processes(
+            [engine.pid for engine in engines.values() if engine.pid]
+        )
+        gpus = self._meter.read(set(self._gpu_names.values()))
+        ranks = []
+        for local_rank, (rank, engine) in enumerate(engines.items()):
+            who = (rank, self._node_name, RankState.IDLE)
+            if engine.pid and engine.pid in table:
+                gpu = gpus.get(self._gpu_names.get(local_rank, ""), GpuUse())
+                ranks.append(RankStatus(*who, engine.pid, table[engine.pid].memory, "", *gpu))
+            else:
+                ranks.append(RankStatus(*who))
+        report = StatusReport(tuple(ranks))
+        return StatusReport((), pooled=pool([report.usage()])) if pooled else report

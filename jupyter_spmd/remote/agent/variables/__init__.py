@@ -1,0 +1,1 @@
+"""Holding a push on a node, and passing it on to other nodes."""

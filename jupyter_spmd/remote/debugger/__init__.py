@@ -1,1 +1,0 @@
-"""pdb on the ranks, and the hub's record of who is at each rank's prompt."""

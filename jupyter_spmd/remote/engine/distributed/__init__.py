@@ -1,0 +1,1 @@
+"""Wrappers of torch.distributed, which count operations and keep waits interruptible."""

@@ -1,0 +1,117 @@
+"""A rank's connections to its peers: opening them only once all have come, and closing them."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future
+from dataclasses import replace
+from datetime import timedelta
+
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+from ...messages.recovery import Tally
+from ..runtime.interrupts import InterruptGate
+from . import sockets
+from .interruptible_waits import meet
+from .op_counters import Accounts, group_key
+
+_STORE_TIMEOUT = timedelta(seconds=60)
+
+
+class Connections:
+    """Owns the accounts and gloo's sockets. `abort` may come from any thread."""
+
+    def __init__(self, gate: InterruptGate) -> None:
+        self._gate = gate
+        self._store_address = (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+        self.accounts = Accounts(gate, self.meet)
+        self.joining: Tally | None = None
+        self.is_meeting = False
+        self.gloo_sockets: set[sockets.Socket] = set()
+        self._sockets_before: set[sockets.Socket] | None = None
+        self._aborts: list[threading.Event] = []
+
+    def connect_to_store(self) -> dist.TCPStore:
+        return dist.TCPStore(*self._store_address, timeout=_STORE_TIMEOUT)
+
+    @functools.cached_property
+    def _meeting_store(self) -> dist.TCPStore:
+        return self.connect_to_store()
+
+    def meet(self, key: str, size: int) -> None:
+        def give_up() -> bool:
+            return self._gate.pending or self.accounts.freed.done()
+
+        with self._gate.held():
+            self.is_meeting = True
+            try:
+                meet(self._meeting_store, f"spmd/meet/{key}", size, give_up)
+            finally:
+                self.is_meeting = False
+
+    @contextlib.contextmanager
+    def joined(
+        self, name: str, members: list[int], timeout: timedelta | None, callers: list[int]
+    ) -> Iterator[None]:
+        """Enter torch's C++, which no signal reaches, only once all are known to follow.
+
+        The `callers` of a split are all ranks of the parent group. Only `members` get a group.
+        """
+        patience = timeout if isinstance(timeout, timedelta) else c10d.default_pg_timeout
+        key = group_key(self.accounts.epoch, name, members or callers)
+        with self._gate.held():
+            self.joining = Tally(key, "", frozenset(callers), timeout=patience.total_seconds())
+            try:
+                self.meet(key, len(callers))
+                # The others will have nothing to show that they came.
+                self.joining = replace(self.joining, members=frozenset(members))
+                with self.opening():
+                    yield
+            finally:
+                self.joining = None
+
+    @contextlib.contextmanager
+    def opening(self) -> Iterator[None]:
+        """Lets all new connections be cut until the block ends."""
+        self._sockets_before = sockets.open_sockets()
+        try:
+            yield
+        finally:
+            self._sockets_before = None
+
+    @property
+    def is_opening(self) -> bool:
+        return self._sockets_before is not None
+
+    def abort(self) -> bool:
+        """End every wait on the groups. Returns whether any was still open."""
+        if not self.accounts.freed.done():
+            self.accounts.freed.set_result(None)
+        fresh = [account for account in self.accounts if not account.is_closed]
+        for account in fresh:
+            account.is_closed = True
+        self._aborts = [returned for returned in self._aborts if not returned.is_set()]
+        for kind in {account.kind for account in fresh}:
+            self._aborts += kind.abort([each.backend for each in fresh if each.kind is kind])
+        before = self._sockets_before
+        being_opened = set() if before is None else sockets.open_sockets() - before
+        # These also reach groups that were destroyed, or that torch hides.
+        sockets.cut([*self.gloo_sockets, *being_opened])
+        return bool(fresh)
+
+    @property
+    def is_aborting(self) -> bool:
+        return not all(returned.is_set() for returned in self._aborts)
+
+    def wait_for_aborts(self) -> None:
+        """Here an interrupt is heard, unlike behind the lock that an abort holds in torch."""
+        for returned in self._aborts:
+            returned.wait()
+
+    def rearm(self) -> None:
+        self.accounts.freed = Future()

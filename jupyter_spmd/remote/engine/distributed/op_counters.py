@@ -1,0 +1,279 @@
+"""Counting what a rank starts on each of its groups.
+
+torch counts collectives itself, those of its C++ code included. Sends and receives are counted
+here, by peer. An interrupt waits until both the call and its count are made.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+from ...messages.recovery import Operation, Tally
+from ..runtime.interrupts import InterruptGate
+from . import backends, torch_releases
+from .backends import Backend
+from .interruptible_waits import AnySourceWork
+
+
+def group_key(epoch: str, name: str, members: list[int]) -> str:
+    # With a member, because ranks that each skip the others' new_group give theirs one name.
+    return f"{epoch}/{name}/{min(members)}"
+
+
+@dataclass
+class Message:
+    """A send or receive on the GPU. torch's own record does not say when a batch has finished."""
+
+    operation: Operation
+    created_ns: int
+    work: Any = None  # until the call, or its batch, has returned
+
+    @property
+    def is_finished(self) -> bool:
+        try:
+            return self.work is not None and bool(self.work.is_completed())
+        except RuntimeError:  # CUDA has failed
+            return False
+
+
+class Account:
+    """One backend of one group."""
+
+    def __init__(
+        self, key: str, name: str, kind: Backend, backend: Any, members: list[int], timeout: float
+    ) -> None:
+        self.key, self.group_name, self.kind = key, name, kind
+        self.backend, self.members, self.timeout = backend, members, timeout
+        self.channel = f"{key}/{kind.name}"
+        self._member_set = frozenset(members)
+        self.sent: Counter[int] = Counter()
+        self.received: Counter[int] = Counter()
+        self.listening = 0
+        self.not_collectives = 0  # in torch's sequence number
+        self.held_at: int | None = None
+        self.in_flight: list[Message] = []
+        self.met: set[int] = set()  # the peers that have a communicator of their own by now
+        self.is_closed = False
+
+    @property
+    def collectives(self) -> int:
+        if self.held_at is not None:
+            return self.held_at
+        return self.kind.sequence_number(self.backend) - self.not_collectives
+
+    def _counter(self, kind: str) -> Counter[int]:
+        return self.sent if kind == "send" else self.received
+
+    def count(self, kind: str, peer: int) -> Message:
+        self._counter(kind)[peer] += 1
+        operation = Operation(self.channel, self._counter(kind)[peer], kind, peer)
+        return Message(operation, time.time_ns())
+
+    def withdraw(self, message: Message) -> None:
+        """It was never started, and its peer must not seem to have a match."""
+        assert message.operation.peer is not None
+        self._counter(message.operation.kind)[message.operation.peer] -= 1
+        self.in_flight = [each for each in self.in_flight if each is not message]
+
+    def heard_from(self, peer: int) -> None:
+        self.received[self.members[peer]] += 1
+        self.listening -= 1
+
+    def forget_finished(self) -> None:
+        """A message's work keeps its tensor alive."""
+        if self.in_flight and not torch.cuda.is_current_stream_capturing():
+            self.in_flight = [message for message in self.in_flight if not message.is_finished]
+
+    def tally(self, destroyed: bool = False, may_be_pending: bool = True) -> Tally:
+        return Tally(
+            self.key,
+            self.kind.name,
+            self._member_set,
+            self.collectives,
+            tuple(self.sent.items()),
+            tuple(self.received.items()),
+            self.listening,
+            destroyed=destroyed,
+            timeout=self.timeout,
+            may_be_pending=may_be_pending or self.held_at is not None,
+            is_queued=self.kind.is_queued,
+            has_failed=not (destroyed or self.is_closed) and self.kind.has_failed(self.backend),
+        )
+
+
+class Accounts:
+    """The accounts of all live groups. Any thread may read them."""
+
+    def __init__(self, gate: InterruptGate, meet: Callable[[str, int], None]) -> None:
+        self._gate, self._meet = gate, meet
+        self.epoch = ""  # names the default group on all ranks; empty for one that is not kept
+        self.freed: Future[None] = Future()
+        self.destroyed: list[Tally] = []
+        self.timeouts: dict[str, timedelta] = {}  # by the group's name
+        self._batch: tuple[Any, Any] | None = None  # the group and device of one that is open
+        self._by_group: dict[dist.ProcessGroup, dict[Backend, Account]] = {}
+
+    def __iter__(self) -> Iterator[Account]:
+        for group in list(c10d._world.pg_map):
+            yield from self._of(group).values()
+
+    @property
+    def in_batch(self) -> bool:
+        """NCCL's group call is open, and an exception would leave it so."""
+        return self._batch is not None
+
+    def close_batch(self) -> None:
+        """After an exception. Or torch would put off all later calls until that batch's end."""
+        c10d._world.pg_coalesce_state.clear()
+        if self._batch:
+            group, device = self._batch
+            with contextlib.suppress(RuntimeError):  # the cell has its error already
+                group._end_coalescing(device)
+
+    def queued_counts(self) -> tuple[tuple[str, int, int, int], ...]:
+        """It changes with each operation that is queued on the GPU."""
+        return tuple(
+            (each.channel, each.collectives, each.sent.total(), each.received.total())
+            for each in self
+            if each.kind.is_queued
+        )
+
+    def close_destroyed(self) -> None:
+        """On the main thread, since dropping a group waits for its threads."""
+        for group in [each for each in list(self._by_group) if each not in c10d._world.pg_map]:
+            self.destroyed += (each.tally(True) for each in self._by_group.pop(group).values())
+
+    def _of(self, group: dist.ProcessGroup) -> dict[Backend, Account]:
+        if (known := self._by_group.get(group)) is not None:
+            return known
+        if not (members := list(c10d._world.pg_group_ranks.get(group, ()))):
+            return {}
+        name, timeout = group.group_name, self.timeout_of(group).total_seconds()
+        accounts = {
+            kind: Account(group_key(self.epoch, name, members), name, kind, each, members, timeout)
+            for kind, each in backends.backends_of(group).items()
+        }
+        return self._by_group.setdefault(group, accounts)
+
+    def timeout_of(self, group: dist.ProcessGroup) -> timedelta:
+        return self.timeouts.get(group.group_name, c10d.default_pg_timeout)
+
+    def set_timeout(self, group: dist.ProcessGroup, timeout: timedelta) -> None:
+        self.timeouts[group.group_name] = timeout
+        for account in self._of(group).values():
+            account.timeout = timeout.total_seconds()
+
+    def _serving(self, group: dist.ProcessGroup, on_gpu: bool) -> Account | None:
+        known = [account for kind, account in self._of(group).items() if kind.healable]
+        fitting = [account for account in known if on_gpu or not account.kind.is_queued]
+        return max(fitting, key=lambda account: account.kind.is_queued, default=None)
+
+    def install(self) -> None:
+        for name, wrap in {
+            "send": lambda method: self._counting(method, "send", "dstRank"),
+            "recv": lambda method: self._counting(method, "recv", "srcRank"),
+            "recv_anysource": self._listening,
+            "monitored_barrier": self._as_one_collective,
+            "_start_coalescing": self._beginning_batch,
+            "_end_coalescing": self._ending_batch,
+        }.items():
+            torch_releases.replace_method(dist.ProcessGroup, name, wrap)
+
+    def _counting(self, method: Any, kind: str, peer_keyword: str) -> Any:
+        def wrapper(group: Any, tensors: Any, *arguments: Any, **options: Any) -> Any:
+            account = self._serving(group, tensors[0].device.type != "cpu")
+            at = arguments[0] if arguments else options[peer_keyword]
+            if not account or at not in range(len(account.members)):
+                return method(group, tensors, *arguments, **options)
+            with self._gate.held():
+                # First, since NCCL waits in the call for a peer that is new to it.
+                message = account.count(kind, account.members[at])
+                try:
+                    if account.kind.is_queued:
+                        self._prepare(group, account, message, at)
+                    work = method(group, tensors, *arguments, **options)
+                except BaseException:
+                    account.withdraw(message)
+                    raise
+                message.work = None if self.in_batch else work
+                account.not_collectives += account.kind.counts_p2p
+            return work
+
+        return wrapper
+
+    def _prepare(self, group: Any, account: Account, message: Message, peer: int) -> None:
+        account.forget_finished()
+        account.in_flight.append(message)
+        is_new = peer not in account.met and peer != group.rank() and not self.in_batch
+        if is_new and self.epoch and account.kind.connects_pairs(group) and not account.is_closed:
+            self._meet(f"{account.key}/pair/{sorted((peer, group.rank()))}", 2)
+            account.met.add(peer)
+
+    def _beginning_batch(self, method: Any) -> Any:
+        def wrapper(group: Any, device: Any) -> None:
+            if (account := self._serving(group, True)) and account.kind.is_queued:
+                self._batch = group, device
+            method(group, device)
+
+        return wrapper
+
+    def _ending_batch(self, method: Any) -> Any:
+        def wrapper(group: Any, device: Any) -> Any:
+            account = self._serving(group, True)
+            batch = [each for each in account.in_flight if each.work is None] if account else []
+            for message in batch:
+                message.created_ns = batch[0].created_ns
+            with self._gate.held():
+                try:
+                    work = method(group, device)
+                except RuntimeError as error:
+                    if account:
+                        account.kind.forget_batch(account.backend, error)
+                        for message in batch:
+                            account.withdraw(message)
+                    raise
+                finally:
+                    self._batch = None
+                for message in batch:
+                    message.work = work
+            return work
+
+        return wrapper
+
+    def _listening(self, method: Any) -> Any:
+        def wrapper(group: Any, tensors: Any, *arguments: Any) -> Any:
+            with self._gate.held():
+                work = method(group, tensors, *arguments)
+                if not (account := self._serving(group, on_gpu=False)):
+                    return work
+                account.listening += 1
+                account.not_collectives += account.kind.counts_p2p
+            return AnySourceWork(work, self.freed, account.heard_from)
+
+        return wrapper
+
+    def _as_one_collective(self, method: Any) -> Any:
+        """A monitored barrier is made of sends, more of them on rank 0 than on the others."""
+
+        def wrapper(group: Any, *arguments: Any, **options: Any) -> Any:
+            if not (account := self._serving(group, on_gpu=False)):
+                return method(group, *arguments, **options)
+            account.held_at = expected = account.collectives + 1
+            try:
+                return method(group, *arguments, **options)
+            finally:
+                account.not_collectives = account.kind.sequence_number(account.backend) - expected
+                account.held_at = None
+
+        return wrapper

@@ -1,0 +1,1 @@
+"""Making libraries work in a rank as they do in a script."""

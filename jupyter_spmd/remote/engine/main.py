@@ -1,0 +1,286 @@
+"""One rank: a loop that runs tasks in an IPython shell.
+
+The main thread runs tasks and is the only reader of the task socket. A side thread reads the side
+socket, and answers what must be answered while the user's code runs.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import json
+import os
+import sys
+import threading
+from dataclasses import replace
+from importlib.util import find_spec
+from typing import Any
+
+from ...protocol.codec import Message, from_fields
+from ...protocol.completion import Lookup
+from ...protocol.errors import SpmdError
+from ...protocol.events import Display, Event, Failure, Finished, RankState, TaskKind
+from ...protocol.messages import Answer, Chunk, Halt, Interrupt, ReadChunk, Refused, Run, Task
+from ..common import processes
+from ..common.socketpair import DONE, Channel
+from ..common.stacks import Stack, dump_stacks_to
+from ..messages.node import EngineReady, Published, TaskAfterSync
+from ..messages.recovery import Arm, Free, HealPlan, Ledger, Probe, Report, Sighting
+from .completion.server import Answerer
+from .debugger.entry_points import Stops
+from .distributed.store import Rendezvous
+from .hooks import frameworks
+from .hooks.current_device import pin_when_used
+from .hooks.late_env import LateSettings
+from .recovery.interface import NoRecovery
+from .recovery.start import start_recovery
+from .runtime import stdio
+from .runtime.exit import exit_quickly
+from .runtime.interrupts import InterruptGate, Released
+from .runtime.prompts import Prompts
+from .runtime.tracebacks import being_handled
+from .shell.ipython import RankShell, is_interrupt
+from .variables import Variables
+
+
+def main(
+    tasks_fd: str, side_fd: str, stacks_fd: str, gpu: str, engine_class: type[Engine] | None = None
+) -> None:
+    dump_stacks_to(int(stacks_fd))
+    stdio.install()
+    processes.keep_garbage_from_children()
+    engine = (engine_class or Engine)(
+        Channel(int(tasks_fd)), Channel(int(side_fd)), json.loads(gpu)
+    )
+    sys.argv = [""]
+    sys.path.insert(0, "")
+    importlib.invalidate_caches()  # the template's are as old as the allocation
+    with contextlib.suppress(EOFError, ConnectionError):  # the agent has gone
+        engine.serve()
+    exit_quickly()
+
+
+class Engine:
+    def __init__(self, tasks: Channel, side: Channel, gpu: int | None) -> None:
+        self._tasks, self._side = tasks, side
+        self._pid = os.getpid()
+        self._rank = int(os.environ["RANK"])
+        self._gate = InterruptGate()
+        self._publishing = threading.Lock()
+        self._published = threading.Semaphore(0)
+        self._error: BaseException | None = None
+        self._rendezvous = Rendezvous()
+        self._recovery = NoRecovery()
+        self._reported = Ledger()
+        self._busy = False
+        self._gpu = gpu
+        device = self._prepare_torch(gpu) if find_spec("torch") else "cpu"
+        if "numpy.random" in sys.modules:
+            sys.modules["numpy.random"].seed()  # forked ranks would all draw the same numbers
+        frameworks.install(on_cpu=str(device) == "cpu")
+        self._shell = RankShell.create()
+        self._shell.publish = self._publish
+        self._shell.was_released = lambda error: self._recovery.was_released(error)
+        self._shell.predefine(
+            rank=self._rank,
+            local_rank=int(os.environ["LOCAL_RANK"]),
+            world_size=int(os.environ["WORLD_SIZE"]),
+            device=device,
+        )
+        self._late_settings = LateSettings()
+        self._variables = Variables(self._rank, self._shell.user_ns)
+        self._answerer = Answerer(self._shell, side.send)
+        self._prompts = Prompts(self._publish)
+        self._stops = Stops(
+            self._shell,
+            self._gate,
+            self._prompts,
+            self._publish,
+            lambda ranks: self._recovery.only_among(ranks),
+        )
+
+    def _adopt_torch(self) -> None:
+        import torch
+
+        torch.default_generator.seed()
+        # On a GPU, hooks would run in a thread that neither an interrupt nor the debugger reaches.
+        torch.autograd.set_multithreading_enabled(False)
+        if torch.distributed.is_available():
+            self._rendezvous.install()
+            self._recovery = start_recovery(self._gate, self._gpu)
+
+    def _prepare_torch(self, gpu: int | None) -> Any:
+        import torch
+
+        self._adopt_torch()
+        if gpu is None:
+            return torch.device("cpu")
+        pin_when_used(gpu)
+        return torch.device("cuda", gpu)
+
+    def serve(self) -> None:
+        self._gate.install()
+        self._prompts.install()
+        self._stops.install()
+        threading.Thread(target=self._serve_side, name="spmd-side", daemon=True).start()
+        self._tasks.send(EngineReady(self._pid))
+        while True:
+            # Anything else is an interrupt that came after its task had ended.
+            if isinstance(message := self._tasks.receive().message, Task):
+                self._busy = True
+                self._prompts.begin_task()
+                finished = self._run_task(message)
+                self._stops.end_task()
+                self._prompts.end_task()
+                stdio.flush()
+                if os.getpid() != self._pid:
+                    os._exit(0)  # the child of a bare os.fork() reached the end of the cell
+                ledger = self._recovery.end_task(finished.state is RankState.DONE)
+                if ledger != self._reported:
+                    self._tasks.send(Report(self._rank, ledger))
+                    self._reported = ledger
+                self._busy = False
+                self._tasks.send(finished)
+
+    def _run_task(self, task: Task) -> Finished:
+        stdio.reopen_closed()
+        self._rendezvous.begin_task(task.task)
+        self._recovery.begin_task(task.task)
+        try:
+            if isinstance(task, TaskAfterSync):
+                self._shell.expect_edits()
+            if self._variables.begin_task(task.run):
+                return DONE
+            if task.run.kind is TaskKind.HEAL:  # which no interrupt may leave half done
+                plan = from_fields(HealPlan, json.loads(task.run.source))
+                self._tasks.send(self._recovery.heal(self._rank, plan, self._shell.user_ns))
+                return DONE
+            try:
+                self._gate.open()
+                # A signal sent before the gate opened is lost, but its message is not.
+                if self._tasks.wait(0) and isinstance(self._tasks.receive().message, Interrupt):
+                    self._gate.fire()
+                finished = self._perform(task.task, task.run)
+                if finished.state is RankState.DONE:
+                    return self._wait_for_gpu() or finished
+                return finished
+            finally:
+                if self._gate.is_open:
+                    self._gate.close()
+        except (KeyboardInterrupt, Released):
+            self._gate.close()
+            return Finished(RankState.INTERRUPTED)
+        except SpmdError as error:
+            return Finished(RankState.FAILED, Failure(str(error)))
+        except Exception as error:  # noqa: BLE001 - reported; it must not cost the variables
+            return Finished(RankState.FAILED, self._shell.failure(error))
+
+    def _wait_for_gpu(self) -> Finished | None:
+        """Returns how the task has ended after all, if its GPU work did not end well."""
+        try:
+            self._recovery.wait_for_gpu()
+        except Released:
+            return Finished(RankState.RELEASED, Failure("waited for the GPU at the cell's end"))
+        except RuntimeError as error:
+            return Finished(RankState.FAILED, self._shell.failure(error))
+        return None
+
+    def _perform(self, task: int, run: Run) -> Finished:
+        if run.kind is TaskKind.CELL:
+            return self._run_cell(run.source, run.cell or task)
+        if run.kind is TaskKind.DEBUG:
+            assert self._error is not None
+            self._stops.post_mortem(self._error)
+            return DONE
+        return Finished(RankState.DONE, sizes=self._variables.perform(task, run))
+
+    def _run_cell(self, code: str, cell: int) -> Finished:
+        if self._error is not None:
+            self._error = None
+            self._shell.forget_failure()
+        self._recovery.begin_cell()
+        self._error = self._shell.execute(code, cell)
+        self._gate.close()
+        self._late_settings.warn()
+        return DONE if self._error is None else self._ended_by(self._error)
+
+    def _ended_by(self, error: BaseException) -> Finished:
+        failure, released = self._shell.failure(error), self._recovery.was_released(error)
+        self._recovery.note_failure(error)
+        if released and (cause := being_handled(error, self._recovery.was_released)):
+            self._error = cause  # as when `finally:` has waited in a barrier
+            return Finished(RankState.FAILED, self._shell.failure(cause))
+        if self._gate.fired and is_interrupt(error) and not released:
+            return Finished(RankState.INTERRUPTED, failure)
+        if not released:
+            return Finished(RankState.FAILED, failure)
+        where = Stack.of_traceback(error.__traceback__).where
+        if why := self._recovery.broken:
+            summary = f"The process groups are closed, because {why}. %spmd_restart makes new ranks"
+            return Finished(RankState.FAILED, Failure(summary, time=failure.time))
+        return Finished(RankState.RELEASED, replace(failure, summary=f"waited {where}".strip()))
+
+    def _publish(self, event: Event) -> None:
+        if os.getpid() != self._pid:  # a forked worker, which must not share our socket
+            if isinstance(event, Display):
+                print(event.data.get("text/plain", ""))
+            return
+        stdio.flush()
+        with self._gate.held(), self._publishing:
+            self._side.send(event)
+            self._published.acquire()  # or text printed after the event could overtake it
+
+    def _serve_side(self) -> None:
+        with contextlib.suppress(EOFError, ConnectionError):  # the agent has gone
+            while True:
+                message, number, _ = self._side.receive()
+                try:
+                    self._answer(message, number)
+                except ConnectionError:
+                    raise
+                except Exception as error:  # noqa: BLE001 - or no pull would ever work again
+                    if isinstance(message, Probe):
+                        self._side.send(Sighting(self._rank), number)
+                    elif isinstance(message, ReadChunk):
+                        self._side.send(Refused(f"Rank {self._rank}: {error!r}"), number)
+                    os.write(2, f"Warning: a request to this rank failed: {error!r}\n".encode())
+
+    def _answer(self, message: Message, number: int) -> None:
+        match message:
+            case Published():
+                self._published.release()
+            case Probe():
+                if isinstance(message, Arm):
+                    self._recovery.arm(message)
+                self._side.send(self._look(message.in_detail), number)
+            case Answer():
+                self._prompts.deliver(message)
+            case Halt() if self._busy:
+                self._stops.halt(message.abandon)
+            case Free():
+                self._recovery.free(message.latest_task)
+            case ReadChunk():
+                self._send_chunk(message, number)
+            case Lookup():
+                self._answerer.start(message.question, number)
+
+    def _look(self, in_detail: bool) -> Sighting:
+        stack, busy = Stack.of_main_thread(), self._busy
+        seen = Sighting(
+            self._rank,
+            Ledger(),
+            heard_interrupt=self._gate.fired,
+            call=stack.call,
+            line=stack.line,
+            source=stack.source,
+            in_collective=stack.in_collective,
+            stack=stack.lines() if in_detail else (),
+        )
+        return self._recovery.look(seen, busy, in_detail)
+
+    def _send_chunk(self, request: ReadChunk, number: int) -> None:
+        if (data := self._variables.read(request.task, request.start, request.size)) is None:
+            refusal = Refused(f"Rank {self._rank} has run other work since. Pull again.")
+            self._side.send(refusal, number)
+        else:
+            self._side.send(Chunk(self._rank, request.start), number, data)

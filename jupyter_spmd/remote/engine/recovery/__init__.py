@@ -1,0 +1,1 @@
+"""A rank's part in recovery: answering probes, leaving a wait, and healing its groups."""

@@ -1,0 +1,105 @@
+"""What a rank finds in its models, optimizers and schedulers after a failure."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.optim.lr_scheduler import LRScheduler
+
+from ...messages.recovery import Inspection, Replica
+from .reset_models import Ddp, Model
+from .swap_references import instances
+
+_CHUNK_ELEMENTS = 2**22
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+_NAME_DEPTH = 3  # as in `trainer.strategy.model`
+
+Names = dict[int, str]  # by id
+
+
+def inspect_models(
+    rank: int, models: list[Model], namespace: Mapping[str, Any], mid_step: bool
+) -> Inspection:
+    optimizers, schedulers = instances(torch.optim.Optimizer, LRScheduler)
+    chained = {id(inner) for each in schedulers for inner in getattr(each, "_schedulers", ())}
+    schedulers = [each for each in schedulers if id(each) not in chained]
+    wrapped = [m for m in models if isinstance(m, Ddp) and m.is_in_use]
+    names = _find_names([*optimizers, *schedulers, *(m.found for m in wrapped)], namespace)
+    parameters = [parameter for each in optimizers for parameter in _parameters(each)]
+    return Inspection(
+        rank,
+        tuple(_replica(model, optimizers, schedulers, names) for model in wrapped),
+        sharded=any(model.sharded for model in models)
+        or any(hasattr(each, "consolidate_state_dict") for each in optimizers)  # ZeRO
+        or not all(map(_is_plain, parameters)),
+        has_gradients=mid_step and (bool(wrapped) or any(p.grad is not None for p in parameters)),
+        epochs=tuple(int(getattr(each, "last_epoch", 0)) for each in schedulers),
+        optimizer=_only_name(optimizers, names),
+        scheduler=_only_name(schedulers, names),
+    )
+
+
+def _parameters(optimizer: Any) -> Iterator[torch.Tensor]:
+    for group in getattr(optimizer, "param_groups", ()):
+        yield from group["params"]
+
+
+def _is_plain(parameter: torch.Tensor) -> bool:
+    return type(parameter) in (torch.Tensor, torch.nn.Parameter)
+
+
+def _replica(model: Ddp, optimizers: list[Any], schedulers: list[Any], names: Names) -> Replica:
+    ddp, shared = model.found, list(filter(_is_plain, model.synchronised()))
+    first = dist.get_process_group_ranks(ddp.process_group)[0]
+    identity = f"{ddp.process_group.group_name}/{first}/{sum(p.numel() for p in shared)}"
+    ids = set(map(id, shared))
+    helpers = [each for each in optimizers if not ids.isdisjoint(map(id, _parameters(each)))]
+    helpers += [each for each in schedulers if getattr(each, "optimizer", None) in helpers]
+    found = [names.get(id(ddp), ""), *sorted(names.get(id(each), "") for each in helpers)]
+    return Replica(identity, sum(map(_checksum, shared)), tuple(found) if all(found) else ())
+
+
+def _checksum(parameter: torch.Tensor) -> int:
+    """Of its bits, since a sum of floats depends on the order of adding."""
+    flat = parameter.detach().reshape(-1)
+    bits = flat.view(_INTEGERS.get(flat.element_size(), torch.int32))
+    return sum(int(chunk.sum()) for chunk in bits.split(_CHUNK_ELEMENTS))
+
+
+def _only_name(candidates: list[Any], names: Names) -> str:
+    found = [names[id(each)] for each in candidates if id(each) in names]
+    return found[0] if len(found) == 1 else ""
+
+
+def _find_names(wanted: list[Any], namespace: Mapping[str, Any]) -> Names:
+    """How a cell would write each: as a variable, or else as an attribute of one."""
+    missing, names, seen = set(map(id, wanted)), Names(), set[int]()
+    level = [(name, value) for name, value in namespace.items() if not name.startswith("_")]
+    for _ in range(_NAME_DEPTH):
+        names |= {id(value): name for name, value in reversed(level) if id(value) in missing}
+        if not (missing := missing - names.keys()):
+            break
+        holders = {id(value): (name, value) for name, value in level if id(value) not in seen}
+        seen |= holders.keys()
+        level = [
+            (f"{path}.{name}", value)
+            for path, holder in holders.values()
+            for name, value in _attributes(holder).items()
+            if isinstance(name, str) and name.isidentifier() and not name.startswith("__")
+        ]
+    return names
+
+
+def _attributes(holder: Any) -> dict[Any, Any]:
+    """Read so that none of the user's code runs."""
+    if issubclass(type(holder), type | types.ModuleType):
+        return {}
+    try:
+        found = dict(object.__getattribute__(holder, "__dict__"))
+    except (AttributeError, TypeError):
+        return {}
+    return found | found.get("_modules", {}) if issubclass(type(holder), torch.nn.Module) else found

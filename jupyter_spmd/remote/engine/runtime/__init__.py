@@ -1,0 +1,1 @@
+"""A rank's interrupts, standard streams, prompts, tracebacks and exit."""

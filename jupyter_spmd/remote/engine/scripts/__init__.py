@@ -1,0 +1,1 @@
+"""An engine that runs a script, as torchrun would."""

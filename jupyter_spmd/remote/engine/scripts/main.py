@@ -1,0 +1,134 @@
+"""An engine that runs one script.
+
+If the script returns or calls `sys.exit`, the process ends as any Python program does, and its
+agent reports the exit code. After an exception it stays, for the debugger.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import sys
+import threading
+import traceback
+from dataclasses import replace
+from typing import NoReturn
+
+from ....protocol.events import Finished, RankState
+from ....protocol.messages import Run, Script, Task
+from ...common import stacks
+from ...messages.recovery import Ledger, Report, Sighting
+from .. import main as engine
+from ..hooks import torch_import
+from ..recovery.interface import NoRecovery
+from ..runtime.exit import wait_for_gloos_workers
+from ..runtime.tracebacks import MACHINERY
+from . import run_as_main
+
+
+def main(tasks_fd: str, side_fd: str, stacks_fd: str, gpu: str) -> None:
+    engine.main(tasks_fd, side_fd, stacks_fd, gpu, ScriptEngine)
+
+
+class ScriptEngine(engine.Engine):
+    _last_word: Sighting | None = None
+
+    def _prepare_torch(self, gpu: int | None) -> str:
+        if "torch" in sys.modules:
+            self._adopt_torch()
+            torch_import.warn_of_late_settings()
+        else:
+            torch_import.call_afterwards(self._catch_up_with_torch)
+        # torchrun makes no GPU the current one, and a script has to work under that too.
+        return "cpu" if gpu is None else "cuda"
+
+    def _catch_up_with_torch(self) -> None:
+        self._adopt_torch()
+        self._stops.adopt_torch()
+        self._recovery.begin_task(self._task)
+        self._recovery.begin_cell()
+
+    def serve(self) -> None:
+        self._looking = threading.RLock()
+        atexit.unregister(self._shell.atexit_operations)
+        try:
+            super().serve()
+        except SystemExit:
+            self._gate.open()  # the script's threads and atexit handlers are still to come
+            raise
+
+    def _run_task(self, task: Task) -> Finished:
+        self._task = task.task
+        return super()._run_task(task)
+
+    def _perform(self, task: int, run: Run) -> Finished:
+        return self._run_script(run.script) if run.script else super()._perform(task, run)
+
+    def _run_script(self, script: Script) -> Finished:
+        start = run_as_main.prepare(script)
+        stacks.count_files_as_cells()
+        self._recovery.begin_cell()
+        self._watch_for_exit()
+        sys.excepthook = lambda *_: None  # for a hook of the script's to call; `_fail` shows it
+        ending = SystemExit(0)
+        try:
+            start()
+        except SystemExit as asked:
+            ending = asked
+        except BaseException as error:  # noqa: BLE001 - the script's own, which is reported
+            return self._fail(error)
+        # A process that ends with a collective waiting on its GPU may never finish ending.
+        if not ending.code and (failed := self._wait_for_gpu()):
+            return failed
+        raise ending
+
+    def _watch_for_exit(self) -> None:
+        plain = os._exit
+
+        def exit_at_once(status: int) -> NoReturn:
+            if not status:
+                self._say_last_word()
+            plain(status)
+
+        os._exit = exit_at_once
+        atexit.register(wait_for_gloos_workers)
+        atexit.register(self._say_last_word)
+
+    def _say_last_word(self) -> None:
+        """Peers that still wait for this rank are found out by its ledger."""
+        if os.getpid() != self._pid:
+            return
+        # A side thread that comes back from torch while Python is ending aborts the process.
+        with self._looking, contextlib.suppress(OSError):
+            ledger = self._look(in_detail=False).ledger or Ledger()
+            self._last_word, self._recovery = Sighting(self._rank, ledger), NoRecovery()
+            self._tasks.send(Report(self._rank, ledger))
+
+    def _look(self, in_detail: bool) -> Sighting:
+        with self._looking:
+            seen = self._last_word or super()._look(in_detail)
+        # A handler that lets the step finish and saves a checkpoint still needs the groups.
+        return replace(seen, heard_interrupt=True) if self._gate.is_bypassed else seen
+
+    def _fail(self, error: BaseException) -> Finished:
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_code.co_filename.startswith(
+            (*MACHINERY, run_as_main.RUNPY)
+        ):
+            frames = frames.tb_next
+        self._error = error.with_traceback(frames)
+        if os.getpid() != self._pid:  # the child of a bare os.fork()
+            traceback.print_exception(error)
+            sys.exit(1)
+        self._gate.close()
+        self._shell.showtraceback((type(error), error, frames), tb_offset=0)
+        finished = self._ended_by(error)
+        atexit.unregister(self._say_last_word)
+        self._gate.open()
+        with contextlib.suppress(KeyboardInterrupt):
+            if finished.state is not RankState.RELEASED:
+                run_as_main.call_excepthook(error)
+            run_as_main.wind_up()
+        atexit.register(self._say_last_word)
+        return finished

@@ -1,0 +1,274 @@
+"""The IPython shell inside a rank."""
+
+from __future__ import annotations
+
+import asyncio
+import base64
+import contextlib
+import gc
+import importlib
+import json
+import pdb
+import re
+import signal
+import subprocess
+import sys
+import time
+import traceback
+import warnings
+from collections.abc import Callable, Coroutine, Mapping
+from typing import Any
+
+from IPython.core import page
+from IPython.core.async_helpers import get_asyncio_loop
+from IPython.core.displayhook import DisplayHook
+from IPython.core.displaypub import DisplayPublisher
+from IPython.core.error import UsageError
+from IPython.core.interactiveshell import InteractiveShell
+from traitlets.config import Config
+
+from ....output.wording import size, without_colour
+from ....protocol.events import Cleared, Display, Event, Failure
+from ...common.processes import send_signal
+from ...common.stacks import Stack
+from ..hooks import multiprocessing
+from ..runtime.tracebacks import chain_of, drop_our_frames, users_frames
+from .history import ForgetfulCompiler, RecentHistory
+from .plain_cells import PlainCells
+from .widgets import VIEW, TextWidgets
+
+MAX_DISPLAY_BYTES = 16 * 2**20
+MAX_TRACEBACK_CHARS = 100_000
+_MAX_SUMMARY_CHARS = 300
+
+
+class _ResultHook(DisplayHook):
+    def write_output_prompt(self) -> None:
+        pass
+
+    def write_format_data(self, format_dict: dict[str, Any], md_dict: Any = None) -> None:
+        self.shell.display_pub.publish(format_dict, md_dict)  # type: ignore[union-attr]
+
+    def log_output(self, format_dict: dict[str, Any]) -> None:
+        pass
+
+
+class _Publisher(DisplayPublisher):
+    def publish(self, data: Any, metadata: Any = None, *_: Any, **options: Any) -> None:
+        text = json.dumps([data, metadata or {}], default=_json_fallback)
+        if len(text) > MAX_DISPLAY_BYTES:
+            print(
+                f"A display of {size(len(text))} was not sent: the limit is "
+                f"{size(MAX_DISPLAY_BYTES)}. Save it to a file, or use %spmd_pull."
+            )
+            return
+        data, metadata = json.loads(text)
+        if (view := data.pop(VIEW, None)) and RankShell.instance().widgets.show(view["model_id"]):
+            return
+        display_id = (options.get("transient") or {}).get("display_id")
+        RankShell.instance().publish(
+            Display(data, metadata, display_id, bool(options.get("update")))
+        )
+
+    def clear_output(self, wait: bool = False) -> None:
+        RankShell.instance().publish(Cleared(wait))
+
+
+def _json_fallback(value: object) -> str:
+    return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
+
+
+def _run_async(cell: Coroutine[Any, Any, Any]) -> Any:
+    loop = get_asyncio_loop()
+    task = loop.create_task(cell)
+    RankShell.instance().coroutine = cell
+    while True:
+        try:
+            return loop.run_until_complete(task)
+        except KeyboardInterrupt:
+            # Left alone, the cell would wake up during the next one that awaits.
+            if not task.cancel():
+                raise
+
+
+class RankShell(InteractiveShell):
+    publish: Callable[[Event], None]  # set by the engine, as is the next
+    was_released: Callable[[BaseException], bool]
+    widgets: TextWidgets
+    debugger_cls: Any = None  # in place of IPython's property, so that it can be set
+    coroutine: object = None  # of the latest cell that awaited
+    _predefined: Mapping[str, object] = {}
+    _shown: tuple[BaseException, str] | None = None
+    _failed_at = 0.0
+    _plain_cells: PlainCells | None = None
+    # Not traits, which are slow to set, as each cell does.
+    execution_count: Any = 1
+    last_execution_result: Any = None
+    last_execution_succeeded: Any = True
+
+    @classmethod
+    def create(cls) -> RankShell:
+        config = Config()
+        config.HistoryManager.enabled = False  # SQLite locks up on NFS
+        shell = cls.instance(
+            config=config,
+            compiler_class=ForgetfulCompiler,
+            displayhook_class=_ResultHook,
+            display_pub_class=_Publisher,
+        )
+        shell._plain_cells = PlainCells(shell)
+        shell.loop_runner = _run_async
+        shell.widgets = TextWidgets(lambda display: shell.publish(display))
+        warnings.filterwarnings("ignore", "To exit: use 'exit'")  # ranks refuse that too
+        multiprocessing.install()
+        return shell
+
+    def predefine(self, **variables: object) -> None:
+        self._predefined = variables
+        self.user_ns.update(variables)
+
+    def init_user_ns(self) -> None:
+        super().init_user_ns()
+        self.user_ns.update(self._predefined)  # again after %reset
+
+    def init_history(self) -> None:
+        self.history_manager = RecentHistory(shell=self, parent=self)
+        self.configurables.append(self.history_manager)  # type: ignore[arg-type]
+
+    def transform_cell(self, raw_cell: str) -> str:
+        plain = self._plain_cells and self._plain_cells.transform(raw_cell)
+        return plain or str(super().transform_cell(raw_cell))
+
+    def should_run_async(self, raw_cell: str, **known: Any) -> bool:
+        """IPython compiles the cell one more time to find out."""
+        code = known.get("transformed_cell") or raw_cell
+        return ("await" in code or "async" in code) and super().should_run_async(raw_cell, **known)
+
+    def execute(self, code: str, cell: int) -> BaseException | None:
+        self.execution_count = cell  # so that tracebacks name the cell as the notebook does
+        self._shown = None
+        result = self.run_cell(code, store_history=True)
+        self.last_execution_result = None
+        self.widgets.end_cell()
+        # %run and %%capture show an error and carry on, but the other ranks will not.
+        errors = (result.error_before_exec, result.error_in_exec, self._shown and self._shown[0])
+        return next((error for error in errors if error is not None), None)
+
+    def expect_edits(self) -> None:
+        """Files have been synced."""
+        importlib.invalidate_caches()
+        # IPython 9 reloads by patching where it can. After one full reload, that misses the
+        # functions that were imported by name, which then silently run old code.
+        with contextlib.suppress(AttributeError, KeyError):  # it is not loaded, or is IPython 8's
+            autoreload = self.magics_manager.registry["AutoreloadMagics"]
+            autoreload._reloader.deduper_reloader.enabled = False
+
+    def failure(self, error: BaseException) -> Failure:
+        text = self._shown[1] if self._shown and self._shown[0] is error else ""
+        if not text:
+            self._failed_at = time.time()
+            bare = isinstance(error, UsageError)
+            text = f"UsageError: {error}" if bare else "".join(traceback.format_exception(error))
+        self._shown = None
+        if len(text) > MAX_TRACEBACK_CHARS:
+            half = MAX_TRACEBACK_CHARS // 2
+            text = f"{text[:half]}\n… (traceback cut) …\n{text[-half:]}"
+        summary = f"{type(error).__name__}: {_message(error)}".split("\n")[0].rstrip(": ")
+        frames = None if isinstance(error, UsageError) else users_frames(error)
+        lines = tuple(line for _, line in traceback.walk_tb(frames))
+        where = Stack.of_traceback(frames).where
+        return Failure(summary[:_MAX_SUMMARY_CHARS], text.rstrip(), lines, self._failed_at, where)
+
+    def forget_failure(self) -> None:
+        """A kept traceback holds its frames' tensors, such as those that ran out of memory."""
+        for name in ("last_exc", "last_type", "last_value", "last_traceback"):
+            vars(sys).pop(name, None)
+        self.InteractiveTB.tb = None
+        self.SyntaxTB.clear_err_state()
+        gc.collect()  # an exception and its frames refer to each other
+
+    def showtraceback(self, *args: Any, **options: Any) -> None:
+        self._failed_at = time.time()  # formatting takes longer on some ranks than on others
+        error = sys.exc_info()[1]
+        if isinstance(error, SystemExit):
+            self._shown = (
+                error,
+                f"SystemExit: {error.code}\nThe rank lives on; only the cell ended.",
+            )
+            return
+        if error is not None and self.was_released(error):
+            # Shown only on request, so not worth the second that IPython takes to format it.
+            self._shown = (
+                error,
+                "".join(traceback.format_exception(None, error, users_frames(error))),
+            )
+            return
+        for each in chain_of(error):
+            drop_our_frames(each)
+        super().showtraceback(*args, **options)
+
+    def _showtraceback(self, etype: Any, evalue: BaseException, stb: list[str]) -> None:
+        if re.fullmatch(r"-{20,}\s*", without_colour(stb[0]) if stb else ""):
+            stb = stb[1:]  # the rule above a traceback; the label takes its place
+        self._shown = (evalue, self.InteractiveTB.stb2text(stb))
+
+    def debugger(self, force: bool = False) -> None:
+        """For `%pdb on`, and for `%debug` in a longer cell."""
+        if (error := vars(sys).get("last_value")) is None:
+            raise UsageError("Failures last until the next cell. Use %debug_rank right after one.")
+        if not is_interrupt(error):
+            pdb.post_mortem(users_frames(error) or error.__traceback__)
+
+    def show_usage_error(self, exc: BaseException) -> None:
+        pass  # it ends the cell, and `failure` reports it
+
+    def system(self, cmd: str) -> None:
+        """Unlike IPython's, this lets an interrupt end the cell and not just the command."""
+        command = ["bash", "-c", self.var_expand(cmd, depth=1)]
+        process = subprocess.Popen(command, start_new_session=True)
+        try:
+            self.user_ns["_exit_code"] = process.wait()
+        except KeyboardInterrupt:
+            send_signal(-process.pid, signal.SIGINT)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(1)
+            send_signal(-process.pid, signal.SIGKILL)
+            raise
+
+    def ask_exit(self) -> None:
+        raise UsageError("A rank cannot exit by itself. %deallocate ends them all.")
+
+    def enable_gui(self, gui: Any = None) -> None:
+        if gui not in (None, "inline"):
+            raise UsageError("Ranks have no screen. Use %matplotlib inline.")
+
+    def init_hooks(self) -> None:
+        super().init_hooks()
+        self.set_hook("show_in_pager", page.as_hook(page.display_page), 99)
+
+    def init_prompts(self) -> None:
+        """With sys.ps1 set, Lightning takes this for a notebook and refuses DDP."""
+
+    def init_virtualenv(self) -> None:
+        """The ranks' Python is the one that was asked for, whatever VIRTUAL_ENV says."""
+
+    # IPython 9 would keep a copy of all output, and format each traceback twice to keep that too.
+
+    def _tee(self, channel: str) -> contextlib.nullcontext[None]:  # type: ignore[override]
+        return contextlib.nullcontext()
+
+    def _format_exception_for_storage(self, *_: Any, **__: Any) -> dict[str, Any]:
+        return {}
+
+
+def is_interrupt(error: BaseException) -> bool:
+    if isinstance(error, SystemExit) and error.__context__:  # Lightning's answer to one
+        error = error.__context__
+    return isinstance(error, KeyboardInterrupt | asyncio.CancelledError)
+
+
+def _message(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:  # noqa: BLE001 - the user's __str__ may raise anything
+        return "<unprintable>"

@@ -1,1 +1,0 @@
-"""What an agent does for the notebook beside the ranks: files and ports."""

@@ -1,0 +1,1 @@
+"""The fork server process: it imports torch once, and forks a node's engines."""

@@ -1,0 +1,59 @@
+"""The hub's answer to %spmd_status, the widget and the side panel."""
+
+from __future__ import annotations
+
+import asyncio
+from dataclasses import replace
+
+from ....protocol.events import RankState
+from ....protocol.messages import GetStatus, RankStatus, StatusReport
+from ....protocol.usage import pool
+from ...common.stacks import describe_place
+from ..agents import Fleet
+from ..recovery.coordinator import Coordinator
+from ..state import World
+
+
+async def gather_status(
+    request: GetStatus, world: World, fleet: Fleet, coordinator: Coordinator
+) -> StatusReport:
+    if request.pooled:
+        by_node = await fleet.ask(request, StatusReport)
+        return StatusReport((), pooled=pool([report.usage() for report in by_node]))
+    wanted = world.busy and request.places
+    looking = coordinator.look(in_detail=request.stacks) if wanted else asyncio.sleep(0, {})
+    reports, seen = await asyncio.gather(fleet.ask(GetStatus(), StatusReport), looking)
+    reported = {status.rank: status for report in reports for status in report.ranks}
+    ranks = []
+    for at, rank in enumerate(world.ranks):
+        status = reported.get(at) or RankStatus(
+            at, fleet.node_of(at), rank.state, detail="its node is not answering"
+        )
+        if rank.stop:
+            post_mortem = rank.failure if rank.task and not rank.task.is_cell else None
+            why = (
+                f": {post_mortem.summary}"
+                if post_mortem and rank.outcome is RankState.FAILED
+                else ""
+            )
+            status = replace(status, detail=f"at {rank.stop.where}{why}")
+        elif rank.task and at in seen:
+            status = replace(status, detail=describe_place(seen[at].call, seen[at].line))
+        elif rank.failure and not rank.task:
+            status = replace(status, detail=rank.failure.summary)
+        ranks.append(_in_state(status, rank.state))
+    if not request.stacks:
+        sources = (seen[at].source if at in seen else "" for at in range(len(ranks)))
+        return StatusReport(tuple(ranks), sources=tuple(sources) if seen else ())
+    moving = frozenset(at for at, rank in enumerate(world.ranks) if rank.task and not rank.stop)
+    notes = [coordinator.describe(seen, moving) if seen else ""]
+    if world.aside:
+        notes.append("These are the script's ranks. The notebook's are back with its next cell.")
+    notes += map(world.explain_pause, world.running_tasks())
+    return StatusReport(tuple(ranks), "\n".join(filter(None, notes)))
+
+
+def _in_state(status: RankStatus, state: RankState) -> RankStatus:
+    """Without `replace`, which would take most of the time of a large world's status."""
+    rank, node, _, *rest = vars(status).values()
+    return RankStatus(rank, node, state, *rest)

@@ -1,0 +1,108 @@
+"""The hub's record of which notebook or terminal is at each rank's prompt.
+
+A rank is held from a claim until it runs on for good. Without a holder, only `input()` and a
+`breakpoint()` that nobody has opened yet go on waiting; any other stop is ended at once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from dataclasses import replace
+
+from ...protocol import events
+from ...protocol.events import Onward, TaskKind
+from ...protocol.messages import Answer, Halt, Reply
+from ...protocol.ranks import Ranks, name_ranks
+from .agents import Fleet
+from .state import World
+from .tasks import TaskRecord
+
+
+class Holders:
+    def __init__(self, world: World, fleet: Fleet, emit: Callable[[events.Event], None]) -> None:
+        self._world, self._fleet, self._emit = world, fleet, emit
+        self.by_rank: dict[int, bytes] = {}
+        self._debugged: set[int] = set()  # held by a debugger, and not just for one `input()`
+        self._unopened: set[int] = set()
+
+    def hold(self, peer: bytes, ranks: Collection[int]) -> None:
+        self.by_rank |= dict.fromkeys(ranks, peer)
+        self._debugged.update(ranks)
+        self._unopened.difference_update(ranks)
+
+    def withdraw(self, rank: int) -> None:
+        self._forget(frozenset({rank}))
+
+    def claim(self, peer: bytes, ranks: Ranks) -> Ranks:
+        """Those of them that are at a prompt and are nobody else's."""
+        granted = {r for r in ranks & self._world.prompting if self.by_rank.get(r, peer) == peer}
+        self.by_rank |= dict.fromkeys(granted, peer)
+        self.hold(peer, [rank for rank in granted if self._world.ranks[rank].stop])
+        return frozenset(granted)
+
+    def answer(self, peer: bytes, answer: Answer) -> None:
+        self._pass_on(replace(answer, ranks=answer.ranks & self._held_by(peer)))
+
+    def halt(self, peer: bytes, halt: Halt) -> None:
+        ranks = halt.ranks & self._held_by(peer)
+        self._fleet.send(ranks, replace(halt, ranks=ranks))
+
+    def let_go(self, peer: bytes, vanished: bool) -> None:
+        held = self._held_by(peer)
+        debugged = held & self._debugged
+        self._forget(held)
+        for task in self._world.running_tasks() if vanished else ():
+            if task.kind is TaskKind.CELL and (left := debugged & task.busy):
+                text = f"The debugger on {name_ranks(left)} went away, so the cell ran on."
+                self._emit(events.Notice(text, task=task.number))
+        prompting = self._world.prompting
+        stopped = frozenset(rank for rank in debugged & prompting if self._world.ranks[rank].stop)
+        self._pass_on(Answer(stopped, reply=Reply.QUIT))
+        # They are stepping, watching breakpoints or running a command. Their next stop ends that.
+        self._fleet.send(debugged - stopped, Halt(debugged - stopped, abandon=True))
+
+    def end_prompts(self, task: TaskRecord) -> None:
+        """After an interrupt, whose signal reaches only a rank's main thread."""
+        self._pass_on(Answer(frozenset(task.busy), reply=Reply.CONTINUE))
+
+    def end_questions(self) -> None:
+        """With no notebook, `input()` would wait for ever."""
+        ranks = self._world.ranks
+        unheld = self._world.prompting - self.by_rank.keys()
+        self._pass_on(Answer(frozenset(r for r in unheld if not ranks[r].stop), reply=Reply.QUIT))
+
+    def after(self, event: events.Event, task: TaskRecord | None) -> None:
+        match event:
+            case events.DebuggerOpened(at_breakpoint=True) if task and not task.muted:
+                self._unopened |= event.ranks - self._debugged
+            case events.Prompted():
+                unwanted = event.ranks - self.by_rank.keys() - self._unopened
+                stopped = frozenset(rank for rank in unwanted if self._world.ranks[rank].stop)
+                self._pass_on(Answer(stopped, reply=Reply.QUIT))
+            case events.Answered():
+                self._forget(event.ranks - self._debugged)
+            case events.DebuggerClosed() if not event.onward.stays:
+                self._forget(event.ranks)
+                if task and event.onward is Onward.MUTE and not task.muted:
+                    task.muted = True
+                    late = frozenset(self._unopened & task.busy)
+                    self._unopened -= late
+                    self._pass_on(Answer(late, reply=Reply.QUIT))
+            case events.Finished() if self.by_rank or self._debugged or self._unopened:
+                self._forget(event.ranks)
+
+    def _held_by(self, peer: bytes) -> Ranks:
+        return frozenset(rank for rank, holder in self.by_rank.items() if holder == peer)
+
+    def _forget(self, ranks: Ranks) -> None:
+        for rank in ranks:
+            self.by_rank.pop(rank, None)
+        self._debugged -= ranks
+        self._unopened -= ranks
+
+    def _pass_on(self, answer: Answer) -> None:
+        if answer.ranks and (ranks := answer.ranks & self._world.prompting):
+            for task in self._world.running_tasks():
+                if answered := ranks & task.busy:
+                    self._emit(events.Answered(task=task.number, ranks=answered))
+            self._fleet.send(ranks, replace(answer, ranks=ranks))

@@ -1,0 +1,276 @@
+"""Who waits for whom, worked out from the ranks' ledgers. Pure functions.
+
+Stuck means an operation that a peer has not matched and never will. Time plays no part, so a slow
+rank is never taken for a failed one.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from ....output.wording import duration
+from ....protocol.ranks import Ranks, name_ranks
+from ...messages.recovery import Ledger, Sighting, Tally
+
+Ledgers = Mapping[int, Ledger]  # of the living ranks
+Seen = Mapping[int, Sighting]
+
+
+@dataclass(frozen=True)
+class Wait:
+    """An operation that cannot finish until `peers` do their part."""
+
+    operation: str  # "collective", "send", "recv" or "join"
+    peers: Ranks
+    any_will_do: bool = False
+    timeout: float = math.inf
+    timed_out: bool = False
+    clash: tuple[str, str] | None = None  # its collective, and theirs
+    is_queued: bool = False  # it is the GPU that waits, and the rank's code may be further on
+    behind: int | None = None  # the rank that has matched it, but waits for `peers` itself
+    has_failed: bool = False  # the backend has reported an error
+
+
+def ledgers_of(seen: Seen) -> dict[int, Ledger]:
+    return {rank: sighting.ledger for rank, sighting in seen.items() if sighting.ledger}
+
+
+class _Books:
+    """All members' tallies of one backend of one group."""
+
+    def __init__(self) -> None:
+        self.tallies: dict[int, Tally] = {}
+        self._behind: dict[int, Ranks] = {}
+
+    def behind(self, tally: Tally) -> Ranks:
+        """Worked out once for each count, since most ranks share theirs."""
+        if tally.collectives not in self._behind:
+            self._behind[tally.collectives] = frozenset(
+                rank
+                for rank in tally.members
+                if rank not in self.tallies or self.tallies[rank].collectives < tally.collectives
+            )
+        return self._behind[tally.collectives] if tally.collectives else frozenset()
+
+    def unread(self, sender: int, receiver: int) -> int:
+        """Sends beyond the receives that name the sender; negative if there are more of those."""
+        source, sink = self.tallies.get(sender), self.tallies.get(receiver)
+        sent = dict(source.sent).get(receiver, 0) if source else 0
+        return sent - (dict(sink.received).get(sender, 0) if sink else 0)
+
+    def listening(self, rank: int) -> int:
+        return self.tallies[rank].listening if rank in self.tallies else 0
+
+
+def _books(ledgers: Ledgers) -> dict[tuple[str, str], _Books]:
+    books: dict[tuple[str, str], _Books] = defaultdict(_Books)
+    for rank, ledger in ledgers.items():
+        for tally in ledger.tallies:
+            books[tally.group, tally.backend].tallies[rank] = tally
+    return books
+
+
+def _distinct(ledgers: Ledgers) -> list[tuple[Ledger, int]]:
+    """With the number of ranks that have each. Those of a node that agree share one object."""
+    objects = dict(zip(map(id, ledgers.values()), ledgers.values(), strict=True))
+    return [(objects[each], count) for each, count in Counter(map(id, ledgers.values())).items()]
+
+
+def _plainly_matched(distinct: list[tuple[Ledger, int]]) -> bool:
+    """The usual case: only collectives, and as many on every member of each group."""
+    level: Counter[tuple[str, str, int, int]] = Counter()
+    for ledger, count in distinct:
+        if ledger.joining:
+            return False
+        for tally in ledger.tallies:
+            if tally.sent or tally.received or tally.listening or tally.destroyed:
+                return False
+            level[tally.group, tally.backend, tally.collectives, len(tally.members)] += count
+    is_one_level = len({key[:2] for key in level}) == len(level)
+    return is_one_level and all(count == members for (*_, members), count in level.items())
+
+
+def waits(ledgers: Ledgers) -> dict[int, list[Wait]]:
+    if _plainly_matched(_distinct(ledgers)):
+        return {}
+    found: dict[int, list[Wait]] = defaultdict(list)
+    for book in _books(ledgers).values():
+        for rank, tally in book.tallies.items():
+            if not tally.destroyed:
+                found[rank] += (
+                    replace(wait, timeout=tally.timeout, is_queued=tally.is_queued)
+                    for wait in _unmatched(rank, book)
+                )
+    arrived: dict[str, set[int]] = defaultdict(set)
+    for rank, ledger in ledgers.items():
+        for tally in filter(None, (*ledger.tallies, ledger.joining)):
+            arrived[tally.group].add(rank)
+    for rank, ledger in ledgers.items():
+        if (group := ledger.joining) and (absent := group.members - arrived[group.group]):
+            found[rank].append(Wait("join", absent, timeout=group.timeout))
+    return {rank: unmatched for rank, unmatched in found.items() if unmatched}
+
+
+def _unmatched(rank: int, book: _Books) -> Iterator[Wait]:
+    tally = book.tallies[rank]
+    # gloo's count also rises with sends that bypass the group, so ask that something is pending.
+    if (behind := book.behind(tally)) and tally.may_be_pending:
+        yield Wait("collective", behind)
+    for peer, _ in tally.sent:
+        if book.unread(rank, peer) > book.listening(peer):
+            yield Wait("send", frozenset({peer}))
+    for peer, _ in tally.received:
+        if book.unread(peer, rank) < 0:
+            yield Wait("recv", frozenset({peer}))
+    if tally.listening:
+        others = tally.members - {rank}
+        if tally.listening > sum(max(0, book.unread(peer, rank)) for peer in others):
+            yield Wait("recv", others, any_will_do=True)
+
+
+def doomed(
+    unmatched: Mapping[int, list[Wait]], gone: Ranks, draining: Ranks = frozenset()
+) -> dict[int, Wait]:
+    """Ranks that wait for those that are `gone` from the cell, or for others that do.
+
+    Those that are `draining` will start nothing more either, but may be waiting themselves.
+    """
+    found: dict[int, Wait] = {}
+    lost = set(gone | draining)
+    while wave := {
+        rank: wait
+        for rank in unmatched.keys() - gone - found.keys()
+        for wait in reversed(unmatched[rank])
+        if (wait.peers <= lost if wait.any_will_do else not wait.peers.isdisjoint(lost))
+    }:
+        found |= wave
+        lost |= wave.keys()
+    return found
+
+
+def overdue(
+    seen: Seen, unmatched: Mapping[int, list[Wait]], waited: Mapping[int, float]
+) -> dict[int, Wait]:
+    """Ranks that have `waited` for more seconds than their group's timeout."""
+    found = {}
+    for rank, seconds in waited.items():
+        pending = unmatched.get(rank) or _matched_waits(seen[rank])
+        for wait in pending:
+            if seconds > wait.timeout:
+                found[rank] = replace(wait, timed_out=True)
+    return found
+
+
+def _matched_waits(seen: Sighting) -> list[Wait]:
+    """The counts agree, as when ranks call different collectives or the network has failed."""
+    timeouts = {each.channel: each.timeout for each in seen.ledger.tallies} if seen.ledger else {}
+    known = [timeouts[each.channel] for each in seen.next_up if each.channel in timeouts]
+    if not (known or (seen.in_collective and timeouts)):
+        return []
+    longest = max(known or timeouts.values())
+    return [Wait("collective", frozenset(), timeout=longest, is_queued=bool(known))]
+
+
+def failed(seen: Seen) -> dict[int, Wait]:
+    """Ranks whose backend has met an error, so that what they have queued there will not end."""
+    return {
+        rank: Wait("collective", frozenset(), is_queued=True, has_failed=True)
+        for rank, ledger in ledgers_of(seen).items()
+        if any(tally.has_failed for tally in ledger.tallies)
+    }
+
+
+@dataclass(frozen=True)
+class Clash:
+    """The first collective of a channel that was not the same on all ranks."""
+
+    number: int
+    waits: dict[int, Wait]
+
+
+def clashes(ledgers: Ledgers) -> dict[str, Clash]:
+    """By channel. No wait will mend one, and NCCL may even finish it, with nonsense."""
+    holders: dict[str, dict[tuple[int, tuple[str, ...]], set[int]]] = defaultdict(dict)
+    for rank, ledger in ledgers.items():
+        for each in ledger.histories:
+            holders[each.channel].setdefault((each.first, each.calls), set()).add(rank)
+    found = {}
+    for channel, versions in holders.items():
+        callers: dict[int, dict[str, set[int]]] = defaultdict(lambda: defaultdict(set))
+        for (first, calls), ranks in versions.items() if len(versions) > 1 else ():
+            for number, call in enumerate(calls, first):
+                if call:
+                    callers[number][call] |= ranks
+        if differing := [number for number, calls in callers.items() if len(calls) > 1]:
+            found[channel] = Clash(min(differing), _clashing(callers[min(differing)]))
+    return found
+
+
+def _clashing(callers: Mapping[str, set[int]]) -> dict[int, Wait]:
+    found: dict[int, Wait] = {}
+    for mine, ranks in callers.items():
+        theirs = max(sorted(callers.keys() - {mine}), key=lambda call: len(callers[call]))
+        kinds = mine.split()[0], theirs.split()[0]
+        clash = (mine, theirs) if kinds[0] == kinds[1] else kinds
+        found |= dict.fromkeys(ranks, Wait("collective", frozenset(callers[theirs]), clash=clash))
+    return found
+
+
+def partial_groups(ledgers: Ledgers) -> tuple[str, ...]:
+    """Groups that some members have and others lack, having never made or already destroyed it."""
+    return tuple(
+        {
+            group: None
+            for (group, _), book in _books(ledgers).items()
+            if (holders := [t for t in book.tallies.values() if not t.destroyed])
+            and len(holders) < len(holders[0].members)
+        }
+    )
+
+
+def in_step(ledgers: Ledgers) -> bool:
+    """Whether idle ranks can go on with their groups as they are."""
+    distinct = _distinct(ledgers)
+    names_agree = len({ledger.group_count for ledger, _ in distinct}) <= 1
+    if not names_agree or any(ledger.damaged for ledger, _ in distinct):
+        return False
+    if any(tally.has_failed for ledger, _ in distinct for tally in ledger.tallies):
+        return False
+    if len({ledger.histories for ledger, _ in distinct}) > 1 and clashes(ledgers):
+        return False
+    if _plainly_matched(distinct):
+        return True
+    for book in _books(ledgers).values():
+        if len({t.collectives for t in book.tallies.values() if not t.destroyed}) > 1:
+            return False
+    return not (waits(ledgers) or partial_groups(ledgers))
+
+
+def explain(wait: Wait, seen: Sighting, gone: Ranks) -> str:
+    """`waited in all_reduce (cell 7, line 2), which rank 1 never called`."""
+    peers = name_ranks(wait.peers & gone or wait.peers)
+    counterpart = {"send": "recv", "recv": "send"}.get(wait.operation)
+    kinds = (each.kind for each in seen.unfinished if each.peer is None)
+    operation = wait.operation if counterpart else next(kinds, "a collective")
+    place = f" ({seen.line})" if seen.line else ""
+    if seen.rank in gone or seen.is_draining:
+        waited = f"started {operation}"
+    elif (wait.is_queued or seen.next_up) and not seen.in_collective:
+        waited = f"waited{place} for the GPU to finish {operation}"
+    else:
+        waited = f"waited in {seen.call or operation}{place}"
+    if wait.has_failed:
+        return f"{waited}, and NCCL reported an error. env.NCCL_DEBUG=WARN shows its cause"
+    if wait.behind is not None:
+        return f"{waited}, which rank {wait.behind} had queued behind a wait for {peers}"
+    if wait.clash:
+        return f"{waited}, whose {wait.clash[0]} met the {wait.clash[1]} of {peers}"
+    if wait.timed_out:
+        whom = f" for {peers}" if wait.peers else ""
+        return f"{waited}{whom}, past the group's timeout of {duration(wait.timeout)}"
+    if counterpart:
+        return f"{waited}, and {peers} never called the matching {counterpart}"
+    return f"{waited}, which {peers} never called"

@@ -1,0 +1,51 @@
+"""How long each rank has done nothing, from one probe after another. It reads no clock."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ...messages.recovery import Sighting
+from .diagnosis import Seen
+
+
+class Stillness:
+    def __init__(self) -> None:
+        self._seen: Seen = {}
+        self._since: dict[int, float] = {}
+        self.traffic_is_still = False
+        self.is_at_work = True  # some thread has moved between the last two probes
+        self.compared_at: float | None = None  # how far into this rest a look in detail last came
+
+    def note(self, seen: Seen, now: float) -> None:
+        before, earlier, self._seen = self._seen, self._since, seen
+        self._since = {
+            rank: earlier.get(rank, now)
+            for rank, sighting in seen.items()
+            if sighting.progress is not None and sighting == before.get(rank)
+        }
+        self.traffic_is_still = all(
+            rank in before and sighting.traffic == before[rank].traffic
+            for rank, sighting in seen.items()
+        )
+        self.is_at_work = any(
+            sighting.progress is None or sighting.progress != before.get(rank, sighting).progress
+            for rank, sighting in seen.items()
+        )
+        if self._since != earlier:
+            self.compared_at = None
+
+    def note_detail(self, seen: Seen, now: float) -> None:
+        """A look in detail has followed the latest probe. Ranks may have moved in between."""
+        self._since = {
+            rank: since
+            for rank, since in self._since.items()
+            if rank in seen and _outline(seen[rank]) == _outline(self._seen[rank])
+        }
+        self.compared_at = min(self.durations(now).values(), default=None)
+
+    def durations(self, now: float) -> dict[int, float]:
+        return {rank: now - since for rank, since in self._since.items()}
+
+
+def _outline(seen: Sighting) -> object:
+    return seen.line, seen.call, seen.ledger and replace(seen.ledger, histories=())

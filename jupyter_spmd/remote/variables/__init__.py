@@ -1,1 +1,0 @@
-"""Pulls and pushes: the parts of a rank, an agent and the hub."""

@@ -1,0 +1,1 @@
+"""Moving bytes between the notebook and the nodes. Both halves use it."""

@@ -1,0 +1,48 @@
+"""Joining a TCP connection to a pipe, with a thread for each direction."""
+
+from __future__ import annotations
+
+import contextlib
+import socket
+import threading
+
+from .streams import CHUNK_BYTES, Pipe, PipeBroken
+
+_LAST_WORDS_S = 2  # a peer that stops reading may have said why, as with HTTP's 413
+
+
+def splice(connection: socket.socket, pipe: Pipe) -> None:
+    """Returns once both directions have ended, or either end has gone."""
+    outward = threading.Thread(
+        target=_send_on, args=(connection, pipe), name="spmd-forward", daemon=True
+    )
+    outward.start()
+    try:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        while data := pipe.read():
+            connection.sendall(data)
+        connection.shutdown(socket.SHUT_WR)
+        pipe.written.wait()
+    except OSError:
+        pipe.written.wait(_LAST_WORDS_S)
+    except PipeBroken:
+        pass
+    finally:
+        pipe.close()
+        hang_up(connection)
+        outward.join(_LAST_WORDS_S)  # before the caller closes the socket under it
+
+
+def hang_up(connection: socket.socket) -> None:
+    """Unlike closing it, this wakes the threads that wait on it."""
+    with contextlib.suppress(OSError):  # the peer was first
+        connection.shutdown(socket.SHUT_RDWR)
+
+
+def _send_on(connection: socket.socket, pipe: Pipe) -> None:
+    try:
+        while data := connection.recv(CHUNK_BYTES):
+            pipe.write(data)
+        pipe.end_writing()
+    except (OSError, PipeBroken):
+        pipe.close()

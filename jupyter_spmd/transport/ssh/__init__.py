@@ -1,0 +1,1 @@
+"""One SSH login, by paramiko or by OpenSSH's client."""

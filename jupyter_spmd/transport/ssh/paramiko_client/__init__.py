@@ -1,0 +1,1 @@
+"""The default SSH client. Nothing outside this folder imports paramiko."""

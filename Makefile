@@ -11,7 +11,8 @@ MINORS := 3.10 3.11 3.12 3.13
 # With the newest torch, CI keeps this one, the last whose "nccl" is the first ProcessGroupNCCL.
 OLDER_TORCH := 2.14.1
 TORCH_RANGE ?= 2.9.1 2.10.0 2.11.0 2.12.1 2.13.0 $(OLDER_TORCH) 2.15.0 newest
-ON_ONE_CARD := tests/gpu/test_devices.py tests/recovery/test_nccl_*.py tests/recovery/test_interrupts.py
+RECOVERY := tests/remote/engine/recovery
+ON_ONE_CARD := tests/gpu/test_devices.py $(RECOVERY)/test_nccl_*.py $(RECOVERY)/test_interrupts.py
 RANKS_ENVIRONMENT := $(BIN)/python -m tests.simgpu.environments
 # The test cluster installs its own packages.
 SYSTEM_PACKAGES := bubblewrap chromium fonts-dejavu-core
@@ -74,21 +75,21 @@ test-gpu: bytecode
 test-gpu-ci: test-gpu
 	$(RANKS_ENVIRONMENT) $(OLDER_TORCH)
 	SPMD_TEST_TORCH=$(OLDER_TORCH) $(BIN)/pytest $(REPORT) $(SPREAD_RANKS) -m 'gpu and not slow' \
-	    tests/recovery/test_nccl_*.py $(ARGS)
+	    $(RECOVERY)/test_nccl_*.py $(ARGS)
 
 test-gpu-all: system-packages bytecode
 	$(RANKS_ENVIRONMENT) newest 'transformers>=5.27,<6'
 	SPMD_TEST_TORCH=newest $(BIN)/pytest $(REPORT) $(SPREAD_RANKS) -m gpu $(ARGS)
 	$(RANKS_ENVIRONMENT) $(OLDER_TORCH)
 	SPMD_TEST_TORCH=$(OLDER_TORCH) $(BIN)/pytest $(REPORT:.xml=-older.xml) $(SPREAD_RANKS) -m gpu \
-	    tests/recovery $(ARGS)
+	    $(RECOVERY) $(ARGS)
 
 # Each release takes 6 GB, so all but CI's two are removed again.
 test-torch: bytecode
 	@for release in $(TORCH_RANGE); do \
 	    echo "== torch $$release"; \
 	    $(RANKS_ENVIRONMENT) $$release && SPMD_TEST_TORCH=$$release $(BIN)/pytest \
-	        $(REPORT:.xml=-$$release.xml) $(SPREAD_RANKS) -m 'not slow' tests/recovery $(ARGS) \
+	        $(REPORT:.xml=-$$release.xml) $(SPREAD_RANKS) -m 'not slow' $(RECOVERY) $(ARGS) \
 	        || failed="$$failed $$release"; \
 	    case $$release in newest|$(OLDER_TORCH)) ;; *) $(RANKS_ENVIRONMENT) --remove $$release;; esac; \
 	done; \

@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 from tests.harness.kernel import Notebook
-from tests.recovery.conftest import WORKLOADS
+from tests.remote.engine.recovery.conftest import WORKLOADS
 
 FAULTS = 40
 WARM_UP = 5

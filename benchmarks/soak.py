@@ -23,8 +23,8 @@ from pathlib import Path
 from tests.harness.cluster import Cluster
 from tests.harness.devices import find_gpus, ranks_python
 from tests.harness.kernel import Notebook
-from tests.recovery.conftest import WORKLOADS
-from tests.recovery.test_training import KINDS
+from tests.remote.engine.recovery.conftest import WORKLOADS
+from tests.remote.engine.recovery.test_training import KINDS
 
 STEPS = 6
 # Each is the code that strikes, and whether the notebook then interrupts.

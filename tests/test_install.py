@@ -14,9 +14,9 @@ import pytest
 import jupyter_spmd
 
 from .conftest import unavailable
+from .harness.paths import CHECKOUT
 from .harness.waiting import PATIENCE_S
 
-CHECKOUT = Path(__file__).parents[1]
 EXTENSION = "share/jupyter/labextensions/jupyter-spmd"
 WARNING = "comes without its JupyterLab extension"
 

@@ -3,16 +3,15 @@ import shutil
 import subprocess
 import sys
 from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 
 from jupyter_spmd.output.wording import without_colour
 
 from ..conftest import two_local_nodes, unavailable
-from ..sites.conftest import tidy  # noqa: F401
+from ..harness.paths import EXAMPLES
+from ..schedulers.conftest import tidy  # noqa: F401
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
 # Without the first, JAX may look for a cloud's metadata server.
 OFFLINE = {
     "TPU_SKIP_MDS_QUERY": "1",

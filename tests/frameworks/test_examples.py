@@ -13,7 +13,7 @@ import pytest
 from jupyter_spmd.output.wording import without_colour
 
 from ..conftest import unavailable
-from ..sites.test_containers import BOX
+from ..schedulers.test_containers import BOX
 from .conftest import EXAMPLES, OFFLINE_OPTIONS, needs
 
 

@@ -16,8 +16,8 @@ from jupyter_spmd.output.wording import without_colour
 from ..conftest import unavailable
 from ..frameworks.conftest import OFFLINE
 from ..harness.devices import PYTHON, ranks_python
+from ..harness.paths import EXAMPLES
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
 MODELS = Path(PYTHON).parents[1] / "huggingface"  # where the cluster's nodes see it too
 # Each example's ranks, and what it has to show.
 EXPECTED = {

@@ -1,0 +1,120 @@
+"""The ways of a large transfer: a Unix socket, TLS as between machines, and chunks by the hub."""
+
+import contextlib
+import socket
+from dataclasses import replace
+
+import pytest
+
+from jupyter_spmd.client.connection.direct import make_identity
+from jupyter_spmd.transfer.direct import Lane, Listener, enter_nearby
+
+from ...test_trust import GARBAGE
+from .watching import WATCH
+
+SIZE = 24 * 2**20
+CHECKSUM = "__import__('zlib').crc32(bulk)"
+
+
+@pytest.fixture
+def going(eight):
+    def go(way):
+        eight.run(WATCH)
+        eight.run(f"""
+            usual, held.dialler = held.dialler, type(held.dialler)(held.reach, is_local=True)
+            held.dialler.is_nearby, held.dialler.is_possible = {way == "unix"}, {way != "hub"}
+            ranks, bulk = jupyter_spmd.current(), bytearray(os.urandom({SIZE}))
+            %spmd bulk = b''
+        """)
+        return eight
+
+    yield go
+    eight.run("held.dialler = usual\n%spmd del bulk")
+
+
+@pytest.mark.parametrize(("way", "copies"), [("unix", 8), ("tls", 1), ("hub", 1)])
+def test_the_bytes_leave_once_and_an_interrupt_changes_nothing(going, way, copies):
+    notebook = going(way)
+    notebook.run("import signal\ndef interrupt(): os.kill(os.getpid(), signal.SIGINT)")
+    stopped = notebook.start("with watched(interrupt): ranks.push({'bulk': bulk})").finish()
+    assert "nothing was changed" in stopped.error
+    assert notebook.by_rank("len(bulk)") == [0] * 8
+
+    notebook.run("with watched() as seen: ranks.push({'bulk': bulk})\nbulk.append(bulk.pop())")
+    assert notebook.by_rank(CHECKSUM) == [notebook.value(CHECKSUM)] * 8
+    by_hub, by_lane = notebook.value("seen.by_hub, seen.by_lane")
+    assert (by_hub + by_lane) / SIZE == pytest.approx(copies, rel=0.2 if copies > 1 else 0.01)
+    assert (by_hub > by_lane) == (way == "hub")
+
+    stopped = notebook.start("with watched(interrupt): ranks.pull('bulk', rank=5)").finish()
+    assert "nothing was changed" in stopped.error
+    notebook.run("with watched() as seen: back = ranks.pull('bulk', rank=5)")
+    assert notebook.value("back == bulk, seen.by_hub > seen.by_lane") == (True, way == "hub")
+
+
+@pytest.mark.parametrize("opens_again", [True, False])
+def test_a_broken_lane_is_opened_again_or_the_hub_takes_over(going, opens_again):
+    notebook = going("tls")
+    notebook.run(f"""
+        def cut():
+            seen.lane.break_off()
+            if not {opens_again}:
+                held.dialler.enter = mock.Mock(side_effect=ConnectionError)
+        with watched(cut) as seen: ranks.push({{"bulk": bulk}})
+        pushed = seen
+        vars(held.dialler).pop("enter", None)
+        with watched(cut) as seen: back = ranks.pull("bulk", rank=0)
+    """)
+    assert notebook.by_rank(CHECKSUM) == [notebook.value("zlib.crc32(back)")] * 8
+    assert notebook.value("back == bulk")
+    assert notebook.value("[it.by_hub < 2**20 for it in (pushed, seen)]") == [opens_again] * 2
+
+
+def connect(door):
+    if door.port:
+        return socket.create_connection((door.hosts[0], door.port))
+    peer = socket.socket(socket.AF_UNIX)
+    peer.connect(f"\0{door.hosts[0]}")
+    return peer
+
+
+@pytest.mark.parametrize("has_tls", [False, True])
+def test_a_door_opens_to_its_knock_alone(has_tls):
+    identity, on_the_wire = make_identity(is_local=True) if has_tls else None, bytearray()
+
+    def enter(door, trusted=identity):
+        return (
+            Lane(connect(door)).enter(door, trusted.certificate) if has_tls else enter_nearby(door)
+        )
+
+    with contextlib.closing(Listener(lambda lane: lane.write(b"private"), identity)) as listener:
+        door = listener.door
+        for garbage in GARBAGE:
+            with connect(door) as peer, contextlib.suppress(OSError):
+                peer.sendall(garbage)
+                peer.shutdown(socket.SHUT_WR)
+                while data := peer.recv(2**16):
+                    on_the_wire += data
+        assert len(on_the_wire) <= len(GARBAGE)  # a greeting each
+        with pytest.raises(ConnectionError), enter(replace(door, knock="0" * 32)) as lane:
+            lane.take(1)
+        with pytest.raises(OSError, match=r"stranger|CERTIFICATE_VERIFY_FAILED"):
+            enter(replace(door, answer="0" * 32), make_identity(is_local=True))
+        with connect(door), enter(door) as lane:  # beside a stranger who says nothing
+            assert lane.take(7) == b"private"
+    with pytest.raises(ConnectionRefusedError):
+        enter(door)
+
+
+def test_a_request_that_fails_on_a_rank_is_refused_and_the_next_one_works(eight):
+    eight.run(
+        "%%spmd\n"
+        "from jupyter_spmd.transfer.serialization import Parcel\n"
+        "small, read = rank, Parcel.read\n"
+        "def fail_once(*_):\n"
+        "    Parcel.read = read\n"
+        "    raise MemoryError\n"
+        "if rank == 1: Parcel.read = fail_once"
+    )
+    assert "Rank 1: MemoryError" in eight.refuse("%spmd_pull small")
+    assert eight.by_rank("small") == list(range(8))

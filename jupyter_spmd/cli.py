@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 
 from .client.allocation import Allocation
-from .client.connection.job_link import Attachment
+from .client.connection.job_link import JobLink
 from .client.doctor import Finding, Verdict, examine
 from .client.ui.login_prompts import USER
 from .jobs import read_journal
@@ -161,9 +161,9 @@ def _find(jobs: list[Job], wanted: str | None) -> Job:
 
 
 def _debug(job: Job, rank: int | None) -> None:
-    attachment = Attachment(job, in_control=False)
+    link = JobLink(job, in_control=False)
     try:
-        with attachment.connected(), prompt_with_history():  # which learns the number of ranks
-            Allocation(attachment).debug(rank)
+        with link.connected(), prompt_with_history():  # which learns the number of ranks
+            Allocation(link).debug(rank)
     finally:
-        attachment.detach()
+        link.detach()

@@ -13,9 +13,16 @@ from jupyter_spmd.protocol.events import Failure, Finished, RankState, TaskKind,
 from jupyter_spmd.protocol.messages import Interrupt, Task
 from jupyter_spmd.protocol.ranks import read_ranks
 from jupyter_spmd.remote.agent.engine_handle import EngineHandle
-from jupyter_spmd.remote.agent.engine_pool import Crew
+from jupyter_spmd.remote.agent.engine_pool import EnginePool
 from jupyter_spmd.remote.messages.node import Warm
-from jupyter_spmd.remote.messages.recovery import Inspection, Ledger, Probe, Report, Sighting, Tally
+from jupyter_spmd.remote.messages.recovery import (
+    GroupCounters,
+    Inspection,
+    Probe,
+    ProbeResult,
+    RankCounters,
+    Report,
+)
 
 FAILING_RANK = 3
 LINES = 10
@@ -28,7 +35,7 @@ class SimulatedEngine:
         self._handle, self._rank, self._world = handle, handle.rank, world
         self._loop, self._noise = asyncio.get_running_loop(), random.Random(handle.rank)
         self._collectives = self._looks = 0
-        self._ledger = self._reported = Ledger()
+        self._counters = self._reported = RankCounters()
         self._next_step = None
 
     def send(self, message, *_):
@@ -53,7 +60,9 @@ class SimulatedEngine:
                 self._looks += 1
                 progress = hash((self._rank, self._looks * self._handle.busy))
                 traffic = self._collectives * (1000 + self._rank)
-                self._tell(Sighting(self._rank, self._ledger, progress, traffic, line="line 1"))
+                self._tell(
+                    ProbeResult(self._rank, self._counters, progress, traffic, line="line 1")
+                )
 
     def play_empty(self):
         self._finish()
@@ -93,16 +102,16 @@ class SimulatedEngine:
 
     def _all_reduce(self):
         self._collectives += 1
-        tally = Tally("0", "gloo", self._world, self._collectives, timeout=1800.0)
-        self._ledger = Ledger((tally,), group_count=1)
+        counts = GroupCounters("0", "gloo", self._world, self._collectives, timeout=1800.0)
+        self._counters = RankCounters((counts,), group_count=1)
 
     def _print(self, text):
         self._handle.printed(text)
 
     def _finish(self, state=RankState.DONE, failure=None):
-        if self._ledger != self._reported:
-            self._reported = self._ledger
-            self._tell(Report(self._rank, self._ledger))
+        if self._counters != self._reported:
+            self._reported = self._counters
+            self._tell(Report(self._rank, self._counters))
         self._tell(Finished(state, failure))
 
     def _tell(self, message):
@@ -138,7 +147,7 @@ class SimulatedHandle(EngineHandle):
     close = pause_reading = resume_reading = _read_output
 
 
-class SimulatedCrew(Crew):
+class SimulatedPool(EnginePool):
     worlds = {}  # noqa: RUF012 - one set of ranks for all of a process's engines
 
     async def warm_up(self, env, cold=False):

@@ -16,14 +16,14 @@ from unittest import mock
 import zmq.asyncio
 
 from jupyter_spmd.protocol import records
-from jupyter_spmd.remote.agent import server
+from jupyter_spmd.remote.agent import server as agent
 from jupyter_spmd.remote.common.allocation_folder import Folder
 from jupyter_spmd.remote.common.file_limit import allow_open_files
 from jupyter_spmd.remote.hub import server as hub
-from jupyter_spmd.remote.hub.peers import Switchboard
+from jupyter_spmd.remote.hub.peers import Peers
 from jupyter_spmd.schedulers.local import LocalScheduler
 
-from .engines import SimulatedCrew
+from .engines import SimulatedPool
 
 ROOT = Path(__file__).parents[2]
 FILE_LIMIT = 1024  # the hub's, soft and hard
@@ -67,7 +67,7 @@ def _run_hub(folder):
     at = {name: index for index, name in enumerate(Counts._fields)}
     counts[at["hub_pid"]] = os.getpid()
 
-    class CountingSwitchboard(Switchboard):
+    class CountingPeers(Peers):
         def send(self, peer, frame):
             if peer in self._callers:
                 kind = "page" if frame.startswith(b'{"type":"Page"') else "other"
@@ -80,7 +80,7 @@ def _run_hub(folder):
             counts[at["from_agents"]] += is_agents and not parts[1].startswith(b'{"type":"Ping"')
             super()._receive(parts)
 
-    with mock.patch.object(hub, "Switchboard", CountingSwitchboard):
+    with mock.patch.object(hub, "Peers", CountingPeers):
         hub.main(str(folder.path))
 
 
@@ -97,12 +97,12 @@ def _run_agents(folder, nodes):
     os.setsid()
 
     async def run():
-        await asyncio.gather(*(server.Agent(folder, node, None).run() for node in nodes))
+        await asyncio.gather(*(agent.Agent(folder, node, None).run() for node in nodes))
 
     allow_open_files(_FILES_PER_AGENT * _AGENTS_PER_PROCESS)
     context = _SharedContext()
     with (
-        mock.patch.object(server, "Crew", SimulatedCrew),
+        mock.patch.object(agent, "EnginePool", SimulatedPool),
         mock.patch.object(zmq.asyncio, "Context", return_value=context),
     ):
         asyncio.run(run())

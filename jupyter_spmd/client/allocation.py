@@ -19,11 +19,11 @@ from .cells import debug_attach, running, scripts
 from .cells.follower import replay
 from .cells.results import CellResult
 from .cells.usage import UsageWatch
-from .connection.job_link import Attachment
+from .connection.job_link import JobLink
 from .connection.requests import HubConnection
 from .files import fetch, script_sync, sync
 from .files.port_forward import Forwards
-from .files.streams import Errands
+from .files.streams import NodeStreams
 from .status import Status, heading
 from .ui import frontend
 from .variables import pull, push
@@ -37,19 +37,19 @@ class Allocation:
     Wherever ranks are chosen, give a number, numbers, or text such as "0-3,6", "all" or "leaders".
     """
 
-    def __init__(self, attachment: Attachment) -> None:
-        self._attachment = attachment
-        self._errands = Errands(attachment)
-        self._forwards = Forwards(self._errands)
+    def __init__(self, link: JobLink) -> None:
+        self._link = link
+        self._node_streams = NodeStreams(link)
+        self._forwards = Forwards(self._node_streams)
 
     @property
     def job(self) -> str:
         """SLURM's id for the job. Locally, the process id of the job script."""
-        return self._attachment.job.id
+        return self._link.job.id
 
     @property
     def world_size(self) -> int:
-        return self._attachment.world_size
+        return self._link.world_size
 
     @overload
     def run(
@@ -96,7 +96,7 @@ class Allocation:
         chosen, cell = self._select(ranks), frontend.active.cell_number()
         apart = self._shown_apart(view, chosen, wait)
         run = messages.Run(TaskKind.CELL, chosen, code, cell, background=not wait)
-        with self._attachment.connected() as connection, running.earlier_failures(connection):
+        with self._link.connected() as connection, running.earlier_failures(connection):
             if not wait:
                 running.begin(connection, run, quiet)
                 return None
@@ -122,16 +122,18 @@ class Allocation:
         """
         found = scripts.describe(script, args, module)
         asked = make_request({"nodes": nodes, "procs": procs, "env": dict(env or {})})
-        nodes = len(self._attachment.nodes) if nodes is None else asked.nodes
-        procs = asked.procs or self._attachment.procs
+        nodes = len(self._link.nodes) if nodes is None else asked.nodes
+        procs = asked.procs or self._link.procs
         chosen = frozenset(range(min(nodes * procs, self.world_size)))  # the hub refuses more
         apart = self._shown_apart(view, chosen, wait, procs)
-        with self._attachment.connected() as connection, running.earlier_failures(connection):
-            self._attachment.require(2, "%spmd_run")
+        with self._link.connected() as connection, running.earlier_failures(connection):
+            self._link.require(2, "%spmd_run")
             scripts.stage(
                 connection, messages.StageScript(nodes, procs, cold, dict(asked.env)), quiet
             )
-            run = scripts.task(script_sync.send_code(self._errands, found, quiet), chosen, wait)
+            run = scripts.task(
+                script_sync.send_code(self._node_streams, found, quiet), chosen, wait
+            )
             if not wait:
                 running.begin(connection, run, quiet)
                 return None
@@ -144,7 +146,7 @@ class Allocation:
 
         It shows the output of `ranks`. An interrupt ends only the waiting.
         """
-        with self._attachment.connected() as connection:
+        with self._link.connected() as connection:
             shown = self._select(ranks)
             tasks = connection.call(messages.FindCell(cell), messages.CellFound).tasks
             results = [
@@ -155,7 +157,7 @@ class Allocation:
 
     def is_running(self, cell: int | None = None) -> bool:
         """Whether the latest cell, or the one with that number, has yet to end."""
-        with self._attachment.unless_ended(), self._attachment.connected() as connection:
+        with self._link.unless_ended(), self._link.connected() as connection:
             return connection.call(messages.FindCell(cell), messages.CellFound).running
         return False
 
@@ -166,19 +168,19 @@ class Allocation:
     def pull_many(self, names: list[str], *, rank: int | None = None) -> dict[str, Any]:
         """Like `pull`, for several variables at once."""
         ranks = self._select("all") if rank is None else self._select_one(rank)
-        values = pull.pull(self._attachment, list(dict.fromkeys(names)), ranks)
+        values = pull.pull(self._link, list(dict.fromkeys(names)), ranks)
         return values if rank is None else {name: only for name, (only,) in values.items()}
 
     def push(self, values: Mapping[str, Any], *, ranks: RankSelection = "all") -> None:
         """Set variables on the ranks, each to a copy of its value. If one fails, none is set."""
-        push.push(self._attachment, values, self._select(ranks))
+        push.push(self._link, values, self._select(ranks))
 
     def sync(self, folder: str | os.PathLike[str] = ".", *, quiet: bool = False) -> list[str]:
         """Copy a local folder's changed files to the ranks' working folder, and return their names.
 
         A folder within the current one keeps its path, so `src` becomes `src` there.
         """
-        return sync.sync(self._errands, os.fspath(folder), quiet)
+        return sync.sync(self._node_streams, os.fspath(folder), quiet)
 
     def fetch(
         self,
@@ -194,7 +196,7 @@ class Allocation:
         """
         remote = path.as_posix() if isinstance(path, PurePath) else os.fspath(path)
         chosen = min(self._select_one(rank))
-        return fetch.fetch(self._errands, remote, os.fspath(dest), chosen, quiet)
+        return fetch.fetch(self._node_streams, remote, os.fspath(dest), chosen, quiet)
 
     def forward(self, port: int, *, rank: int = 0, quiet: bool = False) -> str:
         """Open a port of a rank's node on this machine's loopback, and return its URL."""
@@ -202,7 +204,7 @@ class Allocation:
 
     def stop_forwarding(self, port: int | None = None, *, rank: int | None = None) -> list[str]:
         """Close the forwards of that port and that rank's node, or of all. Returns their URLs."""
-        node = None if rank is None else min(self._select_one(rank)) // self._attachment.procs
+        node = None if rank is None else min(self._select_one(rank)) // self._link.procs
         return self._forwards.stop(port, node)
 
     def debug(self, rank: int | None = None) -> None:
@@ -211,7 +213,7 @@ class Allocation:
         With no rank: on one that has stopped, else the first that failed, else one that runs.
         """
         chosen = None if rank is None else min(self._select_one(rank))
-        with self._attachment.connected() as connection:
+        with self._link.connected() as connection:
             debug_attach.debug(connection, chosen)
 
     def output(self, *, ranks: RankSelection = "all", cell: int | None = None) -> dict[int, str]:
@@ -226,7 +228,7 @@ class Allocation:
 
         With `wait`, it waits for the cells to end, and prints how they did.
         """
-        with self._attachment.connected() as connection:
+        with self._link.connected() as connection:
             if not wait:
                 connection.send(messages.Interrupt())
                 return
@@ -244,20 +246,20 @@ class Allocation:
         `nodes` and `procs` change the world, within what was allocated, until they are given again.
         """
         shape = make_request({"nodes": nodes, "procs": procs})
-        self._attachment.restart(
+        self._link.restart(
             messages.Restart(cold, None if nodes is None else shape.nodes, shape.procs)
         )
 
     def status(self) -> Status:
-        self._attachment.refresh_state()
-        with self._attachment.connected() as connection:
+        self._link.refresh_state()
+        with self._link.connected() as connection:
             report = connection.call(messages.GetStatus(), messages.StatusReport)
-        left, title = self._attachment.time_left, heading(self._attachment)
+        left, title = self._link.time_left, heading(self._link)
         return Status(self.job, left, report.ranks, title, report.stacks)
 
     def release(self) -> None:
         """Give the nodes back. Doing so again does nothing."""
-        self._attachment.release()
+        self._link.release()
         self._forwards.stop()
 
     def __enter__(self) -> Allocation:
@@ -269,24 +271,24 @@ class Allocation:
         self.release()
 
     def __repr__(self) -> str:
-        ended = ", ended" if self._attachment.ended else ""
+        ended = ", ended" if self._link.ended else ""
         return f"<Allocation: job {self.job}, {name_ranks(range(self.world_size))}{ended}>"
 
     def _events_of(self, cell: int | None) -> Iterator[Event]:
         self.is_running(cell)  # which finds out whether there is still a hub to ask
-        if self._attachment.ended:
-            yield from read_journal.events_of_cell(self._attachment.job, cell)
+        if self._link.ended:
+            yield from read_journal.events_of_cell(self._link.job, cell)
             return
-        with self._attachment.connected() as connection:
+        with self._link.connected() as connection:
             for task in connection.call(messages.FindCell(cell), messages.CellFound).tasks:
                 yield from replay(connection, task)
 
     def _view(
         self, connection: HubConnection, quiet: bool, apart: Ranks | None = None, procs: int = 0
     ) -> frontend.View:
-        names = [node.name for node in self._attachment.nodes]
-        usage = UsageWatch(connection, self._attachment.world_size)
-        setting = frontend.Setting(procs or self._attachment.procs, names, usage.latest, apart)
+        names = [node.name for node in self._link.nodes]
+        usage = UsageWatch(connection, self._link.world_size)
+        setting = frontend.Setting(procs or self._link.procs, names, usage.latest, apart)
         return frontend.View() if quiet else frontend.active.view(setting)
 
     def _shown_apart(
@@ -311,7 +313,7 @@ class Allocation:
         return shown
 
     def _select(self, ranks: RankSelection) -> Ranks:
-        return select_ranks(ranks, self.world_size, self._attachment.procs)
+        return select_ranks(ranks, self.world_size, self._link.procs)
 
     def _select_one(self, rank: int) -> Ranks:
         if len(ranks := self._select(rank)) > 1:

@@ -9,7 +9,7 @@ from ..protocol.completion import Found, Lookup, Question
 from ..protocol.errors import SpmdError
 from ..protocol.ranks import select_ranks
 from . import session
-from .connection.job_link import Attachment
+from .connection.job_link import JobLink
 from .connection.requests import LinkLost
 
 _PATIENCE_S = 0.7  # JupyterLab gives a completer one second
@@ -18,7 +18,7 @@ _SHORT_PATIENCE_S = 0.05
 _SHORT_FOR_S = 3.0
 
 _silent_until = 0.0
-_given_up: Attachment | None = None
+_given_up: JobLink | None = None
 
 
 class Holding(enum.Enum):
@@ -28,30 +28,30 @@ class Holding(enum.Enum):
 
 
 def holding() -> Holding:
-    if (attachment := session.latest_attachment()) is None:
+    if (link := session.latest_link()) is None:
         return Holding.NOTHING
-    if not attachment.ended:
+    if not link.ended:
         return Holding.RANKS
-    return Holding.NOTHING if attachment.released or attachment is _given_up else Holding.ENDED
+    return Holding.NOTHING if link.released or link is _given_up else Holding.ENDED
 
 
 def give_up() -> None:
     """The user wants no more of the allocation, even if it had ended by itself."""
     global _given_up
-    _given_up = session.latest_attachment()
+    _given_up = session.latest_link()
 
 
 def look_up(question: Question, ranks: str) -> Found:
     """One rank's answer, or an empty one if there is none to be had at once."""
     global _silent_until
-    attachment = session.latest_attachment()
-    if not attachment or attachment.ended or not (connection := attachment.last_connection):
+    link = session.latest_link()
+    if not link or link.ended or not (connection := link.last_connection):
         return Found()
-    if not (connection.is_up and attachment.nodes and attachment.nodes[0].answers_lookups):
+    if not (connection.is_up and link.nodes and link.nodes[0].answers_lookups):
         return Found()
     patient = time.monotonic() > _silent_until
     try:
-        lookup = Lookup(select_ranks(ranks, attachment.world_size, attachment.procs), question)
+        lookup = Lookup(select_ranks(ranks, link.world_size, link.procs), question)
         with connection.exchange() as exchange:
             exchange.send(lookup)
             frame = exchange.poll(_PATIENCE_S if patient else _SHORT_PATIENCE_S)

@@ -13,7 +13,7 @@ from ..options.compare import differences
 from ..options.request import PLACE_OPTIONS, Request
 from ..protocol.errors import SpmdError
 from ..protocol.records import NewerRecord
-from .connection.job_link import Attachment
+from .connection.job_link import JobLink
 from .owner import kernel_id, vanished_notebook
 from .ui.login_prompts import USER
 
@@ -63,7 +63,7 @@ def check_not_anothers(job: Job, request: Request) -> None:
     """Or the advice to %deallocate would end ranks that another notebook is working with."""
     if not ((changes := differences(job.record, request, request)) and job.progress().ready):
         return
-    onlooker = Attachment(job, in_control=False)
+    onlooker = JobLink(job, in_control=False)
     with contextlib.suppress(SpmdError), onlooker.connected() as connection:
         connection.close()
     if onlooker.is_attended:

@@ -21,7 +21,7 @@ from ..protocol.errors import Interrupted, SpmdError
 from ..transport.base import TransportError
 from . import reattach
 from .allocation import Allocation
-from .connection.job_link import Attachment
+from .connection.job_link import JobLink
 from .owner import kernel_id, lasting_owner
 from .status import banner
 from .ui import frontend
@@ -63,7 +63,7 @@ class Options(TypedDict, total=False):
 @dataclass(frozen=True)
 class _Held:
     allocation: Allocation
-    attachment: Attachment
+    link: JobLink
     request: Request
 
 
@@ -89,9 +89,9 @@ def allocate(**options: Unpack[Options]) -> Allocation:
 
 def current() -> Allocation:
     """The allocation that the magics use. Raises `SpmdError` if there is none."""
-    if _held is None or _held.attachment.ended:
+    if _held is None or _held.link.ended:
         raise SpmdError(
-            (_held and _held.attachment.ended)
+            (_held and _held.link.ended)
             or "There are no ranks yet. Run %allocate first, for example `%allocate gpus=4`. "
             "After a kernel restart, the same %allocate line re-attaches."
         )
@@ -100,30 +100,30 @@ def current() -> Allocation:
 
 def latest() -> Allocation:
     """Also one that has ended by itself, whose output can still be read."""
-    return _held.allocation if _held and not _held.attachment.released else current()
+    return _held.allocation if _held and not _held.link.released else current()
 
 
-def latest_attachment() -> Attachment | None:
+def latest_link() -> JobLink | None:
     """That of the current allocation, or of the last one if it has ended."""
-    return _held.attachment if _held else None
+    return _held.link if _held else None
 
 
 def latest_request() -> Request | None:
     """What the latest allocation was asked for with, also once it has ended, if SLURM gave it."""
-    return _held.request if _held and not _held.attachment.job.record.local else None
+    return _held.request if _held and not _held.link.job.record.local else None
 
 
 def release_current() -> str:
     """Returns what happened, as a sentence."""
-    if _held is None or _held.attachment.ended:
+    if _held is None or _held.link.ended:
         if _held:
-            _held.attachment.detach()
+            _held.link.detach()
         return (
             "Nothing is held by this kernel. To end an allocation from before a restart, run its "
             "%allocate line first, or use `jupyter spmd list` and `jupyter spmd cancel`."
         )
     _held.allocation.release()
-    job = _held.attachment.job
+    job = _held.link.job
     return f"{job.title} was released." + " The job itself goes on." * job.record.step
 
 
@@ -138,17 +138,17 @@ def dry_run(request: Request) -> str:
 def allocate_request(request: Request) -> Allocation:
     request = with_profile(request, USER.tell)
     if _held:
-        _held.attachment.check_alive()
+        _held.link.check_alive()
     text = ""
     try:
         with naming_the_profile(request):
-            if _held and not _held.attachment.ended:
+            if _held and not _held.link.ended:
                 held, reattached = _reattach(_held, request)
             else:
                 held, reattached = _acquire(request)
         status = held.allocation.status() if reattached else None
-        edits = profile_edits(held.attachment.job.record, request)
-        text = banner(held.attachment, status, edits)
+        edits = profile_edits(held.link.job.record, request)
+        text = banner(held.link, status, edits)
     finally:
         frontend.active.progress(text, final=True)
     return held.allocation
@@ -190,44 +190,44 @@ def _acquire(request: Request) -> tuple[_Held, bool]:
     held = _hold(job, request)
     if owner is None:  # nothing could ever re-attach to it
         atexit.register(_release_at_exit, held.allocation, os.getpid())
-    with _ended_on_failure(job, held.attachment):
-        _take_control(held.attachment)
+    with _ended_on_failure(job, held.link):
+        _take_control(held.link)
     return held, False
 
 
-def _take_control(attachment: Attachment) -> None:
+def _take_control(link: JobLink) -> None:
     """There is no link yet that could be resumed, so a drop means starting over."""
     for _ in range(_FURTHER_TRIES):
         try:
-            return attachment.take_control()
+            return link.take_control()
         except TransportError:
-            wait_until_ready(attachment.job, frontend.active.progress)  # which outwaits a cut
-    return attachment.take_control()
+            wait_until_ready(link.job, frontend.active.progress)  # which outwaits a cut
+    return link.take_control()
 
 
 def _reattach(held: _Held, request: Request) -> tuple[_Held, bool]:
-    job = held.attachment.job
+    job = held.link.job
     _check_same(held, request)
-    if started := bool(held.attachment.nodes) or job.progress().ready:
-        _take_control(held.attachment)
+    if started := bool(held.link.nodes) or job.progress().ready:
+        _take_control(held.link)
     else:
-        with _ended_on_failure(job, held.attachment):
+        with _ended_on_failure(job, held.link):
             wait_until_ready(job, frontend.active.progress)
-            _take_control(held.attachment)
+            _take_control(held.link)
     return held, started
 
 
 def _hold(job: Job, request: Request) -> _Held:
     global _held
     if _held:  # it has ended, and kept its login for the sake of its output
-        _held.attachment.detach()
-    attachment = Attachment(job)
-    _held = _Held(Allocation(attachment), attachment, request)
+        _held.link.detach()
+    link = JobLink(job)
+    _held = _Held(Allocation(link), link, request)
     return _held
 
 
 def _check_same(held: _Held, request: Request) -> None:
-    job = held.attachment.job
+    job = held.link.job
     if changes := differences(job.record, held.request, request):
         keep = f" To carry on with it, {reattach.line_for(job, held.request)}." * bool(job.id)
         raise SpmdError(
@@ -238,7 +238,7 @@ def _check_same(held: _Held, request: Request) -> None:
 
 @contextlib.contextmanager
 def _ended_on_failure(
-    job: Job, attachment: Attachment | None = None, can_be_found: bool = True
+    job: Job, link: JobLink | None = None, can_be_found: bool = True
 ) -> Iterator[None]:
     """A job that nobody is waiting for any more must not stay in the queue."""
     try:
@@ -251,7 +251,7 @@ def _ended_on_failure(
             if isinstance(error, KeyboardInterrupt) and frontend.active.is_restarting():
                 raise Interrupted(keeps) from None
         try:
-            attachment.release() if attachment else job.end()
+            link.release() if link else job.end()
         except SpmdError as failure:
             if job.record.job:
                 # scancel with a job's id would end all of a job that is the user's own.

@@ -9,7 +9,7 @@ from ..output.wording import count, duration, size
 from ..protocol.events import RankState
 from ..protocol.messages import NodeInfo, RankStatus
 from ..protocol.ranks import format_ranks
-from .connection.job_link import Attachment
+from .connection.job_link import JobLink
 
 _MAX_UNGROUPED_RANKS = 32
 
@@ -50,21 +50,21 @@ def _row(group: list[RankStatus]) -> tuple[str, ...]:
     )
 
 
-def heading(attachment: Attachment) -> str:
-    job, record = attachment.job, attachment.job.record
-    used = len(attachment.nodes)
-    ranks, nodes = count(attachment.world_size, "rank"), count(used, "node")
+def heading(link: JobLink) -> str:
+    job, record = link.job, link.job.record
+    used = len(link.nodes)
+    ranks, nodes = count(link.world_size, "rank"), count(used, "node")
     if record.local:
         return f"This machine: {ranks}" + f" on {used} simulated nodes" * (used > 1)
-    names = attachment.state.nodes or attachment.nodes[0].name
+    names = link.state.nodes or link.nodes[0].name
     part = f" of the {record.nodes} held" * (used < record.nodes)
     return f"{job.title}: {ranks} on {nodes}{part} ({names})"
 
 
-def banner(attachment: Attachment, found: Status | None, edits: Sequence[str] = ()) -> str:
+def banner(link: JobLink, found: Status | None, edits: Sequence[str] = ()) -> str:
     """`found` is the state of ranks that were there already, and `edits` their profile's since."""
-    record, nodes = attachment.job.record, attachment.nodes
-    limit, left = attachment.state.limit, attachment.time_left
+    record, nodes = link.job.record, link.nodes
+    limit, left = link.state.limit, link.time_left
     granted = "no time limit" if limit is None else f"{duration(limit)} granted"
     if (found or record.step) and left is not None:
         granted += f", {duration(left)} left"
@@ -73,13 +73,13 @@ def banner(attachment: Attachment, found: Status | None, edits: Sequence[str] = 
         ending += f", or after {duration(record.linger)} idle with no notebook attached"
     ending += "; the job itself goes on" * record.step
     lines = [
-        f"{heading(attachment)}, {granted}",
+        f"{heading(link)}, {granted}",
         f"  Devices  {_per_node(nodes, lambda node: node.devices)}",
         f"  Python   {_per_node(nodes, _describe_python)}",
         f"  Folder   {_per_node(nodes, lambda node: node.cwd)}",
         f"  Ends     {ending}",
     ]
-    if attachment.reach.is_relayed:
+    if link.routes.is_relayed:
         lines.insert(-1, "  Link     through srun, as the site allows no TCP connection to the job")
     if record.profile:
         lines.insert(1, f"  Profile  {record.profile} ({', '.join(record.profile_files)})")

@@ -32,7 +32,7 @@ Reasons = tuple[
 ]  # the places of a rank's odd fields, and whether each is high
 
 
-class _Tally(NamedTuple):
+class _GroupCounters(NamedTuple):
     lines: int = 0
     odd_lines: int = 0
     sets: frozenset[int] = frozenset()  # hashes of the first few sets of odd ranks
@@ -42,22 +42,22 @@ class _Tally(NamedTuple):
 class Noise:
     """Kinds of line in which now one rank and now another stands out, which is no news."""
 
-    _tallies: dict[str, _Tally] = field(default_factory=dict)
+    _per_group: dict[str, _GroupCounters] = field(default_factory=dict)
 
     def note(self, outline: str, odd: Sequence[Ranks]) -> None:
-        if odd or outline in self._tallies:
-            lines, odd_lines, sets = self._tallies.get(outline, _Tally())
+        if odd or outline in self._per_group:
+            lines, odd_lines, sets = self._per_group.get(outline, _GroupCounters())
             if len(sets) <= _FEW_SETS:
                 sets = sets.union(map(hash, odd))
-            self._tallies[outline] = _Tally(lines + 1, odd_lines + bool(odd), sets)
+            self._per_group[outline] = _GroupCounters(lines + 1, odd_lines + bool(odd), sets)
 
     def caution(self, outline: str) -> int:
-        lines, odd_lines, sets = self._tallies.get(outline, _Tally())
+        lines, odd_lines, sets = self._per_group.get(outline, _GroupCounters())
         excess = odd_lines - _FEW_SETS - lines // _LINES_PER_ODD_ONE
         return max(0, min(excess, _MOST_CAUTION)) if len(sets) > _FEW_SETS else 0
 
     def copy(self) -> Noise:
-        return Noise(self._tallies.copy())
+        return Noise(self._per_group.copy())
 
 
 def find_outliers(

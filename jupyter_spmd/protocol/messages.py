@@ -13,7 +13,7 @@ from .transfers import Transfer
 from .usage import Usage, exact_bands
 
 # Counts additions, which a notebook uses only if its hub has them.
-# 1: resuming, files and ports. 2: scripts, pushes and parcels. 3: lanes.
+# 1: resuming, files and ports. 2: scripts, pushes and payloads. 3: direct connections.
 REVISION = 3
 # Reasons for a hub's ending, which its folder also stores.
 RELEASED = "it was released"
@@ -215,7 +215,7 @@ class StatusReport(Message):
 
 @dataclass(frozen=True)
 class ReadChunk(Message):
-    """With no size, it asks for a `Door` to the parcel. The reply is empty if there is none."""
+    """With no size, it asks for an `Endpoint` to the payload, and may get an empty reply."""
 
     rank: int
     task: int

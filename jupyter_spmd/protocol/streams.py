@@ -1,7 +1,7 @@
 """Work for a node's agent, which needs no rank and so goes on beside any cell.
 
-Each errand has a pipe of its own between the notebook and the agent. The hub sees only the messages
-below. What the two ends say through a pipe about files is in `files`.
+Each request opens a stream of bytes between the notebook and the agent. The hub sees only the
+messages below. What the two ends say about files through a stream is in `transfer/file_copy.py`.
 """
 
 from __future__ import annotations
@@ -12,49 +12,49 @@ from .codec import Message
 
 
 @dataclass(frozen=True, kw_only=True)
-class Errand(Message):
+class StreamMessage(Message):
     """The base of what the hub passes between the notebook and that node's agent."""
 
     node: int
-    pipe: str = ""  # random, so that nothing meant for an earlier notebook reaches a later one
+    stream: str = ""  # random, so that nothing meant for an earlier notebook reaches a later one
 
 
 @dataclass(frozen=True, kw_only=True)
-class PipeOpened(Errand):
+class StreamOpened(StreamMessage):
     """The base of the notebook's requests."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class SyncFolder(PipeOpened):
+class SyncFolder(StreamOpened):
     folder: str  # within the working folder
     token: str  # names the markers by which the machines find out what they share
 
 
 @dataclass(frozen=True, kw_only=True)
-class FetchPath(PipeOpened):
+class FetchPath(StreamOpened):
     path: str  # a template for `expand`
     rank: int
 
 
 @dataclass(frozen=True, kw_only=True)
-class DialPort(PipeOpened):
+class DialPort(StreamOpened):
     """Once connected, the agent writes its host name. The rest is the server's."""
 
     port: int
 
 
 @dataclass(frozen=True, kw_only=True)
-class PipeData(Errand):
+class StreamData(StreamMessage):
     """Its payload is the data. None at all means that the sender has no more, but still reads."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class PipeCredit(Errand):
+class StreamCredit(StreamMessage):
     arrived: int = 0  # bytes that have left the link
     read: int = 0  # bytes that have also left the receiver's memory
 
 
 @dataclass(frozen=True, kw_only=True)
-class PipeClosed(Errand):
+class StreamClosed(StreamMessage):
     problem: str = ""
     is_answer: bool = False  # it lies with the request, not with the link or the node

@@ -25,7 +25,7 @@ class Step(enum.Enum):
 
 @dataclass(frozen=True)
 class Identity:
-    """For the listening end of a lane with TLS, in PEM."""
+    """For the listening end of a direct connection with TLS, in PEM."""
 
     certificate: str
     key: str = field(repr=False)
@@ -33,12 +33,12 @@ class Identity:
 
 
 @dataclass(frozen=True)
-class Door:
-    """Where a lane's listener is. With no port, its one host is an abstract Unix socket."""
+class Endpoint:
+    """Where to connect directly. With no port, its one host is an abstract Unix socket."""
 
     hosts: tuple[str, ...]
     port: int
-    knock: str = field(repr=False)
+    token: str = field(repr=False)
     answer: str = field(repr=False)
 
 
@@ -47,13 +47,13 @@ class Transfer:
     step: Step
     keepers: Ranks = frozenset()  # of a gathering: the ranks whose values are wanted
     path: str = ""  # of the push, which the agent fills in
-    door: Door | None = None  # of a push that is read from the notebook itself
-    identity: Identity | None = None  # for a pull's doors
+    endpoint: Endpoint | None = None  # of a push that is read from the notebook itself
+    identity: Identity | None = None  # for a pull's endpoints
 
 
 @dataclass(frozen=True)
 class OpenPush(Message):
-    """Has the nodes of these ranks make room, and with an identity open a door each."""
+    """Has the nodes of these ranks make room, and with an identity open an endpoint each."""
 
     ranks: Ranks
     total: int
@@ -63,9 +63,9 @@ class OpenPush(Message):
 
 @dataclass(frozen=True)
 class PushOpened(Message):
-    """It also begins a push's lane, with the doors to pass it on to."""
+    """It also begins a push's direct connection, with the endpoints to pass it on to."""
 
-    doors: tuple[Door, ...]  # none if any node has none
+    endpoints: tuple[Endpoint, ...]  # none if any node has none
     stored: int
 
 

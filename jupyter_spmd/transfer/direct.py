@@ -1,8 +1,8 @@
-"""Lanes: connections of their own for the bytes of a large pull or push.
+"""Direct connections: connections of their own for the bytes of a large pull or push.
 
-CURVE is slow, and the hub would copy each byte twice more. Within one machine a lane is a Unix
-socket. Otherwise it is TLS 1.3, and the caller trusts one certificate, which the notebook made.
-Either way each end then shows a random word that it has learnt through the hub.
+CURVE is slow, and the hub would copy each byte twice more. Within one machine the connection is a
+Unix socket. Otherwise it is TLS 1.3, and the caller trusts one certificate, which the notebook
+made. Either way each end then shows a random token that it has learnt through the hub.
 
 A listener has a thread, and so has each connection to it. All failures are OSErrors.
 """
@@ -21,7 +21,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from ..protocol.transfers import Door, Identity
+from ..protocol.transfers import Endpoint, Identity
 
 _GREETING = b"."  # `ssh -W` shows that it is through only by what the far end says
 _LOOPBACK = "127.0.0.1"
@@ -34,7 +34,7 @@ _MAX_STRANGERS = 16
 T = TypeVar("T")
 
 
-class Lane(io.RawIOBase):
+class DirectConnection(io.RawIOBase):
     """`is_hopeful` is asked while nothing moves."""
 
     def __init__(
@@ -53,8 +53,8 @@ class Lane(io.RawIOBase):
             self.patience = _STALL_S  # hundreds of ranks may be calling at once
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2 * _PIECE_BYTES)
 
-    def enter(self, door: Door, certificate: str = "") -> Lane:
-        """The caller's handshake. If it fails, the lane is closed."""
+    def enter(self, endpoint: Endpoint, certificate: str = "") -> DirectConnection:
+        """The caller's handshake. If it fails, the direct connection is closed."""
         try:
             if certificate:
                 self._receive(bytearray(len(_GREETING)))
@@ -62,23 +62,23 @@ class Lane(io.RawIOBase):
                 context.check_hostname = False
                 context.load_verify_locations(cadata=certificate)
                 self._encrypt(context, is_server=False)
-            self.write(door.knock.encode())
+            self.write(endpoint.token.encode())
             if not certificate:  # which would have shown who is there
-                self._expect(door.answer)
+                self._expect(endpoint.answer)
         except BaseException:
             self.close()
             raise
         self.patience = _STALL_S
         return self
 
-    def admit(self, door: Door, context: ssl.SSLContext | None) -> None:
+    def admit(self, endpoint: Endpoint, context: ssl.SSLContext | None) -> None:
         if context:
             self.write(_GREETING)
             self._encrypt(context, is_server=True)
-        self._expect(door.knock)
+        self._expect(endpoint.token)
         if not context:
-            self.write(door.answer.encode())
-        self.patience = float("inf")  # whoever opened the door closes it
+            self.write(endpoint.answer.encode())
+        self.patience = float("inf")  # whoever opened the endpoint closes it
 
     def _expect(self, word: str) -> None:
         if not hmac.compare_digest(self.take(len(word)), word.encode()):
@@ -114,7 +114,7 @@ class Lane(io.RawIOBase):
                 self._fill()
                 continue
             if not count:
-                raise ConnectionResetError("the lane was closed")
+                raise ConnectionResetError("the connection was closed")
             done += count
         return done
 
@@ -142,7 +142,7 @@ class Lane(io.RawIOBase):
 
     def _receive(self, buffer: Any) -> int:
         if not (count := self._patiently(self._socket.recv_into, buffer)):
-            raise ConnectionResetError("the lane was closed")
+            raise ConnectionResetError("the connection was closed")
         self._on_bytes()
         return count
 
@@ -170,24 +170,24 @@ class Lane(io.RawIOBase):
         super().close()
 
 
-def enter_nearby(door: Door) -> Lane:
-    lane = Lane(connection := socket.socket(socket.AF_UNIX))
+def enter_nearby(endpoint: Endpoint) -> DirectConnection:
+    direct = DirectConnection(connection := socket.socket(socket.AF_UNIX))
     try:
         connection.settimeout(_STALL_S)
-        connection.connect(f"\0{door.hosts[0]}")
+        connection.connect(f"\0{endpoint.hosts[0]}")
         connection.settimeout(_WAKE_S)
     except BaseException:
-        lane.close()
+        direct.close()
         raise
-    return lane.enter(door)
+    return direct.enter(endpoint)
 
 
 class Listener:
-    """Calls `serve` for each caller who knows its door."""
+    """Calls `serve` for each caller who knows its endpoint."""
 
     def __init__(
         self,
-        serve: Callable[[Lane], object],
+        serve: Callable[[DirectConnection], object],
         identity: Identity | None = None,
         own_addresses: Callable[[], Iterable[str]] = tuple,
     ) -> None:
@@ -203,33 +203,33 @@ class Listener:
                 f"\0{hosts[0]}", family=socket.AF_UNIX, backlog=4096
             )
         self._socket.settimeout(_WAKE_S)
-        self.door = Door(hosts, port, secrets.token_hex(16), secrets.token_hex(16))
+        self.endpoint = Endpoint(hosts, port, secrets.token_hex(16), secrets.token_hex(16))
         self._closed = False
         self._strangers = threading.Semaphore(_MAX_STRANGERS)
-        self._callers: dict[Lane, threading.Thread] = {}
-        self._thread = threading.Thread(target=self._accept, name="spmd-door", daemon=True)
+        self._callers: dict[DirectConnection, threading.Thread] = {}
+        self._thread = threading.Thread(target=self._accept, name="spmd-endpoint", daemon=True)
         self._thread.start()
 
     def _accept(self) -> None:
         with self._socket, contextlib.suppress(OSError, RuntimeError):  # out of files or threads
             while self._strangers.acquire() and not self._closed:
                 try:
-                    lane = Lane(self._socket.accept()[0], lambda: not self._closed)
+                    direct = DirectConnection(self._socket.accept()[0], lambda: not self._closed)
                 except (TimeoutError, ConnectionError):
                     self._strangers.release()
                     continue
-                thread = threading.Thread(target=self._attend, args=(lane,), daemon=True)
-                self._callers[lane] = thread
+                thread = threading.Thread(target=self._attend, args=(direct,), daemon=True)
+                self._callers[direct] = thread
                 thread.start()
 
-    def _attend(self, lane: Lane) -> None:
-        with lane, contextlib.suppress(OSError):
+    def _attend(self, direct: DirectConnection) -> None:
+        with direct, contextlib.suppress(OSError):
             try:
-                lane.admit(self.door, self._context)
+                direct.admit(self.endpoint, self._context)
             finally:
                 self._strangers.release()
-            self._serve(lane)
-        del self._callers[lane]
+            self._serve(direct)
+        del self._callers[direct]
 
     def close(self) -> None:
         """Afterwards no other thread is in `serve`."""
@@ -238,9 +238,9 @@ class Listener:
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
         self._thread.join()
-        for lane, thread in self._callers.copy().items():
+        for direct, thread in self._callers.copy().items():
             if thread is not threading.current_thread() and thread.is_alive():
-                lane.break_off()
+                direct.break_off()
                 thread.join()
 
 

@@ -1,4 +1,4 @@
-"""What is said through a pipe to copy files, the same in both directions.
+"""What is said through a stream to copy files, the same in both directions.
 
 The sender lists its entries, the receiver answers with those it wants, and their contents follow.
 """
@@ -14,7 +14,7 @@ from typing import TypeVar
 
 from ..protocol.codec import Message, decode, encode
 from ..protocol.errors import SpmdError
-from .streams import CHUNK_BYTES, Pipe
+from .streams import CHUNK_BYTES, Stream
 
 _LENGTH = struct.Struct("!I")
 
@@ -78,10 +78,10 @@ class SyncChanges(Message):
 
 
 class Conversation:
-    """Messages and files' contents through a pipe. Small ones travel together."""
+    """Messages and files' contents through a stream. Small ones travel together."""
 
-    def __init__(self, pipe: Pipe, on_bytes: Callable[[int], None] = lambda _: None) -> None:
-        self._pipe, self._on_bytes = pipe, on_bytes
+    def __init__(self, stream: Stream, on_bytes: Callable[[int], None] = lambda _: None) -> None:
+        self._stream, self._on_bytes = stream, on_bytes
         self._outgoing = bytearray()
         self._incoming = memoryview(b"")
 
@@ -123,7 +123,7 @@ class Conversation:
             self._on_bytes(len(data))
 
     def flush(self) -> None:
-        self._pipe.write(bytes(self._outgoing))
+        self._stream.write(bytes(self._outgoing))
         self._outgoing.clear()
 
     def _add_message(self, message: Message) -> None:
@@ -133,12 +133,12 @@ class Conversation:
     def _add(self, data: bytes) -> None:
         self._outgoing += data
         if whole := len(self._outgoing) // CHUNK_BYTES * CHUNK_BYTES:
-            self._pipe.write(bytes(self._outgoing[:whole]))
+            self._stream.write(bytes(self._outgoing[:whole]))
             del self._outgoing[:whole]
 
     def _take(self, size: int) -> Iterator[memoryview]:
         while size > 0:
-            self._incoming = self._incoming or memoryview(self._pipe.read())
+            self._incoming = self._incoming or memoryview(self._stream.read())
             data, self._incoming = self._incoming[:size], self._incoming[size:]
             size -= len(data)
             yield data

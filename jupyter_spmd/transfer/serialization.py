@@ -47,7 +47,7 @@ class NotRebuilt(SpmdError):
     pass
 
 
-class Parcel:
+class Payload:
     """Pieces of memory, read as if they lay end to end."""
 
     def __init__(self, pieces: Sequence[memoryview]) -> None:
@@ -115,21 +115,21 @@ class Packing:
             for storages, pieces in self._parts
         )
 
-    def survey(self) -> Parcel:
-        return Parcel([_line(Header(sharded=tuple(sharded for sharded, _ in self.sharded)))])
+    def survey(self) -> Payload:
+        return Payload([_line(Header(sharded=tuple(sharded for sharded, _ in self.sharded)))])
 
-    def parcel(self) -> Parcel:
+    def payload(self) -> Payload:
         sizes = tuple(tuple(s.nbytes() for s in storages) for storages, _ in self._parts)
         bulk = [_memory_of(storage.cpu()) for storages, _ in self._parts for storage in storages]
         pickles = [piece for _, pieces in self._parts for piece in pieces]
-        return Parcel([_line(Header(sizes)), *bulk, *pickles])
+        return Payload([_line(Header(sizes)), *bulk, *pickles])
 
 
-def pack_plainly(values: Mapping[str, Any], same_python: bool) -> tuple[Parcel, tuple[int, ...]]:
+def pack_plainly(values: Mapping[str, Any], same_python: bool) -> tuple[Payload, tuple[int, ...]]:
     """Separate pickles, end to end, and the size of each."""
     collector = _Collector()
     parts = [collector.take(PlainPickler(collector, same_python), *item) for item in values.items()]
-    return Parcel([*itertools.chain(*parts)]), tuple(sum(map(len, part)) for part in parts)
+    return Payload([*itertools.chain(*parts)]), tuple(sum(map(len, part)) for part in parts)
 
 
 def _describe(name: str, tensor: Any) -> Sharded:

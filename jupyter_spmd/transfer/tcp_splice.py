@@ -1,4 +1,4 @@
-"""Joining a TCP connection to a pipe, with a thread for each direction."""
+"""Joining a TCP connection to a stream, with a thread for each direction."""
 
 from __future__ import annotations
 
@@ -6,29 +6,29 @@ import contextlib
 import socket
 import threading
 
-from .streams import CHUNK_BYTES, Pipe, PipeBroken
+from .streams import CHUNK_BYTES, Stream, StreamBroken
 
 _LAST_WORDS_S = 2  # a peer that stops reading may have said why, as with HTTP's 413
 
 
-def splice(connection: socket.socket, pipe: Pipe) -> None:
+def splice(connection: socket.socket, stream: Stream) -> None:
     """Returns once both directions have ended, or either end has gone."""
     outward = threading.Thread(
-        target=_send_on, args=(connection, pipe), name="spmd-forward", daemon=True
+        target=_send_on, args=(connection, stream), name="spmd-forward", daemon=True
     )
     outward.start()
     try:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        while data := pipe.read():
+        while data := stream.read():
             connection.sendall(data)
         connection.shutdown(socket.SHUT_WR)
-        pipe.written.wait()
+        stream.written.wait()
     except OSError:
-        pipe.written.wait(_LAST_WORDS_S)
-    except PipeBroken:
+        stream.written.wait(_LAST_WORDS_S)
+    except StreamBroken:
         pass
     finally:
-        pipe.close()
+        stream.close()
         hang_up(connection)
         outward.join(_LAST_WORDS_S)  # before the caller closes the socket under it
 
@@ -39,10 +39,10 @@ def hang_up(connection: socket.socket) -> None:
         connection.shutdown(socket.SHUT_RDWR)
 
 
-def _send_on(connection: socket.socket, pipe: Pipe) -> None:
+def _send_on(connection: socket.socket, stream: Stream) -> None:
     try:
         while data := connection.recv(CHUNK_BYTES):
-            pipe.write(data)
-        pipe.end_writing()
-    except (OSError, PipeBroken):
-        pipe.close()
+            stream.write(data)
+        stream.end_writing()
+    except (OSError, StreamBroken):
+        stream.close()

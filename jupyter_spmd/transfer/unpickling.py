@@ -44,7 +44,7 @@ def code(marshalled: bytes, lines: list[str]) -> types.CodeType:
 
 
 class Arrival:
-    """What one parcel does to a namespace and its classes."""
+    """What one payload does to a namespace and its classes."""
 
     def __init__(self, namespace: dict[str, Any], brought: dict[str, Any]) -> None:
         """`brought` holds the globals that came along with functions, from one push to the next."""

@@ -233,19 +233,19 @@ def test_a_failure_is_kept_and_a_dead_rank_is_passed_over(bare):
 def test_an_older_hub_is_not_asked(bare):
     bare.run("""
         import dataclasses
-        attachment = jupyter_spmd.current()._attachment
-        nodes = attachment.nodes
-        attachment.nodes = [dataclasses.replace(node, answers_lookups=False) for node in nodes]
+        link = jupyter_spmd.current()._link
+        nodes = link.nodes
+        link.nodes = [dataclasses.replace(node, answers_lookups=False) for node in nodes]
     """)
     found = tab(bare, "%%spmd\nw")
-    bare.run("attachment.nodes = nodes")
+    bare.run("link.nodes = nodes")
     assert found == ["while", "with"]
 
 
 def test_a_lost_link_is_not_made_again(bare):
-    bare.run("attachment = jupyter_spmd.current()._attachment; attachment.detach()")
+    bare.run("link = jupyter_spmd.current()._link; link.detach()")
     assert tab(bare, "%%spmd\nw") == ["while", "with"]
-    assert bare.value("attachment.last_connection.lost")
+    assert bare.value("link.last_connection.lost")
     bare.run("%spmd_status")
     offers(bare, "%%spmd\nwor", "world_size")
 

@@ -24,7 +24,7 @@ from ...output.wording import count
 from ...protocol import batch_records
 from ...protocol.errors import SpmdError
 from ...protocol.expansion import expand, literal
-from ..ui.progress import Meter, some
+from ..ui.progress import ProgressLine, some
 from .code_snapshot import Snapshot
 
 _IN_SNAPSHOT = f"${{{batch_records.FOLDER_VARIABLE}}}/{batch_records.CODE}/"
@@ -50,7 +50,7 @@ class _OnCluster:
         name = posixpath.relpath(posixpath.join(self._code.cwd, path), self.root)
         return name if name in self._code.files else ""
 
-    def install(self, site: Site, folder: str, meter: Meter) -> None:
+    def install(self, site: Site, folder: str, progress: ProgressLine) -> None:
         copy_code(site, self._code, folder)
 
     def notes(self) -> Iterator[str]:
@@ -58,7 +58,7 @@ class _OnCluster:
         yield f"Snapshot: {files} of code and settings in {self.root} on {self._site.name}"
 
 
-def freeze(site: Site, request: Request, typed: Command, meter: Meter) -> Frozen:
+def freeze(site: Site, request: Request, typed: Command, progress: ProgressLine) -> Frozen:
     if not (snapshot := _choose(site, request, typed.script, typed.is_module)):
         note = f"No snapshot: the job runs the script as it then is on {site.name}."
         return Frozen(typed, (note,), lambda _: None)
@@ -90,7 +90,7 @@ def freeze(site: Site, request: Request, typed: Command, meter: Meter) -> Frozen
     return Frozen(
         Command(typed.title, script, typed.is_module, tuple(arguments), str(snapshot.root)),
         (*snapshot.notes(), *notes),
-        lambda folder: snapshot.install(site, folder, meter),
+        lambda folder: snapshot.install(site, folder, progress),
     )
 
 

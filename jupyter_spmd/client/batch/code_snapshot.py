@@ -19,7 +19,7 @@ from ...protocol.expansion import shell_word
 from ...transfer.file_copy import Entry, EntryKind, why
 from ...transport.remote_files import change_files, write_large_file
 from ..files.selection import Limits, Project
-from ..ui.progress import Meter, size, some
+from ..ui.progress import ProgressLine, size, some
 
 _LIMITS = Limits(
     "a snapshot",
@@ -89,12 +89,12 @@ class Snapshot:
                 archive.addfile(member, io.BytesIO(data))
         return buffer.getvalue()
 
-    def install(self, site: Site, folder: str, meter: Meter) -> None:
+    def install(self, site: Site, folder: str, progress: ProgressLine) -> None:
         """Its archive is kept on the cluster, so that a sweep sends it once."""
         archive = f"{site.state_dir}/snapshots/{self._digest()}.tar.gz"
         if site.shell.run(f"test -f {quote(archive)}").status:
-            meter.begin("Copying the snapshot", len(data := self._pack()))
-            write_large_file(site.shell, archive, data, meter.advance)
+            progress.begin("Copying the snapshot", len(data := self._pack()))
+            write_large_file(site.shell, archive, data, progress.advance)
         change_files(site.shell, f"tar -xzmf {quote(archive)} -C {quote(folder)}")
 
     def name_of(self, path: str) -> str:

@@ -20,7 +20,7 @@ from ...output.wording import count
 from ...protocol.errors import Interrupted, SpmdError
 from .. import session
 from ..ui.login_prompts import USER
-from ..ui.progress import Meter
+from ..ui.progress import ProgressLine
 from .choose_code import Frozen, as_typed, freeze
 from .job import BatchJob
 
@@ -80,7 +80,9 @@ def read_request(options: Mapping[str, Any]) -> BatchRequest:
 def dry_run(batch: BatchRequest, script: str, is_module: bool, arguments: Sequence[str]) -> str:
     _check_words(script, arguments)
     with _visiting(batch.request) as site:
-        frozen = freeze(site, batch.request, as_typed(script, is_module, arguments), Meter(True))
+        frozen = freeze(
+            site, batch.request, as_typed(script, is_module, arguments), ProgressLine(True)
+        )
         run, plan = plan_run(site, batch, frozen.command)
         return describe_run(run, plan, batch, _notes(batch, frozen))
 
@@ -89,14 +91,14 @@ def submit_request(
     batch: BatchRequest, script: str, is_module: bool, arguments: Sequence[str], quiet: bool = False
 ) -> BatchJob:
     _check_words(script, arguments)
-    with Meter(quiet) as meter, _visiting(batch.request) as site:
+    with ProgressLine(quiet) as progress, _visiting(batch.request) as site:
         try:
-            frozen = freeze(site, batch.request, as_typed(script, is_module, arguments), meter)
+            frozen = freeze(site, batch.request, as_typed(script, is_module, arguments), progress)
             run, plan = plan_run(site, batch, frozen.command)
             run, status = queue_run(run, plan, batch, frozen.install)
         except KeyboardInterrupt:
             raise Interrupted("This job was not submitted.") from None
-        meter.result = "\n".join(_banner(batch, run, status, frozen))
+        progress.result = "\n".join(_banner(batch, run, status, frozen))
     return BatchJob(run)
 
 

@@ -1,4 +1,4 @@
-"""The notebook's way to the doors of lanes."""
+"""The notebook's way to the endpoints of direct connections."""
 
 from __future__ import annotations
 
@@ -8,42 +8,42 @@ import socket
 import sys
 from functools import cached_property
 
-from ...protocol.transfers import Door, Identity
-from ...transfer.direct import Lane, enter_nearby
+from ...protocol.transfers import Endpoint, Identity
+from ...transfer.direct import DirectConnection, enter_nearby
 from ...transport.base import TransportError
 from .requests import HubConnection
-from .routes import Reach
+from .routes import Routes
 
-# Below these, opening a lane takes longer than it saves.
+# Below these, opening a direct connection takes longer than it saves.
 _NEARBY_BYTES = 2**20
 _REMOTE_BYTES = 2**24
 
 
-class Dialler:
-    def __init__(self, reach: Reach, is_local: bool) -> None:
-        self._reach, self._is_local = reach, is_local
+class DirectConnector:
+    def __init__(self, routes: Routes, is_local: bool) -> None:
+        self._routes, self._is_local = routes, is_local
         self.is_nearby = is_local and sys.platform == "linux"
         self.is_possible = False  # until the hub's revision is known
         self._has_got_through = False
 
     def is_worth_it(self, size: int) -> bool:
         least = _NEARBY_BYTES if self.is_nearby else _REMOTE_BYTES
-        return self.is_possible and size > least and not self._reach.is_relayed
+        return self.is_possible and size > least and not self._routes.is_relayed
 
     @cached_property
     def identity(self) -> Identity | None:
         return None if self.is_nearby else make_identity(self._is_local)
 
-    def enter(self, door: Door, connection: HubConnection) -> Lane:
+    def enter(self, endpoint: Endpoint, connection: HubConnection) -> DirectConnection:
         if not self.identity:
-            return enter_nearby(door)
-        for host in self._reach.best_first(door.hosts):
+            return enter_nearby(endpoint)
+        for host in self._routes.best_first(endpoint.hosts):
             with contextlib.suppress(OSError, TransportError):
-                link = socket.create_connection(self._reach.route_to(host, door.port))
-                lane = Lane(link, lambda: connection.is_up, self._reach.note_heard)
-                lane.enter(door, self.identity.certificate)
+                link = socket.create_connection(self._routes.route_to(host, endpoint.port))
+                direct = DirectConnection(link, lambda: connection.is_up, self._routes.note_heard)
+                direct.enter(endpoint, self.identity.certificate)
                 self._has_got_through = True
-                return lane
+                return direct
         if connection.is_up and not self._has_got_through:
             self.is_possible = False  # a firewall would cost each transfer the same wait
         raise ConnectionError("the node cannot be reached")

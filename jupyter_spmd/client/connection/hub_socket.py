@@ -38,7 +38,7 @@ class Listener(Protocol):
     def closed(self) -> None: ...
 
 
-class Line:
+class HubSocket:
     def __init__(self, secret: str, resumes: bool, listener: Listener) -> None:
         """An older hub does not `resume`: frames have no stamps, and a drop closes the line."""
         self._secret, self._listener = secret, listener

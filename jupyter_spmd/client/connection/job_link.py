@@ -13,18 +13,18 @@ from ...protocol import messages, records
 from ...protocol.errors import Interrupted, SpmdError
 from ...schedulers.base import JobState, Phase
 from ...transport.base import TransportError
-from .direct import Dialler
+from .direct import DirectConnector
 from .keeper import Keeper
 from .release import ask_hub_to_end
 from .requests import HubConnection, LinkLost
-from .routes import Reach
+from .routes import Routes
 from .time_limit import TimeLimit
 
 _FRESH_STATE_S = 2.0
 _LAST_WORD_S = 1.0  # for the nodes to write down why the hub went, if it did
 
 
-class Attachment:
+class JobLink:
     def __init__(self, job: Job, in_control: bool = True) -> None:
         """One that is not `in_control` can watch and debug beside the notebook that is."""
         self.job = job
@@ -38,8 +38,8 @@ class Attachment:
         self.revision = 0
         self.state = JobState(Phase.UNKNOWN)
         self.limit = TimeLimit()
-        self.reach = Reach(job)
-        self.dialler = Dialler(self.reach, job.record.local)
+        self.routes = Routes(job)
+        self.connector = DirectConnector(self.routes, job.record.local)
         self.is_releasing = False
         self._connection: HubConnection | None = None
         self._lock = threading.RLock()  # over the login, and never held while waiting for the hub
@@ -113,8 +113,8 @@ class Attachment:
                 "Otherwise, %deallocate and %allocate again."
             )
         self.revision = self._hub.revision
-        self.dialler.is_possible = self.revision >= 3
-        connection = HubConnection(self.reach.address_of(self._hub), key, self.revision >= 1)
+        self.connector.is_possible = self.revision >= 3
+        connection = HubConnection(self.routes.address_of(self._hub), key, self.revision >= 1)
         try:
             self._note_shape(connection.call(self._greeting, messages.Attached))
         except BaseException:
@@ -129,7 +129,7 @@ class Attachment:
             if connection and not (connection.lost or connection.line.is_dialled):
                 self._look_for_ending()
                 if not (self.ended or self.is_suspended):
-                    connection.line.dial(self.reach.address_of(self._hub))
+                    connection.line.dial(self.routes.address_of(self._hub))
 
     @property
     def is_suspended(self) -> bool:
@@ -250,7 +250,7 @@ class Attachment:
             if self.job.state().phase is Phase.ENDED:
                 return False
             try:
-                self._connection.line.dial(self.reach.address_of(self._hub))
+                self._connection.line.dial(self.routes.address_of(self._hub))
             except TransportError:
                 return False
             return True

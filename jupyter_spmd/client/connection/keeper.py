@@ -19,7 +19,7 @@ from ..ui.login_prompts import USER
 from .requests import HubConnection, Minder
 
 if TYPE_CHECKING:
-    from .job_link import Attachment
+    from .job_link import JobLink
 
 _IDLE_TICK_S = 5.0
 _SHORTEST_GAP_S = 0.5
@@ -29,8 +29,8 @@ _WAKE_S = 0.1
 
 
 class Keeper(Minder):
-    def __init__(self, attachment: Attachment, connection: HubConnection) -> None:
-        self._attachment, self._connection = attachment, connection
+    def __init__(self, link: JobLink, connection: HubConnection) -> None:
+        self._link, self._connection = link, connection
         self._wake = threading.Event()
         self._problem: SpmdError | None = None  # why the last try failed
         self._waiters: set[int] = set()  # threads in which the user waits for the hub
@@ -50,7 +50,7 @@ class Keeper(Minder):
             if connection.line.is_dialled:
                 if connection.is_up:
                     up_at, self._problem = time.monotonic(), None
-                    self._attachment.limit.check(self._attachment.ask_state)
+                    self._link.limit.check(self._link.ask_state)
                 self._wake.wait(_IDLE_TICK_S)
                 continue
             # A refusal is not tried again unasked, as failed logins get accounts locked.
@@ -61,11 +61,11 @@ class Keeper(Minder):
                 self._wake.wait(min((time.monotonic() - up_at) / 20, _LONGEST_GAP_S))
         if connection.ending:
             with contextlib.suppress(SpmdError):  # the next magic will find out
-                self._attachment.check_alive()
+                self._link.check_alive()
 
     def _try(self) -> None:
         try:
-            self._attachment.redial()
+            self._link.redial()
         except SpmdError as error:
             self._problem = error
         else:
@@ -98,10 +98,10 @@ class Keeper(Minder):
         while self.attend():
             time.sleep(_WAKE_S)
         if not (self._connection.is_up or self._connection.lost or USER.is_present()):
-            raise SpmdError(f"Nothing was done: reconnecting to {self._attachment.job.title}.")
+            raise SpmdError(f"Nothing was done: reconnecting to {self._link.job.title}.")
 
     def attend(self) -> bool:
-        connection, job = self._connection, self._attachment.job
+        connection, job = self._connection, self._link.job
         if threading.get_ident() not in self._waiters or connection.lost:
             return False
         if connection.is_up:
@@ -120,10 +120,10 @@ class Keeper(Minder):
         return True
 
     def _why_waiting(self) -> str:
-        title, out = self._attachment.job.title, "Interrupt to stop waiting."
+        title, out = self._link.job.title, "Interrupt to stop waiting."
         if isinstance(self._problem, TransportError):
             out += f"\n{self._problem}"
-        elif self._attachment.is_suspended:
+        elif self._link.is_suspended:
             return (
                 f"SLURM has suspended {title[0].lower()}{title[1:]}. It keeps its variables. {out}"
             )
@@ -134,7 +134,7 @@ class Keeper(Minder):
             self._try()
         if self._problem and not isinstance(self._problem, TransportError):
             raise SpmdError(
-                f"{self._problem}\n{self._attachment.job.title} is not affected, and a cell that "
+                f"{self._problem}\n{self._link.job.title} is not affected, and a cell that "
                 "was running carries on. Run %spmd_output or %spmd_status to try again."
             )
 
@@ -143,20 +143,20 @@ class Keeper(Minder):
         return self._shown_since is not None
 
     def warning(self) -> str:
-        attachment = self._attachment
-        return "" if self._connection.ending else attachment.limit.warning(attachment.job.title)
+        link = self._link
+        return "" if self._connection.ending else link.limit.warning(link.job.title)
 
     def wait_for_last_word(self) -> None:
         # SLURM signals each process by itself, so ranks may go before the hub has heard.
-        deadline = time.monotonic() + _LAST_WORD_S * (not self._attachment.job.record.local)
+        deadline = time.monotonic() + _LAST_WORD_S * (not self._link.job.record.local)
         while not self._connection.ending and time.monotonic() < deadline:
             time.sleep(_WAKE_S)
 
     def missed(self, task: int, position: int) -> Iterator[Event]:
-        attachment = self._attachment
-        if attachment.is_releasing or attachment.released:
+        link = self._link
+        if link.is_releasing or link.released:
             return
         with interrupts_raise(), contextlib.suppress(SpmdError):
-            attachment.check_alive()
-            if attachment.ended:
-                yield from read_journal.events_of_tasks(attachment.job, [task], position)
+            link.check_alive()
+            if link.ended:
+                yield from read_journal.events_of_tasks(link.job, [task], position)

@@ -14,11 +14,15 @@ from ...protocol.errors import Interrupted, SpmdError
 from ...protocol.events import Event
 from ...protocol.messages import Attached, Ending, GetShape, Refused, Release, Restart, Run
 from ...transport.base import Route
-from .hub_socket import Line
+from .hub_socket import HubSocket
 
 _WAKE_S = 0.2  # Windows delivers an interrupt only between waits
 _REPLY_TIMEOUT_S = 60
-_DEEDS = (Run, Restart, Release)  # must not happen hours after the user has stopped waiting
+_WITH_SIDE_EFFECTS = (
+    Run,
+    Restart,
+    Release,
+)  # must not happen hours after the user has stopped waiting
 
 Reply = TypeVar("Reply", bound=Message)
 
@@ -116,7 +120,7 @@ class HubConnection:
         self.minder = Minder()
         self._numbers = itertools.count(1)
         self._exchanges: dict[int, Exchange] = {}
-        self.line = Line(secret, resumes, self)
+        self.line = HubSocket(secret, resumes, self)
         self.line.dial(route)
 
     @property
@@ -142,14 +146,14 @@ class HubConnection:
     def call(
         self, request: Message, expected: type[Reply], timeout: float = _REPLY_TIMEOUT_S
     ) -> Reply:
-        if isinstance(request, _DEEDS):
+        if isinstance(request, _WITH_SIDE_EFFECTS):
             self.confirm()
         with self.exchange() as exchange:
             exchange.send(request)
             try:
                 reply = exchange.receive(timeout).message
             except KeyboardInterrupt:
-                if isinstance(request, _DEEDS) and not self.is_up:
+                if isinstance(request, _WITH_SIDE_EFFECTS) and not self.is_up:
                     raise Interrupted(
                         "No longer waiting. The link dropped after the request was sent, so it "
                         "may yet be carried out. %spmd_status will tell."
@@ -179,7 +183,7 @@ class HubConnection:
 
     def still_means(self, data: bytes) -> bool:
         message, number, _ = decode(data)
-        return number in self._exchanges or not isinstance(message, _DEEDS)
+        return number in self._exchanges or not isinstance(message, _WITH_SIDE_EFFECTS)
 
     def dropped(self) -> bool:
         return self.minder.note_drop() and not self.ending

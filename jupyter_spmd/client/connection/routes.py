@@ -14,7 +14,7 @@ _RELAY = "srun"
 _TRIES_OF_THE_KNOWN_WAY = 10  # each other way costs a timeout, which delays news of a failed node
 
 
-class Reach:
+class Routes:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._known: str | None = None

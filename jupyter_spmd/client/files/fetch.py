@@ -24,10 +24,10 @@ from ...transfer.file_copy import (
     FilesWanted,
     why,
 )
-from ..ui.progress import Meter, size, some
+from ..ui.progress import ProgressLine, size, some
 from .fetched_index import Fetched
 from .safe_paths import Landing, local_parts, refusal
-from .streams import Errands
+from .streams import NodeStreams
 
 _GROWING_S = 60
 
@@ -40,16 +40,16 @@ def local_path(text: str) -> Path:
     return Path(os.path.expanduser(text)).absolute()
 
 
-def fetch(errands: Errands, path: str, dest: str, rank: int, quiet: bool) -> Path:
+def fetch(node_streams: NodeStreams, path: str, dest: str, rank: int, quiet: bool) -> Path:
     if not path or "\0" in path:
         raise SpmdError(f"{path!r} is not a path. Name a file or folder to fetch.")
-    with Meter(quiet) as meter:
+    with ProgressLine(quiet) as progress:
         try:
-            with errands.connected("%spmd_fetch") as dispatcher:
-                node = rank // errands.attachment.procs
-                with dispatcher.open(FetchPath(node=node, path=path, rank=rank)) as pipe:
-                    talk = Conversation(pipe, meter.advance)
-                    return receive(talk, path, dest, errands.attachment.nodes[node].name, meter)
+            with node_streams.connected("%spmd_fetch") as dispatcher:
+                node = rank // node_streams.link.procs
+                with dispatcher.open(FetchPath(node=node, path=path, rank=rank)) as stream:
+                    talk = Conversation(stream, progress.advance)
+                    return receive(talk, path, dest, node_streams.link.nodes[node].name, progress)
         except KeyboardInterrupt:
             raise Interrupted(
                 "The files that had arrived are whole. The same %spmd_fetch copies the rest."
@@ -58,7 +58,7 @@ def fetch(errands: Errands, path: str, dest: str, rank: int, quiet: bool) -> Pat
             raise SpmdError(f"{error.filename or dest} cannot be used ({why(error)}).") from None
 
 
-def receive(talk: Conversation, asked: str, dest: str, node: str, meter: Meter) -> Path:
+def receive(talk: Conversation, asked: str, dest: str, node: str, progress: ProgressLine) -> Path:
     listing = talk.hear(FileListing)
     copy, places = _plan(listing, asked, dest)
     files = [n for n, entry in enumerate(listing.entries) if entry.kind is EntryKind.FILE]
@@ -75,7 +75,7 @@ def receive(talk: Conversation, asked: str, dest: str, node: str, meter: Meter) 
         )
     _folders.add((listing.source, copy))
     talk.say(FilesWanted(tuple(wanted)))
-    meter.begin(f"Fetching from {node}", total)
+    progress.begin(f"Fetching from {node}", total)
     unread = []
     try:
         for n in wanted:
@@ -92,10 +92,10 @@ def receive(talk: Conversation, asked: str, dest: str, node: str, meter: Meter) 
         )
     origin = f"{listing.source} on {node}"
     lines = _report(listing, origin, copy, len(files) - len(kept), len(wanted), total)
-    meter.result = "\n".join(lines)
+    progress.result = "\n".join(lines)
     if kept:
         names = some([listing.entries[n].path for n in sorted(kept)])
-        meter.result += f"\nKept, as yours is newer (fetch one by name to replace it): {names}"
+        progress.result += f"\nKept, as yours is newer (fetch one by name to replace it): {names}"
     return copy
 
 

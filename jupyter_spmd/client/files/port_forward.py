@@ -14,10 +14,10 @@ import time
 from ...protocol.errors import SpmdError
 from ...protocol.streams import DialPort
 from ...transfer.file_copy import why
-from ...transfer.streams import PipeBroken
+from ...transfer.streams import StreamBroken
 from ...transfer.tcp_splice import hang_up, splice
-from ..ui.progress import Meter
-from .streams import Dispatcher, Errands
+from ..ui.progress import ProgressLine
+from .streams import Dispatcher, NodeStreams
 
 MAX_CONNECTIONS = 128  # for each port; more wait their turn
 _LOOPBACK = "127.0.0.1"
@@ -28,24 +28,27 @@ _REQUEST_S = 1
 
 
 class Forwards:
-    def __init__(self, errands: Errands) -> None:
-        self._errands = errands
+    def __init__(self, node_streams: NodeStreams) -> None:
+        self._node_streams = node_streams
         self._open: dict[tuple[int, int], _Forward] = {}  # by node and port
 
     def start(self, port: int, rank: int, quiet: bool) -> str:
         if not isinstance(port, int) or not 0 < port < 2**16:
             raise SpmdError(f"{port!r} is not a port. Give a number from 1 to 65535, such as 6006.")
-        attachment = self._errands.attachment
-        with Meter(quiet) as meter, self._errands.connected("%spmd_forward") as dispatcher:
-            request = DialPort(node=rank // attachment.procs, port=port)
-            name = attachment.nodes[request.node].name
-            host = _wait_for_server(dispatcher, request, name, meter)
+        link = self._node_streams.link
+        with (
+            ProgressLine(quiet) as progress,
+            self._node_streams.connected("%spmd_forward") as dispatcher,
+        ):
+            request = DialPort(node=rank // link.procs, port=port)
+            name = link.nodes[request.node].name
+            host = _wait_for_server(dispatcher, request, name, progress)
             if not (forward := self._open.get((request.node, port))):
                 # On the node itself, a forward that took the same port could reach only itself.
                 listener = _listen(0 if host == socket.gethostname() else port)
-                forward = _Forward(self._errands, request, name, listener)
+                forward = _Forward(self._node_streams, request, name, listener)
                 self._open[request.node, port] = forward
-            meter.result = f"{forward}\n`%spmd_forward {port} stop` closes it."
+            progress.result = f"{forward}\n`%spmd_forward {port} stop` closes it."
         return forward.url
 
     def stop(self, port: int | None = None, node: int | None = None) -> list[str]:
@@ -60,14 +63,16 @@ class Forwards:
         return lines or "No port is forwarded. Name one, as in `%spmd_forward 6006`."
 
 
-def _wait_for_server(dispatcher: Dispatcher, request: DialPort, node: str, meter: Meter) -> str:
+def _wait_for_server(
+    dispatcher: Dispatcher, request: DialPort, node: str, progress: ProgressLine
+) -> str:
     """Returns the node's host name."""
     deadline = time.monotonic() + _START_UP_S
     while True:
         try:
-            with dispatcher.open(request) as pipe:
-                return pipe.read().decode(errors="replace")
-        except PipeBroken as error:
+            with dispatcher.open(request) as stream:
+                return stream.read().decode(errors="replace")
+        except StreamBroken as error:
             if not error.is_answer:
                 raise
             if time.monotonic() > deadline:
@@ -75,7 +80,7 @@ def _wait_for_server(dispatcher: Dispatcher, request: DialPort, node: str, meter
                     f"{error} Start the server there and run this again, or add rank=N if it is "
                     "on another node."
                 ) from None
-        meter.say(f"Waiting for a server on port {request.port} of {node}…")
+        progress.say(f"Waiting for a server on port {request.port} of {node}…")
         time.sleep(_RETRY_S)
 
 
@@ -93,9 +98,14 @@ def _listen(port: int) -> socket.socket:
 
 class _Forward:
     def __init__(
-        self, errands: Errands, request: DialPort, node: str, listener: socket.socket
+        self, node_streams: NodeStreams, request: DialPort, node: str, listener: socket.socket
     ) -> None:
-        self._errands, self._request, self._node, self._listener = errands, request, node, listener
+        self._node_streams, self._request, self._node, self._listener = (
+            node_streams,
+            request,
+            node,
+            listener,
+        )
         self.url = f"http://{_LOOPBACK}:{listener.getsockname()[1]}"
         self._connections: set[socket.socket] = set()
         self._room = threading.Semaphore(MAX_CONNECTIONS)
@@ -111,11 +121,9 @@ class _Forward:
         self._thread.join()
 
     def _is_over(self) -> bool:
-        attachment = self._errands.attachment
-        connection = attachment.last_connection
-        return bool(
-            self._closing.is_set() or attachment.ended or (connection and connection.ending)
-        )
+        link = self._node_streams.link
+        connection = link.last_connection
+        return bool(self._closing.is_set() or link.ended or (connection and connection.ending))
 
     def _accept(self) -> None:
         self._listener.settimeout(_WAKE_S)
@@ -142,11 +150,11 @@ class _Forward:
 
     def _serve(self, connection: socket.socket) -> None:
         try:
-            with self._errands.current().open(self._request) as pipe:
-                pipe.read()  # the host's name
+            with self._node_streams.current().open(self._request) as stream:
+                stream.read()  # the host's name
                 connection.settimeout(None)
-                splice(connection, pipe)
-        except PipeBroken as error:
+                splice(connection, stream)
+        except StreamBroken as error:
             _explain(connection, str(error))
         finally:
             self._connections.discard(connection)

@@ -18,21 +18,21 @@ from ...protocol.messages import Script, SyncCode
 from ...transfer import atomic_files
 from ...transfer.file_copy import Entry, EntryKind, FileListing, FilesWanted
 from ...transfer.script_sync import CodeTarget
-from ..ui.progress import Meter, some
+from ..ui.progress import ProgressLine, some
 from . import sync
 from .selection import Project
-from .streams import Errands
+from .streams import NodeStreams
 
 MAX_FILES_SEEN = 200_000
 _CODE = (".py", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".gin")
 _MAX_JSON_BYTES = 2**20  # a larger one is data
 
 
-def send_code(errands: Errands, script: Script, quiet: bool) -> Script:
+def send_code(node_streams: NodeStreams, script: Script, quiet: bool) -> Script:
     """Returns the script as the ranks will find it."""
     here = Path.cwd().resolve()
     file, settings = _local_file(script, here), _named_settings(script, here)
-    edited, removed = _since_synced(errands.synced)
+    edited, removed = _since_synced(node_streams.synced)
     if removed:
         gone = some([os.path.relpath(path, here) for path in removed])
         print(f"Warning: gone from here, but still on the cluster, where it can run: {gone}")
@@ -40,15 +40,18 @@ def send_code(errands: Errands, script: Script, quiet: bool) -> Script:
         return script
     source = Path(os.path.commonpath([here, file or here]))  # as in `../train.py`
     request = SyncCode(node=0, folder=".", token="", source=str(source))
-    with Meter(quiet) as meter:
+    with ProgressLine(quiet) as progress:
         try:
-            with errands.connected("%spmd_run") as dispatcher, contextlib.ExitStack() as pipes:
-                names = [node.name for node in errands.attachment.nodes]
-                nodes = sync.meet(dispatcher, pipes, names, source, request, meter)
-                copy = _CodeSync(source, here, nodes, meter)
-                state_dir = Path(errands.attachment.job.site.state_dir).resolve()
+            with (
+                node_streams.connected("%spmd_run") as dispatcher,
+                contextlib.ExitStack() as streams,
+            ):
+                names = [node.name for node in node_streams.link.nodes]
+                nodes = sync.meet(dispatcher, streams, names, source, request, progress)
+                copy = _CodeSync(source, here, nodes, progress)
+                state_dir = Path(node_streams.link.job.site.state_dir).resolve()
                 copy.send({*settings, *edited, *filter(None, [file])}, bool(file), state_dir)
-                errands.synced |= copy.stamps
+                node_streams.synced |= copy.stamps
         except KeyboardInterrupt:
             raise Interrupted("The script was not run.") from None
     beside_notebook = here.relative_to(source).as_posix()
@@ -57,7 +60,7 @@ def send_code(errands: Errands, script: Script, quiet: bool) -> Script:
     if copy.shared_as:  # as after %cd
         folder = str(PurePosixPath(copy.shared_as, beside_notebook))
         return replace(
-            script, folder=folder, enters="cwd" not in errands.attachment.job.record.options
+            script, folder=folder, enters="cwd" not in node_streams.link.job.record.options
         )
     if script.is_module:
         return script
@@ -170,4 +173,4 @@ class _CodeSync(sync.Sync):
         lines += sync.originals_kept(endings)
         if code.left_out:
             lines.append(f"Left out: {some(sorted(code.left_out))}")
-        self._meter.result = "\n".join(lines)
+        self._progress.result = "\n".join(lines)

@@ -1,4 +1,4 @@
-"""The notebook's end of the pipes to the agents. One thread for each connection serves them all."""
+"""The notebook's end of the streams to the agents. One thread serves all those of a connection."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from ...protocol.errors import SpmdError
-from ...protocol.streams import Errand, PipeOpened
-from ...transfer.streams import Pipe, PipeBroken, Pipes
-from ..connection.job_link import Attachment
+from ...protocol.streams import StreamMessage, StreamOpened
+from ...transfer.streams import Stream, StreamBroken, Streams
+from ..connection.job_link import JobLink
 from ..connection.requests import HubConnection, LinkLost
 
 NOT_CONNECTED = "The connection to the allocation is down. If that lasts, run %spmd_status."
@@ -22,22 +22,22 @@ _IDLE_S = 3600  # losing the connection wakes the thread
 class Dispatcher:
     def __init__(self, connection: HubConnection) -> None:
         self.connection = connection
-        self._pipes = Pipes(self._send, connection.minder.attend)
+        self._streams = Streams(self._send, connection.minder.attend)
         self._open = contextlib.ExitStack()
         self._exchange = self._open.enter_context(connection.exchange())
-        threading.Thread(target=self._serve, name="spmd-errands", daemon=True).start()
+        threading.Thread(target=self._serve, name="spmd-streams", daemon=True).start()
 
     @contextlib.contextmanager
-    def open(self, request: PipeOpened) -> Iterator[Pipe]:
-        request = replace(request, pipe=secrets.token_hex(8))
-        with contextlib.closing(self._pipes.open(request.node, request.pipe)) as pipe:
+    def open(self, request: StreamOpened) -> Iterator[Stream]:
+        request = replace(request, stream=secrets.token_hex(8))
+        with contextlib.closing(self._streams.open(request.node, request.stream)) as stream:
             self._send(request, b"")
-            if self.connection.lost:  # and the thread may have gone before this pipe was there
-                pipe.close(NOT_CONNECTED)
-            yield pipe
+            if self.connection.lost:  # and the thread may have gone before this stream was there
+                stream.close(NOT_CONNECTED)
+            yield stream
 
-    def _send(self, message: Errand, payload: bytes) -> None:
-        with contextlib.suppress(LinkLost):  # the thread breaks every pipe at that
+    def _send(self, message: StreamMessage, payload: bytes) -> None:
+        with contextlib.suppress(LinkLost):  # the thread breaks every stream at that
             self._exchange.send(message, payload)
 
     def _serve(self) -> None:
@@ -46,41 +46,41 @@ class Dispatcher:
                 try:
                     frame = self._exchange.poll(_IDLE_S)
                 except LinkLost:
-                    self._pipes.break_all(NOT_CONNECTED)
+                    self._streams.break_all(NOT_CONNECTED)
                     return
-                except SpmdError as refusal:  # the hub takes errands from one notebook only
-                    self._pipes.break_all(str(refusal))
+                except SpmdError as refusal:  # the hub takes streams from one notebook only
+                    self._streams.break_all(str(refusal))
                     continue
-                if frame and isinstance(frame.message, Errand):
-                    self._pipes.deliver(frame.message, frame.payload)
+                if frame and isinstance(frame.message, StreamMessage):
+                    self._streams.deliver(frame.message, frame.payload)
 
 
-class Errands:
-    def __init__(self, attachment: Attachment) -> None:
-        self.attachment = attachment
+class NodeStreams:
+    def __init__(self, link: JobLink) -> None:
+        self.link = link
         self.synced: dict[Path, str] = {}  # local files that the ranks have, with their stamps
         self._latest: Dispatcher | None = None
         self._lock = threading.Lock()
 
     @contextlib.contextmanager
     def connected(self, feature: str) -> Iterator[Dispatcher]:
-        with self.attachment.connected() as connection:
-            self.attachment.require(1, feature)
+        with self.link.connected() as connection:
+            self.link.require(1, feature)
             try:
                 yield self._on(connection)
-            except PipeBroken as error:
+            except StreamBroken as error:
                 if not error.is_answer:
                     connection.minder.wait_for_last_word()
                 if connection.ending:
                     connection.close()
                 if connection.lost:
-                    raise LinkLost from None  # for the attachment to find out why
+                    raise LinkLost from None  # for the link to find out why
                 raise SpmdError(str(error)) from None
 
     def current(self) -> Dispatcher:
         """For background threads, which must not log in."""
-        if (connection := self.attachment.last_connection) is None or not connection.is_up:
-            raise PipeBroken(NOT_CONNECTED)
+        if (connection := self.link.last_connection) is None or not connection.is_up:
+            raise StreamBroken(NOT_CONNECTED)
         return self._on(connection)
 
     def _on(self, connection: HubConnection) -> Dispatcher:

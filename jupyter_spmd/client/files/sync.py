@@ -24,11 +24,11 @@ from ...transfer.file_copy import (
     why,
 )
 from ...transfer.script_sync import CodeStored
-from ..ui.progress import Meter, size, some
+from ..ui.progress import ProgressLine, size, some
 from .fetch import local_path
 from .fetched_index import Fetched
 from .selection import Project
-from .streams import Dispatcher, Errands
+from .streams import Dispatcher, NodeStreams
 
 
 @dataclass(frozen=True)
@@ -38,21 +38,24 @@ class Node:
     target: SyncTarget
 
 
-def sync(errands: Errands, folder: str, quiet: bool) -> list[str]:
+def sync(node_streams: NodeStreams, folder: str, quiet: bool) -> list[str]:
     source, here = local_path(folder).resolve(), Path.cwd().resolve()
     if not source.is_dir():
         found = "is not a folder. Name the folder it is in" if source.exists() else "does not exist"
         raise SpmdError(f"{source} {found}.")
-    with Meter(quiet) as meter:
+    with ProgressLine(quiet) as progress:
         try:
-            with errands.connected("%spmd_sync") as dispatcher, contextlib.ExitStack() as pipes:
-                names = [node.name for node in errands.attachment.nodes]
+            with (
+                node_streams.connected("%spmd_sync") as dispatcher,
+                contextlib.ExitStack() as streams,
+            ):
+                names = [node.name for node in node_streams.link.nodes]
                 request = SyncFolder(node=0, folder=_place_of(folder, source, here), token="")
-                nodes = meet(dispatcher, pipes, names, source, request, meter)
-                state = Path(errands.attachment.job.site.state_dir)
-                copying = Sync(source, here, nodes, meter)
+                nodes = meet(dispatcher, streams, names, source, request, progress)
+                state = Path(node_streams.link.job.site.state_dir)
+                copying = Sync(source, here, nodes, progress)
                 copied = copying.run(state.resolve())
-                errands.synced |= copying.stamps
+                node_streams.synced |= copying.stamps
                 return copied
         except KeyboardInterrupt:
             raise Interrupted(
@@ -73,18 +76,18 @@ def _place_of(folder: str, source: Path, here: Path) -> str:
 
 def meet(
     dispatcher: Dispatcher,
-    pipes: contextlib.ExitStack,
+    streams: contextlib.ExitStack,
     names: Sequence[str],
     source: Path,
     request: SyncFolder,
-    meter: Meter,
+    progress: ProgressLine,
 ) -> list[Node]:
     """Find out which machines have the same folder. Neither its path nor its device would say."""
     token = secrets.token_hex(8)
     requests = (replace(request, node=node, token=token) for node in range(len(names)))
     with atomic_files.marker(source / atomic_files.marker_name(token)):
         talks = [
-            Conversation(pipes.enter_context(dispatcher.open(each)), meter.advance)
+            Conversation(streams.enter_context(dispatcher.open(each)), progress.advance)
             for each in requests
         ]
         for talk in talks:
@@ -95,8 +98,8 @@ def meet(
 
 
 class Sync:
-    def __init__(self, source: Path, here: Path, nodes: list[Node], meter: Meter) -> None:
-        self._source, self._nodes, self._meter = source, nodes, meter
+    def __init__(self, source: Path, here: Path, nodes: list[Node], progress: ProgressLine) -> None:
+        self._source, self._nodes, self._progress = source, nodes, progress
         self.stamps: dict[Path, str] = {}
         # Ranks that work in this very folder, or beside the notebook within it, have it already.
         own = {".", here.relative_to(source).as_posix() if here.is_relative_to(source) else "."}
@@ -109,7 +112,7 @@ class Sync:
     def run(self, state_dir: Path) -> list[str]:
         if not self._writers:
             self._finish({})
-            self._meter.result = (
+            self._progress.result = (
                 f"Nothing to copy: {self._source} is the ranks' own folder too, "
                 "so they see each edit as you save it."
             )
@@ -125,7 +128,7 @@ class Sync:
         endings = self._finish(wanted)
         copied = files_among([entry for some_entries in wanted.values() for entry in some_entries])
         kept = sorted({path for answer in answers.values() for path in answer.kept})
-        self._meter.result = "\n".join(
+        self._progress.result = "\n".join(
             [*self._report(project, entries, copied, kept), *originals_kept(endings)]
         )
         return sorted(copied)
@@ -136,7 +139,7 @@ class Sync:
             if entry.kind is not EntryKind.FILE:
                 yield entry
                 continue
-            self._meter.say(f"Looking for changes: {number:,} of {len(project.found):,} files")
+            self._progress.say(f"Looking for changes: {number:,} of {len(project.found):,} files")
             path = self._source / entry.path
             try:
                 version = atomic_files.digest(str(path), status)
@@ -148,7 +151,7 @@ class Sync:
 
     def _send(self, wanted: dict[int, list[Entry]]) -> None:
         total = sum(entry.size for entries in wanted.values() for entry in entries)
-        self._meter.begin("Copying", total)
+        self._progress.begin("Copying", total)
         for number, entries in wanted.items():
             talk = self._writers[number].talk
             for entry in entries:

@@ -26,7 +26,7 @@ def some(names: Sequence[str]) -> str:
     return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more:,} more" if more > 0 else "")
 
 
-class Meter:
+class ProgressLine:
     """One line that is rewritten. At the end, `result` takes its place."""
 
     def __init__(self, quiet: bool) -> None:
@@ -34,7 +34,7 @@ class Meter:
         self._quiet = quiet
         self._due = time.monotonic() + _INTERVAL_S
 
-    def __enter__(self) -> Meter:
+    def __enter__(self) -> ProgressLine:
         return self
 
     def __exit__(

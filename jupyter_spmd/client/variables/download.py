@@ -1,4 +1,4 @@
-"""Reading the parcels that ranks have packed: large ones by a lane, the rest through the hub."""
+"""Reading what ranks have packed: large payloads directly, and the rest through the hub."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from typing import Any
 
 from ...protocol.codec import from_fields
 from ...protocol.messages import Chunk, ReadChunk
-from ...protocol.transfers import OFFSET, Door
-from ...transfer.direct import Lane
-from ..connection.direct import Dialler
+from ...protocol.transfers import OFFSET, Endpoint
+from ...transfer.direct import DirectConnection
+from ..connection.direct import DirectConnector
 from ..connection.requests import HubConnection
 from .steps import CHUNK_BYTES, CHUNKS_IN_FLIGHT
 
@@ -24,19 +24,19 @@ _REQUESTS_IN_FLIGHT = 512
 
 def sources(
     connection: HubConnection,
-    dialler: Dialler,
+    connector: DirectConnector,
     task: int,
     sizes: Mapping[int, int],
     advance: Callable[[int], None],
 ) -> Generator[tuple[int, Source]]:
     """Each rank's in turn, which has to be read before the next."""
-    small = {rank: range(size) for rank, size in sizes.items() if not dialler.is_worth_it(size)}
+    small = {rank: range(size) for rank, size in sizes.items() if not connector.is_worth_it(size)}
     chunks = _chunks(connection, task, small)
     for rank, size in sizes.items():
         with (
             Source(islice(chunks, math.ceil(size / CHUNK_BYTES)), advance)
             if rank in small
-            else _LaneSource(connection, dialler, ReadChunk(rank, task, 0, 0), size, advance)
+            else _DirectSource(connection, connector, ReadChunk(rank, task, 0, 0), size, advance)
         ) as source:
             yield rank, source
 
@@ -87,59 +87,61 @@ class Source(io.RawIOBase):
         return len(part)
 
 
-class _LaneSource(Source):
-    """A lane that breaks is opened again. If that brings nothing, the rest comes in chunks."""
+class _DirectSource(Source):
+    """Opens a broken connection again. If that brings nothing, the rest comes through the hub."""
 
     def __init__(
         self,
         connection: HubConnection,
-        dialler: Dialler,
-        for_door: ReadChunk,
+        connector: DirectConnector,
+        for_endpoint: ReadChunk,
         size: int,
         advance: Callable[[int], None],
     ) -> None:
         super().__init__(iter(()), advance)
-        self._connection, self._dialler, self._for_door = connection, dialler, for_door
+        self._connection, self._connector, self._for_endpoint = connection, connector, for_endpoint
         self._unread = range(size)
-        self._lane: Lane | None = None
+        self._direct: DirectConnection | None = None
         self._unread_at_opening: range | None = None
         self._has_given_up = False
 
     def _read(self, buffer: Any) -> int:
         while self._unread and not self._has_given_up:
-            if not (self._unread != self._unread_at_opening or self._lane):
-                rank, task = self._for_door.rank, self._for_door.task
+            if not (self._unread != self._unread_at_opening or self._direct):
+                rank, task = self._for_endpoint.rank, self._for_endpoint.task
                 self._chunks = _chunks(self._connection, task, {rank: self._unread})
                 self._has_given_up = True
                 break
             try:
-                self._lane = self._lane or self._open()
-                count = self._lane.readinto(memoryview(buffer)[: len(self._unread)])
+                self._direct = self._direct or self._open()
+                count = self._direct.readinto(memoryview(buffer)[: len(self._unread)])
             except OSError:
-                self._close_lane()
+                self._close_direct()
                 continue
             self._unread = self._unread[count:]
             return count
         return super()._read(buffer)
 
-    def _open(self) -> Lane:
+    def _open(self) -> DirectConnection:
         self._unread_at_opening = self._unread
         with self._connection.exchange() as exchange:
-            exchange.send(self._for_door)
+            exchange.send(self._for_endpoint)
             described = exchange.receive().payload
-        if not (described and self._dialler.is_possible):
+        if not (described and self._connector.is_possible):
             raise ConnectionError("there is no way in")
-        self._lane = self._dialler.enter(from_fields(Door, json.loads(described)), self._connection)
-        self._lane.write(OFFSET.pack(self._unread.start))
-        return self._lane
+        self._direct = self._connector.enter(
+            from_fields(Endpoint, json.loads(described)), self._connection
+        )
+        self._direct.write(OFFSET.pack(self._unread.start))
+        return self._direct
 
-    def _close_lane(self) -> None:
-        if lane := self._lane:
-            self._lane = None
-            with lane, contextlib.suppress(OSError):
+    def _close_direct(self) -> None:
+        if direct := self._direct:
+            self._direct = None
+            with direct, contextlib.suppress(OSError):
                 if not self._unread:
-                    lane.write(b".")  # the rank may let go of it
+                    direct.write(b".")  # the rank may let go of it
 
     def close(self) -> None:
-        self._close_lane()
+        self._close_direct()
         super().close()

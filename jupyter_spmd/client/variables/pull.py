@@ -18,21 +18,21 @@ from ...protocol.transfers import MAX_TRANSFER_BYTES, Step, Transfer
 from ...transfer import serialization
 from ...transfer.serialization import Sharded
 from ...transfer.unpickling import Arrival
-from ..connection.job_link import Attachment
-from ..ui.progress import Meter
+from ..connection.job_link import JobLink
+from ..ui.progress import ProgressLine
 from .download import Source, sources
 from .steps import Steps, check_names, is_same_python
 
 Survey = dict[int, tuple[Sharded, ...]]
 
 
-def pull(attachment: Attachment, names: list[str], ranks: Ranks) -> dict[str, list[Any]]:
+def pull(link: JobLink, names: list[str], ranks: Ranks) -> dict[str, list[Any]]:
     """Each name's values, in the order of the ranks."""
     check_names(names, "Assign it to one on the ranks, and pull that.")
-    with attachment.connected() as connection, Meter(quiet=False) as meter:
-        steps = Steps(connection, "pull", names, is_same_python(attachment.nodes))
+    with link.connected() as connection, ProgressLine(quiet=False) as progress:
+        steps = Steps(connection, "pull", names, is_same_python(link.nodes))
         try:
-            by_rank = _Pull(attachment, steps, meter).values(ranks)
+            by_rank = _Pull(link, steps, progress).values(ranks)
         except KeyboardInterrupt as interrupt:
             if type(interrupt) is not KeyboardInterrupt:
                 raise
@@ -41,16 +41,16 @@ def pull(attachment: Attachment, names: list[str], ranks: Ranks) -> dict[str, li
 
 
 class _Pull:
-    def __init__(self, attachment: Attachment, steps: Steps, meter: Meter) -> None:
-        self._steps, self._meter, self._dialler = steps, meter, attachment.dialler
-        self._has_parcels = attachment.revision >= 2
+    def __init__(self, link: JobLink, steps: Steps, progress: ProgressLine) -> None:
+        self._steps, self._progress, self._connector = steps, progress, link.connector
+        self._has_payloads = link.revision >= 2
 
     def _packing(self, step: Step, keepers: Ranks = frozenset()) -> Transfer:
-        return Transfer(step, keepers, identity=self._dialler.identity)
+        return Transfer(step, keepers, identity=self._connector.identity)
 
     def values(self, ranks: Ranks) -> dict[int, dict[str, Any]]:
         steps = self._steps
-        packed = steps.run(ranks, self._packing(Step.PACK) if self._has_parcels else None)
+        packed = steps.run(ranks, self._packing(Step.PACK) if self._has_payloads else None)
         done = packed.ranks_in(RankState.DONE)
         steps.check(packed, f"To pull from one rank, add rank={min(done)}." if done else "")
         values, survey = self._receive(packed)
@@ -90,9 +90,9 @@ class _Pull:
     def _receive(self, packed: Transcript) -> tuple[dict[int, dict[str, Any]], Survey]:
         sizes = {rank: sum(each) for rank, each in sorted(packed.sizes.items()) if each}
         self._check_size(sum(sizes.values()), frozenset(sizes))
-        self._meter.begin(f"Pulling {self._steps.quoted}", sum(sizes.values()))
+        self._progress.begin(f"Pulling {self._steps.quoted}", sum(sizes.values()))
         each = sources(
-            self._steps.connection, self._dialler, packed.task, sizes, self._meter.advance
+            self._steps.connection, self._connector, packed.task, sizes, self._progress.advance
         )
         with contextlib.closing(each):
             return self._unpack(each)
@@ -103,7 +103,7 @@ class _Pull:
         values, survey, arrivals = {}, {}, []
         for rank, source in each:
             stream = io.BufferedReader(source)
-            header = serialization.read_header(stream) if self._has_parcels else None
+            header = serialization.read_header(stream) if self._has_payloads else None
             if header and not header.storages:
                 survey[rank] = header.sharded
                 continue

@@ -14,10 +14,10 @@ from ...protocol.messages import ReadChunk
 from ...protocol.ranks import Ranks
 from ...protocol.transfers import MAX_TRANSFER_BYTES, PREDEFINED, DropPush, Step, Transfer
 from ...transfer.pickling import PushPickler
-from ...transfer.serialization import Packing, Parcel
-from ..connection.job_link import Attachment
+from ...transfer.serialization import Packing, Payload
+from ..connection.job_link import JobLink
 from ..connection.requests import LinkLost
-from ..ui.progress import Meter
+from ..ui.progress import ProgressLine
 from .steps import CHUNK_BYTES, Steps, check_names, describe_problems, is_same_python
 from .upload import Upload
 
@@ -27,7 +27,7 @@ _NO_MODULE = (
 )
 
 
-def push(attachment: Attachment, values: Mapping[str, Any], ranks: Ranks) -> None:
+def push(link: JobLink, values: Mapping[str, Any], ranks: Ranks) -> None:
     if not (isinstance(values, Mapping) and values):
         raise SpmdError('push takes names with their values, as in push({"lr": 0.1}).')
     check_names(values, "Assign it to one, and push that.")
@@ -36,12 +36,12 @@ def push(attachment: Attachment, values: Mapping[str, Any], ranks: Ranks) -> Non
             f"Nothing was pushed: each rank has its own `{'`, `'.join(taken)}`. "
             "Leave that out, or push it under another name."
         )
-    with attachment.connected() as connection, Meter(quiet=False) as meter:
-        attachment.require(2, "%spmd_push")
-        steps = Steps(connection, "push", list(values), is_same_python(attachment.nodes))
+    with link.connected() as connection, ProgressLine(quiet=False) as progress:
+        link.require(2, "%spmd_push")
+        steps = Steps(connection, "push", list(values), is_same_python(link.nodes))
         try:
-            with contextlib.closing(_pack(steps, values)) as parcel:
-                unpacked = Upload(attachment, steps, parcel, ranks, meter).unpack()
+            with contextlib.closing(_pack(steps, values)) as payload:
+                unpacked = Upload(link, steps, payload, ranks, progress).unpack()
         except KeyboardInterrupt as interrupt:
             if type(interrupt) is not KeyboardInterrupt:
                 raise
@@ -55,7 +55,7 @@ def push(attachment: Attachment, values: Mapping[str, Any], ranks: Ranks) -> Non
         note = _note_on_globals(steps, unpacked)
         if problems := describe_problems(steps.run(ranks, Transfer(Step.ASSIGN))):
             raise SpmdError(f"{steps.quoted} did not reach every rank. {problems}")
-        meter.result = note
+        progress.result = note
 
 
 def _note_on_globals(steps: Steps, unpacked: Transcript) -> str:
@@ -70,7 +70,7 @@ def _note_on_globals(steps: Steps, unpacked: Transcript) -> str:
     )
 
 
-def _pack(steps: Steps, values: Mapping[str, Any]) -> Parcel:
+def _pack(steps: Steps, values: Mapping[str, Any]) -> Payload:
     try:
         packing = Packing(values, steps.same_python, kind=PushPickler)
     except SpmdError as error:
@@ -82,4 +82,4 @@ def _pack(steps: Steps, values: Mapping[str, Any]) -> Parcel:
             f"Nothing was pushed: {steps.quoted} comes to {size(packing.size)}, and a push is "
             f"limited to {size(MAX_TRANSFER_BYTES)}. Put it in a file that the ranks read."
         )
-    return packing.parcel()
+    return packing.payload()

@@ -20,9 +20,9 @@ def _name_of(key: str) -> str:
 
 
 def _mention_unused_ranks(implied: Collection[str]) -> None:
-    attachment = session.latest_attachment()
-    assert attachment is not None
-    held = {"nodes": len(attachment.nodes), "procs": attachment.procs}
+    link = session.latest_link()
+    assert link is not None
+    held = {"nodes": len(link.nodes), "procs": link.procs}
     if fewer := [name for name in held if name in implied and held[name] > 1]:
         missing = " and ".join(f"{_FLAGS[name]} is 1" for name in fewer)
         more = " ".join(f"{_FLAGS[name]}={held[name]}" for name in fewer)

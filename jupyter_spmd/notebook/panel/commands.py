@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 
 from ...client import session
-from ...client.connection.job_link import Attachment
+from ...client.connection.job_link import JobLink
 from ...protocol import messages
 from ...protocol.errors import SpmdError
 from ...protocol.ranks import name_ranks
@@ -23,14 +23,14 @@ def carry_out(request: Json) -> str:
         )
     if time.time() > expires:
         raise SpmdError("Nothing was done: the command reached the kernel too late. Try again.")
-    attachment = session.latest_attachment()
-    if not attachment or attachment.ended or attachment.job.record.id != request.get("allocation"):
+    link = session.latest_link()
+    if not link or link.ended or link.job.record.id != request.get("allocation"):
         raise SpmdError("Nothing was done: this kernel no longer holds that allocation.")
-    return _COMMANDS[action](attachment)
+    return _COMMANDS[action](link)
 
 
-def _interrupt(attachment: Attachment) -> str:
-    with attachment.connected() as connection:
+def _interrupt(link: JobLink) -> str:
+    with link.connected() as connection:
         if not connection.call(messages.FindRunning(), messages.CellFound).running:
             return "No cell is running on the ranks."
         connection.send(messages.Interrupt())
@@ -39,17 +39,17 @@ def _interrupt(attachment: Attachment) -> str:
     return "The ranks were sent an interrupt."
 
 
-def _restart(attachment: Attachment) -> str:
-    attachment.restart(messages.Restart(cold=False))
-    return f"Restarted, with fresh {name_ranks(range(attachment.world_size))}."
+def _restart(link: JobLink) -> str:
+    link.restart(messages.Restart(cold=False))
+    return f"Restarted, with fresh {name_ranks(range(link.world_size))}."
 
 
-def _deallocate(attachment: Attachment) -> str:
-    attachment.release()
-    return f"{attachment.job.title} was released."
+def _deallocate(link: JobLink) -> str:
+    link.release()
+    return f"{link.job.title} was released."
 
 
-_COMMANDS: dict[str, Callable[[Attachment], str]] = {
+_COMMANDS: dict[str, Callable[[JobLink], str]] = {
     "interrupt": _interrupt,
     "restart": _restart,
     "deallocate": _deallocate,

@@ -86,7 +86,7 @@ class _Panel:
             if greet:
                 self._greet.clear()
             wait = self._update_ranks()
-            state = describe_allocation(session.latest_attachment())
+            state = describe_allocation(session.latest_link())
             state["ranks"] = self._ranks if state["allocation"] else None
             state["auto"] = self._mode.auto
             if greet or state != self._published:
@@ -99,12 +99,12 @@ class _Panel:
 
     def _update_ranks(self) -> float:
         """Returns the seconds until it wants to be called again."""
-        attachment = session.latest_attachment()
-        connection = attachment.last_connection if attachment else None
-        if not (attachment and connection and connection.is_up and self._is_watched()):
+        link = session.latest_link()
+        connection = link.last_connection if link else None
+        if not (link and connection and connection.is_up and self._is_watched()):
             self._ranks, self._poll_interval = None, 0.0
             return math.inf
-        slowdown = 1 + attachment.world_size / _RANKS_PER_SLOWDOWN
+        slowdown = 1 + link.world_size / _RANKS_PER_SLOWDOWN
         interval = _MIN_POLL_S if self._stale.is_set() else self._poll_interval
         if (wait := self._polled_at + slowdown * interval - time.monotonic()) > 0:
             return wait

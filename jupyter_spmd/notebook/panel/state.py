@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from ...client.connection.job_link import Attachment
+from ...client.connection.job_link import JobLink
 from ...output.wording import without_colour
 from ...protocol.events import BLAME, RankState
 from ...protocol.messages import StatusReport
@@ -17,23 +17,23 @@ _MOST_TELLING_FIRST = (*BLAME, RankState.PAUSED, RankState.RUNNING, RankState.WA
 _ORDER = tuple(dict.fromkeys((*_MOST_TELLING_FIRST, *RankState)))
 
 
-def describe_allocation(attachment: Attachment | None) -> Json:
+def describe_allocation(link: JobLink | None) -> Json:
     """The allocation or, if there is none, how the last one ended. This asks nothing of anyone."""
-    connection = attachment.last_connection if attachment else None
-    if attachment and attachment.ended:
-        return {"allocation": None, "ending": attachment.ended.partition("\n")[0]}
-    if not (attachment and connection):
+    connection = link.last_connection if link else None
+    if link and link.ended:
+        return {"allocation": None, "ending": link.ended.partition("\n")[0]}
+    if not (link and connection):
         return {"allocation": None, "ending": ""}
-    job = attachment.job
+    job = link.job
     if connection.ending:
         return {"allocation": None, "ending": f"{job.title} has ended: {connection.ending}."}
     allocation = {
         "id": job.record.id,
         "name": "Local" if job.record.local else f"Job {job.id}",
         "title": job.title,
-        "ranks": attachment.world_size,
-        "nodes": len(attachment.nodes),
-        "deadline": attachment.limit.deadline,
+        "ranks": link.world_size,
+        "nodes": len(link.nodes),
+        "deadline": link.limit.deadline,
         "connected": connection.is_up,
     }
     return {"allocation": allocation, "ending": ""}

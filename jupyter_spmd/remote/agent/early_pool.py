@@ -1,4 +1,4 @@
-"""A crew whose first template was started before there was a loop."""
+"""An engine pool whose first fork server was started before there was a loop."""
 
 from __future__ import annotations
 
@@ -9,27 +9,27 @@ import threading
 from typing import Any, cast
 
 from ..common.socketpair import AsyncChannel
-from .early_start import EarlyTemplate
-from .engine_pool import Crew
+from .early_start import EarlyForkServer
+from .engine_pool import EnginePool
 
 
-class EarlyCrew(Crew):
-    def __init__(self, early: EarlyTemplate, *arguments: Any) -> None:
+class EarlyPool(EnginePool):
+    def __init__(self, early: EarlyForkServer, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._early: EarlyTemplate | None = early
+        self._early: EarlyForkServer | None = early
 
-    async def _start_template(self, env: dict[str, str]) -> None:
+    async def _start_fork_server(self, env: dict[str, str]) -> None:
         early, self._early = self._early, None
         if not early:
-            return await super()._start_template(env)
-        self._channel, self._handover = AsyncChannel(self._on_template_frame), early.handover
-        self._template = cast(asyncio.subprocess.Process, _Awaitable(early.process))
+            return await super()._start_fork_server(env)
+        self._channel, self._handover = AsyncChannel(self._on_fork_server_frame), early.handover
+        self._fork_server = cast(asyncio.subprocess.Process, _Awaitable(early.process))
         await self._channel.adopt(early.channel)
-        self._spawn(self._watch(self._template))
+        self._spawn(self._watch(self._fork_server))
 
 
 class _Awaitable:
-    """As much of asyncio's process as a crew uses."""
+    """As much of asyncio's process as an engine pool uses."""
 
     def __init__(self, process: subprocess.Popen[bytes]) -> None:
         self.pid = process.pid

@@ -13,7 +13,7 @@ from ..common.allocation_folder import Folder
 from ..common.environment import NodeEnvironment
 
 
-class EarlyTemplate(NamedTuple):
+class EarlyForkServer(NamedTuple):
     process: subprocess.Popen[bytes]
     channel: socket.socket
     handover: socket.socket
@@ -25,7 +25,7 @@ def environment_of(folder: Folder, node: int) -> NodeEnvironment:
     )
 
 
-def start_template(env: dict[str, str]) -> EarlyTemplate:
+def start_fork_server(env: dict[str, str]) -> EarlyForkServer:
     (channel, its_channel), (handover, its_handover) = socket.socketpair(), socket.socketpair()
     with its_channel, its_handover:
         fds = (its_channel.fileno(), its_handover.fileno())
@@ -36,4 +36,4 @@ def start_template(env: dict[str, str]) -> EarlyTemplate:
             pass_fds=fds,
             start_new_session=True,
         )
-    return EarlyTemplate(process, channel, handover)
+    return EarlyForkServer(process, channel, handover)

@@ -18,7 +18,7 @@ from ..common.processes import send_signal
 from ..common.socketpair import AsyncChannel
 from ..common.stacks import DUMP_SIGNAL, Stack, describe_place
 from ..messages.node import EngineReady, Published
-from ..messages.recovery import Probe, Sighting
+from ..messages.recovery import Probe, ProbeResult
 
 _PIPE_BYTES = 2**20  # no pipe holds more, so one read empties it
 _GATHER_S = 0.005  # between reads, or a rank would wake its agent for each line
@@ -49,8 +49,8 @@ class EngineHandle:
         self._gathering: asyncio.TimerHandle | None = None
         self._last_place = ""
         self._looking = asyncio.Lock()
-        self._sighted = asyncio.Event()
-        self._sighting: Sighting | None = Sighting(rank)  # None while a probe is unanswered
+        self._answered = asyncio.Event()
+        self._result: ProbeResult | None = ProbeResult(rank)  # None while a probe is unanswered
 
     async def open(self) -> list[int]:
         """Returns the engine's ends. fds 1 and 2 share a pipe, which keeps their order."""
@@ -88,25 +88,25 @@ class EngineHandle:
     def send_aside(self, request: Message, number: int = 0) -> None:
         self._side.send(request, number)
 
-    async def sight(self, probe: Probe) -> Sighting | None:
+    async def probe_if_alive(self, probe: Probe) -> ProbeResult | None:
         return await self.look(probe) if self.pid else None
 
-    async def look(self, probe: Probe) -> Sighting:
+    async def look(self, probe: Probe) -> ProbeResult:
         async with self._looking:
-            if self._sighting:  # otherwise probes would pile up
-                self._sighting = None
+            if self._result:  # otherwise probes would pile up
+                self._result = None
                 self._side.send(probe)
-                await wait_at_most(_LOOK_TIMEOUT_S, self._sighted, lambda: self._sighting)
-            return self._sighting or await self._look_from_outside(probe)
+                await wait_at_most(_LOOK_TIMEOUT_S, self._answered, lambda: self._result)
+            return self._result or await self._look_from_outside(probe)
 
-    async def _look_from_outside(self, probe: Probe) -> Sighting:
+    async def _look_from_outside(self, probe: Probe) -> ProbeResult:
         stack = Stack(())
         if probe.in_detail and self.pid is not None:
             send_signal(self.pid, DUMP_SIGNAL)
             await asyncio.sleep(_DUMP_S)  # a dump has no end mark
             stack = stack if self.pid is None else self._read_dump()
         lines = (*stack.lines(), _NOT_ANSWERING)
-        return Sighting(self.rank, call=stack.call, line=stack.line, stack=lines)
+        return ProbeResult(self.rank, call=stack.call, line=stack.line, stack=lines)
 
     def _read_dump(self) -> Stack:
         try:
@@ -164,10 +164,10 @@ class EngineHandle:
             case EngineReady():
                 self.pid = message.pid
                 self._on_ready()
-            case Sighting():
-                self._sighting = message
+            case ProbeResult():
+                self._result = message
                 self._last_place = describe_place(message.call, message.line)
-                self._sighted.set()
+                self._answered.set()
             case Event():
                 self._read_output()  # all that was printed before the event is in the pipe
                 if isinstance(message, Finished):

@@ -1,4 +1,4 @@
-"""A node's template, and the engines and the store that it forks, as the agent holds them."""
+"""A node's fork server, and the engines and the store that it forks, as the agent holds them."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ from ..messages.node import EndChildren, EngineExited, ForkEngine, ForkStore, Wa
 from .engine_handle import EngineHandle
 
 
-class Crew:
-    template_role = "fork-server"
+class EnginePool:
+    fork_server_role = "fork-server"
     handle_class: Callable[..., EngineHandle] = EngineHandle
 
     def __init__(
@@ -34,22 +34,22 @@ class Crew:
     ) -> None:
         self._node_name, self.engines = node_name, engines
         self._emit, self._relay, self._spawn = emit, relay, spawn
-        self._template: asyncio.subprocess.Process | None = None
+        self._fork_server: asyncio.subprocess.Process | None = None
         self._warm: Warm | None = None
         self._launched = False
         self._problem = ""
         self._changed = asyncio.Event()
 
     async def warm_up(self, env: dict[str, str], cold: bool = False) -> Warm:
-        """Afterwards there is a template, and nothing that it has forked."""
+        """Afterwards there is a fork server, and nothing that it has forked."""
         if cold:
             await self.stop()
         self._dismiss_engines()
         self._warm, self._problem = None, ""
-        if self._template:
+        if self._fork_server:
             self._channel.send(EndChildren())
         else:
-            await self._start_template(env)
+            await self._start_fork_server(env)
         await self._until(lambda: self._warm)
         self._close_engines()
         assert self._warm is not None
@@ -68,14 +68,14 @@ class Crew:
 
     async def stop(self) -> None:
         self._dismiss_engines()
-        if template := self._template:
-            self._let_go_of_template()
+        if fork_server := self._fork_server:
+            self._let_go_of_fork_server()
             if self._warm is None:  # it is still importing, and would not notice
-                processes.send_signal(template.pid, signal.SIGTERM)
-            await template.wait()
+                processes.send_signal(fork_server.pid, signal.SIGTERM)
+            await fork_server.wait()
 
-    def _let_go_of_template(self) -> None:
-        self._template = None
+    def _let_go_of_fork_server(self) -> None:
+        self._fork_server = None
         self._channel.close()
         self._handover.close()
 
@@ -95,24 +95,24 @@ class Crew:
             self._changed.clear()
             await self._changed.wait()
 
-    async def _start_template(self, env: dict[str, str]) -> None:
-        self._channel = AsyncChannel(self._on_template_frame)
+    async def _start_fork_server(self, env: dict[str, str]) -> None:
+        self._channel = AsyncChannel(self._on_fork_server_frame)
         channel = await self._channel.open()
         self._handover, theirs = socket.socketpair()
         with channel, theirs:
             fds = (channel.fileno(), theirs.fileno())
-            self._template = await asyncio.create_subprocess_exec(
-                *processes.command(self.template_role, *fds),
+            self._fork_server = await asyncio.create_subprocess_exec(
+                *processes.command(self.fork_server_role, *fds),
                 stdin=subprocess.DEVNULL,
                 env=env,
                 pass_fds=fds,
                 start_new_session=True,
             )
-        self._spawn(self._watch(self._template))
+        self._spawn(self._watch(self._fork_server))
 
-    async def _watch(self, template: asyncio.subprocess.Process) -> None:
-        how = processes.describe_exit(await template.wait())
-        if template is not self._template:
+    async def _watch(self, fork_server: asyncio.subprocess.Process) -> None:
+        how = processes.describe_exit(await fork_server.wait())
+        if fork_server is not self._fork_server:
             return
         # Its engines could carry on, but nothing would report their exits any more.
         for engine in self.engines.values():
@@ -120,10 +120,10 @@ class Crew:
                 processes.send_signal(engine.pid, signal.SIGKILL)
                 engine.died(f"was lost with its parent process, which {how} on {self._node_name}")
         self._problem = f"{sys.executable} {how} while importing torch and IPython."
-        self._let_go_of_template()
+        self._let_go_of_fork_server()
         self._changed.set()
 
-    def _on_template_frame(self, frame: Frame) -> None:
+    def _on_fork_server_frame(self, frame: Frame) -> None:
         match message := frame.message:
             case Warm():
                 self._warm = message
@@ -134,7 +134,7 @@ class Crew:
         self._changed.set()
 
     def _fork(self, request: Message, fds: list[int]) -> None:
-        if self._template:
+        if self._fork_server:
             socket.send_fds(self._handover, [b"."], fds)
             self._channel.send(request)
         for fd in fds:

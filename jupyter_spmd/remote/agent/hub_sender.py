@@ -11,8 +11,8 @@ from ...output.batching import Batch
 from ...protocol.codec import Frame, Message, encode
 from ...protocol.events import Event, Finished
 from ...protocol.messages import Credit
-from ..messages.recovery import Inspection, Ledger, Report, Sightings
-from ..messages.recovery_grouped import Likenesses, Reports
+from ..messages.recovery import Inspection, ProbeResults, RankCounters, Report
+from ..messages.recovery_grouped import GroupedResults, Reports
 from .engine_handle import EngineHandle
 
 _BATCH_S = 0.03
@@ -24,11 +24,11 @@ class Sender(Protocol):
     def send(self, frame: bytes) -> object: ...
 
 
-class Uplink:
+class HubSender:
     def __init__(self, socket: Sender, engines: Callable[[], Iterable[EngineHandle]]) -> None:
         self._socket, self._engines = socket, engines
         self._batch = Batch()
-        self._ledgers: dict[int, Ledger] = {}
+        self._all_counters: dict[int, RankCounters] = {}
         self._inspections: dict[int, Inspection] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._uncredited_bytes = 0
@@ -36,8 +36,8 @@ class Uplink:
         self.connected = False
 
     def send(self, message: Message, number: int = 0, payload: bytes = b"") -> int:
-        if isinstance(message, Sightings):
-            message = Likenesses.of(message)
+        if isinstance(message, ProbeResults):
+            message = GroupedResults.of(message)
         frame = encode(message, number, payload)
         if self.connected:
             self._socket.send(frame)
@@ -46,7 +46,7 @@ class Uplink:
     def relay(self, frame: Frame) -> None:
         match message := frame.message:
             case Report():  # which goes with its rank's finish, as does the next
-                self._ledgers[message.rank] = message.ledger
+                self._all_counters[message.rank] = message.counters
             case Inspection():
                 self._inspections[message.rank] = message
             case _:
@@ -67,9 +67,9 @@ class Uplink:
         if self._timer:
             self._timer.cancel()
             self._timer = None
-        if self._ledgers or self._inspections:
-            self.send(Reports.of(self._ledgers, self._inspections))
-            self._ledgers, self._inspections = {}, {}
+        if self._all_counters or self._inspections:
+            self.send(Reports.of(self._all_counters, self._inspections))
+            self._all_counters, self._inspections = {}, {}
         printed = self._batch.characters  # more than is sent, if ranks agree
         self._uncredited_bytes += max(printed, sum(map(self.send, self._batch.take())))
         if self._uncredited_bytes > _CREDIT_BYTES:

@@ -1,4 +1,4 @@
-"""What a node's task runs: it starts the template, and only then becomes the agent.
+"""What a node's task runs: it starts the fork server, and only then becomes the agent.
 
 Importing torch takes longest, so it waits for as few imports of ours as can be.
 """
@@ -9,17 +9,17 @@ import contextlib
 
 from ..common import processes
 from ..common.allocation_folder import Folder
-from .early_start import environment_of, start_template
+from .early_start import environment_of, start_fork_server
 
 
 def main(path: str, node: str) -> None:
     processes.adopt_orphans()
-    folder, template = Folder(path), None
+    folder, fork_server = Folder(path), None
     try:
         with contextlib.suppress(OSError):  # the agent tries again, and can say why
-            template = start_template(environment_of(folder, int(node)).for_template())
+            fork_server = start_fork_server(environment_of(folder, int(node)).for_fork_server())
         from . import server
 
-        server.run(folder, int(node), template)
+        server.run(folder, int(node), fork_server)
     finally:
         processes.end_descendants()

@@ -23,7 +23,7 @@ class GpuPlan:
 
 
 def plan_gpus(record: Record, node: int, found: Warm, inherited: str | None) -> GpuPlan:
-    """`inherited` is the CUDA_VISIBLE_DEVICES under which the template found its GPUs."""
+    """`inherited` is the CUDA_VISIBLE_DEVICES under which the fork server found its GPUs."""
     if not found.gpus:
         if found.torch_version is None:
             return GpuPlan("CPU, because this Python has no torch")

@@ -1,4 +1,4 @@
-"""The agent's part: a node's engines for a script, their template and their store."""
+"""The agent's part: a node's engines for a script, their fork server and their store."""
 
 from __future__ import annotations
 
@@ -14,19 +14,28 @@ from ...protocol.messages import Task
 from ..common.environment import READ_ON_IMPORT, NodeEnvironment
 from ..common.processes import describe_exit, send_signal
 from ..messages.node import ForkEngine, Warm
-from ..messages.recovery import Ledger, Probe, Report, Sighting
+from ..messages.recovery import Probe, ProbeResult, RankCounters, Report
 from ..messages.scripts import PrepareScript
 from .engine_handle import EngineHandle
-from .engine_pool import Crew
+from .engine_pool import EnginePool
 
-_FOR_THE_TEMPLATE = (*READ_ON_IMPORT, "PYTHON", "TORCH", "PYTORCH", "OMP_", "KMP_", "MKL_", "LD_")
+_FOR_THE_FORK_SERVER = (
+    *READ_ON_IMPORT,
+    "PYTHON",
+    "TORCH",
+    "PYTORCH",
+    "OMP_",
+    "KMP_",
+    "MKL_",
+    "LD_",
+)
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
 class ScriptHandle(EngineHandle):
     """Its exit ends a task, and is no death: the hub takes those to be of the notebook's ranks."""
 
-    _ledger = Ledger()
+    _counters = RankCounters()
     _interrupted = _killed = False
 
     def start(self, task: Task) -> None:
@@ -44,8 +53,10 @@ class ScriptHandle(EngineHandle):
             self._killed = True
             send_signal(-self.pid, signal.SIGKILL)
 
-    async def sight(self, probe: Probe) -> Sighting | None:
-        return await super().sight(probe) or Sighting(self.rank, self._ledger, progress=0)
+    async def probe_if_alive(self, probe: Probe) -> ProbeResult | None:
+        return await super().probe_if_alive(probe) or ProbeResult(
+            self.rank, self._counters, progress=0
+        )
 
     def died(self, cause: str, code: int | None = None) -> None:
         if self.pid is not None and code:
@@ -67,30 +78,30 @@ class ScriptHandle(EngineHandle):
         return Finished(RankState.INTERRUPTED if is_obeying else RankState.FAILED, failure)
 
     def _on_frame(self, frame: Frame) -> None:
-        if isinstance(frame.message, Report):  # the hub's ledgers are the notebook's
-            self._ledger = frame.message.ledger
+        if isinstance(frame.message, Report):  # the hub's counters are the notebook's
+            self._counters = frame.message.counters
         else:
             super()._on_frame(frame)
 
 
-class ScriptCrew(Crew):
+class ScriptPool(EnginePool):
     handle_class: Callable[..., EngineHandle] = ScriptHandle
     is_on_stage = False
     _warm_env: dict[str, str] | None = None
 
     async def prepare(self, order: PrepareScript, notebooks: NodeEnvironment) -> Warm:
-        """Only a variable that may be read on import costs a new template."""
+        """Only a variable that may be read on import costs a new fork server."""
         record = replace(notebooks.record, nodes=order.nodes, procs=order.procs)
 
         def with_env(env: dict[str, str]) -> NodeEnvironment:
             return replace(notebooks, record=record, requested={**notebooks.requested, **env})
 
         self.environment, self._visible = with_env(order.env), order.env.get(_VISIBLE)
-        early = {k: v for k, v in order.env.items() if k.startswith(_FOR_THE_TEMPLATE)}
-        env = with_env(early).for_template()
+        early = {k: v for k, v in order.env.items() if k.startswith(_FOR_THE_FORK_SERVER)}
+        env = with_env(early).for_fork_server()
         is_stale = order.cold or env != self._warm_env
         self._warm_env = None if order.cold else env
-        self.template_role = "cold-fork-server" if order.cold else "script-fork-server"
+        self.fork_server_role = "cold-fork-server" if order.cold else "script-fork-server"
         return await self.warm_up(env, is_stale)
 
     async def launch(self, requests: Iterable[ForkEngine]) -> None:
@@ -107,7 +118,7 @@ class ScriptCrew(Crew):
 
     async def end(self, cold: bool = False) -> None:
         self.is_on_stage = False
-        if cold or not self._template:
+        if cold or not self._fork_server:
             await self.stop()
             self._close_engines()
         else:

@@ -26,39 +26,39 @@ from ...protocol.completion import Lookup
 from ...protocol.errors import SpmdError
 from ...protocol.events import Event
 from ...protocol.records import HubAddress, Record
-from ...protocol.streams import Errand
+from ...protocol.streams import StreamMessage
 from ...protocol.transfers import DropPush, OpenPush, PushChunk
 from ..common import network, processes
 from ..common.allocation_folder import Folder
 from ..common.async_tools import running_until
 from ..common.environment import NodeEnvironment, other_active_environment
-from ..common.working_folder import Workplace
-from ..common.zmq_socket import Wire
+from ..common.working_folder import WorkingFolder
+from ..common.zmq_socket import ZmqSocket
 from ..messages.node import ForkEngine
-from ..messages.recovery import Free, Probe, Sightings
+from ..messages.recovery import CloseConnections, Probe, ProbeResults
 from ..messages.scripts import EndScript, KillScript, LaunchScript, PrepareScript, ScriptPrepared
 from . import placement
-from .early_pool import EarlyCrew
-from .early_start import EarlyTemplate, environment_of
+from .early_pool import EarlyPool
+from .early_start import EarlyForkServer, environment_of
 from .engine_handle import EngineHandle
-from .engine_pool import Crew
-from .hub_sender import Uplink
-from .script_pool import ScriptCrew
+from .engine_pool import EnginePool
+from .hub_sender import HubSender
+from .script_pool import ScriptPool
 from .streams.fetch import Viewpoint
-from .streams.server import Errands
+from .streams.server import StreamServer
 from .usage import UsageMeter
-from .variables.push_store import Depot
+from .variables.push_store import PushStore
 
 _HUB_POLL_S = 0.05  # the shared folder is the only meeting point, and NFS has no notifications
 _HUB_EXIT_GRACE_S = 10
 
 
-def run(folder: Folder, node: int, template: EarlyTemplate | None) -> None:
+def run(folder: Folder, node: int, fork_server: EarlyForkServer | None) -> None:
     hub = None
-    if node == 0:  # no sooner, as it would take a core from the template
+    if node == 0:  # no sooner, as it would take a core from the fork server
         hub = subprocess.Popen(processes.command("hub", folder.path), start_new_session=True)
     try:
-        asyncio.run(Agent(folder, node, hub).run(template))
+        asyncio.run(Agent(folder, node, hub).run(fork_server))
     finally:
         if hub:
             with contextlib.suppress(subprocess.TimeoutExpired):
@@ -66,7 +66,7 @@ def run(folder: Folder, node: int, template: EarlyTemplate | None) -> None:
 
 
 class _Sender:
-    def __init__(self, wire: Wire) -> None:
+    def __init__(self, wire: ZmqSocket) -> None:
         self._wire = wire
 
     def send(self, frame: bytes) -> None:
@@ -82,31 +82,33 @@ class Agent:
         self._has_launched = False
         self._rank_envs: dict[int, dict[str, str]] = {}
         self._usage = UsageMeter(self._name)
-        self._depot = Depot(self._name)
-        self._workplace = Workplace()
+        self._push_store = PushStore(self._name)
+        self._working_folder = WorkingFolder()
 
-    async def run(self, template: EarlyTemplate | None = None) -> None:
+    async def run(self, fork_server: EarlyForkServer | None = None) -> None:
         self._stopping, self._changing = asyncio.Event(), asyncio.Lock()
         for number in (signal.SIGTERM, signal.SIGHUP):
             asyncio.get_running_loop().add_signal_handler(number, self._stopping.set)
         context = zmq.asyncio.Context()
         self._socket = context.socket(zmq.DEALER, cast(Any, zmq.Socket))
-        wire = Wire(cast(Any, self._socket), lambda parts: self._on_hub_frame(decode(parts[0])))
-        self._uplink = uplink = Uplink(cast(Any, _Sender(wire)), self._all_engines)
-        self._errands = Errands(
-            self._name, self._folder.path, self._workplace.path, uplink.send, self._viewpoint
+        wire = ZmqSocket(
+            cast(Any, self._socket), lambda parts: self._on_hub_frame(decode(parts[0]))
+        )
+        self._sender = sender = HubSender(cast(Any, _Sender(wire)), self._all_engines)
+        self._streams = StreamServer(
+            self._name, self._folder.path, self._working_folder.path, sender.send, self._viewpoint
         )
         async with running_until(self._stopping) as self._spawn:
-            kind = partial(EarlyCrew, template) if template else Crew
-            self._crew = kind(self._name, self._engines, self._on_event, uplink.relay, self._spawn)
-            self._scripts = ScriptCrew(self._name, {}, self._on_event, uplink.relay, self._spawn)
+            kind = partial(EarlyPool, fork_server) if fork_server else EnginePool
+            self._pool = kind(self._name, self._engines, self._on_event, sender.relay, self._spawn)
+            self._scripts = ScriptPool(self._name, {}, self._on_event, sender.relay, self._spawn)
             self._connecting = asyncio.ensure_future(self._connect())
             self._spawn(self._change(self._join(cold=False), 0))
-        self._errands.stop()
-        await asyncio.gather(self._crew.stop(), self._scripts.stop())
-        if uplink.connected:
-            uplink.flush()
-            uplink.send(messages.Stopped())
+        self._streams.stop()
+        await asyncio.gather(self._pool.stop(), self._scripts.stop())
+        if sender.connected:
+            sender.flush()
+            sender.send(messages.Stopped())
         wire.close()
         context.destroy()
 
@@ -121,10 +123,10 @@ class Agent:
         """One step of a start or a restart. Only a first start that fails costs the allocation."""
         async with self._changing:
             try:
-                self._uplink.send(await step, number)
+                self._sender.send(await step, number)
             except (SpmdError, OSError, RuntimeError) as error:  # out of files or threads, say
                 if self._has_launched:
-                    self._uplink.send(messages.NotRestarted(f"{self._name}: {error}"), number)
+                    self._sender.send(messages.NotRestarted(f"{self._name}: {error}"), number)
                 else:
                     self._folder.report_error(self._name, f"{self._name}: {error}")
                     self._stopping.set()
@@ -134,7 +136,9 @@ class Agent:
         while not self._folder.has(records.HUB):
             await asyncio.sleep(_HUB_POLL_S)
         hub = records.load(HubAddress, self._folder.read(records.HUB))
-        wanted = self._environment.for_template()["MASTER_ADDR"] if self._own_master_addr else None
+        wanted = (
+            self._environment.for_fork_server()["MASTER_ADDR"] if self._own_master_addr else None
+        )
         reached = await network.reachable([*filter(None, [wanted]), *hub.hosts], hub.port)
         if not (routes := [host for host in reached if host in hub.hosts]):
             raise SpmdError(
@@ -149,31 +153,31 @@ class Agent:
         monitor = curve.connect(
             self._socket, (routes[0], hub.port), self._folder.secrets.key, curve.NODE_PATIENCE_S
         )
-        self._uplink.connected = True
+        self._sender.connected = True
         self._spawn(self._stop_when_lost(monitor))
         return tuple([wanted] if wanted else routes)
 
     async def _join(self, cold: bool) -> messages.Join:
-        env = self._environment.for_template()
-        self._workplace.enter()
+        env = self._environment.for_fork_server()
+        self._working_folder.enter()
         await self._scripts.end(cold)
-        self._warm = await self._crew.warm_up(env, cold)
-        self._uplink.flush()
+        self._warm = await self._pool.warm_up(env, cold)
+        self._sender.flush()
         info = messages.NodeInfo(
             self._name,
             sys.executable,
             platform.python_version(),
             self._warm.torch_version,
-            str(self._workplace.path),
+            str(self._working_folder.path),
             self._plan_gpus(self._record).description,
             other_active_environment(),
             answers_lookups=True,
         )
         reachable = await self._connecting
-        return messages.Join(self._node, info, reachable, self._start_store(self._crew))
+        return messages.Join(self._node, info, reachable, self._start_store(self._pool))
 
     def _plan_gpus(self, record: Record) -> placement.GpuPlan:
-        visible = self._environment.for_template().get("CUDA_VISIBLE_DEVICES")
+        visible = self._environment.for_fork_server().get("CUDA_VISIBLE_DEVICES")
         return placement.plan_gpus(record, self._node, self._warm, visible)
 
     @property
@@ -182,7 +186,7 @@ class Agent:
 
     async def _stop_when_lost(self, monitor: zmq.asyncio.Socket) -> None:
         await monitor.recv_multipart()
-        self._uplink.connected = False
+        self._sender.connected = False
         if self._hub:
             with contextlib.suppress(subprocess.TimeoutExpired, OSError):
                 if code := self._hub.wait(1):
@@ -190,7 +194,7 @@ class Agent:
                     self._folder.write(records.REASON, f"its hub {how} on {self._name}")
         self._stopping.set()
 
-    def _start_store(self, crew: Crew) -> int:
+    def _start_store(self, pool: EnginePool) -> int:
         if self._node:
             return 0
         # The store has no authentication, so it is open to the network only when it has to be.
@@ -199,7 +203,7 @@ class Agent:
         with socket.create_server(address, backlog=4096) as listener:
             port: int = listener.getsockname()[1]
             if self._warm.torch_version:
-                crew.start_store(listener.detach())
+                pool.start_store(listener.detach())
         return port
 
     async def _launch(self, launch: messages.Launch) -> messages.Launched:
@@ -207,7 +211,7 @@ class Agent:
             requests = list(self._plan_ranks(launch, self._environment))
             self._rank_envs |= {request.rank: request.env for request in requests}
             self._usage.note_gpus(requests)
-            await self._crew.launch(requests)
+            await self._pool.launch(requests)
         self._has_launched = True
         return messages.Launched()
 
@@ -215,7 +219,7 @@ class Agent:
         if self._node >= order.nodes:
             await self._scripts.end()
             return ScriptPrepared()
-        self._workplace.enter()
+        self._working_folder.enter()
         await self._scripts.prepare(order, self._environment)
         port = self._start_store(self._scripts)
         return ScriptPrepared(port, await self._usage.most_gpu_memory())
@@ -248,12 +252,12 @@ class Agent:
 
     def _viewpoint(self, rank: int) -> Viewpoint:
         engine = self._engines.get(rank)
-        env = self._rank_envs.get(rank) or self._environment.for_template()
+        env = self._rank_envs.get(rank) or self._environment.for_fork_server()
         return Viewpoint(env, engine.pid if engine else None)
 
     def _on_event(self, rank: int, event: Event) -> None:
         if not self._stopping.is_set():
-            self._uplink.add(rank, event)
+            self._sender.add(rank, event)
 
     def _on_hub_frame(self, frame: Frame) -> None:
         if self._stopping.is_set():
@@ -264,9 +268,9 @@ class Agent:
                 for rank in message.run.ranks & self._on_stage.keys():
                     self._on_stage[rank].start(message)
             case messages.Task():
-                message = self._depot.addressed(message)
+                message = self._push_store.addressed(message)
                 for rank in message.run.ranks & self._engines.keys():
-                    self._engines[rank].start(self._errands.noting_syncs(rank, message))
+                    self._engines[rank].start(self._streams.noting_syncs(rank, message))
             case messages.Interrupt():
                 for engine in self._on_stage.values():
                     engine.interrupt(message.task)
@@ -278,25 +282,25 @@ class Agent:
                 self._engines[message.rank].send_aside(message, number)
             case PushChunk():
                 ranks_here = len(message.ranks & self._engines.keys())
-                self._uplink.send(self._depot.store(message, payload, ranks_here), number)
+                self._sender.send(self._push_store.store(message, payload, ranks_here), number)
             case OpenPush():
                 ranks_here = len(message.ranks & self._engines.keys())
-                self._uplink.send(self._depot.open_door(message, ranks_here), number)
+                self._sender.send(self._push_store.open_endpoint(message, ranks_here), number)
             case DropPush():
-                self._depot.drop()
-            case Errand():
-                self._errands.receive(message, payload)
-            case Free():
+                self._push_store.drop()
+            case StreamMessage():
+                self._streams.receive(message, payload)
+            case CloseConnections():
                 for engine in self._on_stage.values():
                     engine.send_aside(message)
             case Probe():
-                self._spawn(self._report_sightings(message, number))
+                self._spawn(self._report_results(message, number))
             case messages.GetStatus():
-                self._uplink.send(self._usage.report(self._on_stage, message.pooled), number)
+                self._sender.send(self._usage.report(self._on_stage, message.pooled), number)
             case messages.Ping():
-                self._uplink.send(message)
+                self._sender.send(message)
             case messages.Credit():
-                self._uplink.credit()
+                self._sender.credit()
             case messages.Restart():
                 self._spawn(self._change(self._join(message.cold), number))
             case PrepareScript():
@@ -315,6 +319,8 @@ class Agent:
             case messages.Stop():
                 self._stopping.set()
 
-    async def _report_sightings(self, probe: Probe, number: int) -> None:
-        seen = await asyncio.gather(*(engine.sight(probe) for engine in self._on_stage.values()))
-        self._uplink.send(Sightings(tuple(filter(None, seen))), number)
+    async def _report_results(self, probe: Probe, number: int) -> None:
+        seen = await asyncio.gather(
+            *(engine.probe_if_alive(probe) for engine in self._on_stage.values())
+        )
+        self._sender.send(ProbeResults(tuple(filter(None, seen))), number)

@@ -12,11 +12,11 @@ from pathlib import Path
 def python_path(code: Path, source: str, given: str) -> str:
     """PYTHONPATH, with the snapshot ahead of its entries and of editable installs."""
     entries = list(filter(None, given.split(os.pathsep)))
-    originals = [Path(source).resolve(), Path.cwd()]
+    backups = [Path(source).resolve(), Path.cwd()]
     copies = (
         code / path.relative_to(original)
         for path in (Path(entry).resolve() for entry in (*entries, *sys.path, *_installed(code)))
-        for original in originals
+        for original in backups
         if path.is_relative_to(original)
     )
     found = dict.fromkeys(str(copy) for copy in copies if copy.is_dir())

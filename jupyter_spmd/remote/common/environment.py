@@ -1,4 +1,4 @@
-"""The environment variables of templates and ranks."""
+"""The environment variables of fork servers and ranks."""
 
 from __future__ import annotations
 
@@ -75,7 +75,7 @@ class NodeEnvironment:
     requested: Mapping[str, str]  # the user's `env`, not yet expanded
     python: str
 
-    def for_template(self) -> dict[str, str]:
+    def for_fork_server(self) -> dict[str, str]:
         return self._with_requested(self._base())
 
     def for_rank(self, rank: int, master: tuple[str, int], has_store: bool) -> dict[str, str]:

@@ -26,7 +26,7 @@ _FRAMED_DONE = _framed(DONE, 0, b"")
 
 
 class Channel:
-    """The blocking end, in templates and engines. Any thread may send; only one may receive."""
+    """The blocking end, in fork servers and engines. Any thread may send; only one may receive."""
 
     def __init__(self, fd: int) -> None:
         self.socket = socket.socket(fileno=fd)

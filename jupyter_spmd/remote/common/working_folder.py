@@ -8,7 +8,7 @@ from pathlib import Path
 from ...protocol.errors import SpmdError
 
 
-class Workplace:
+class WorkingFolder:
     def __init__(self) -> None:
         self.path = Path.cwd()
 

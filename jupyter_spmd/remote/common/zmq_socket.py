@@ -16,7 +16,7 @@ from ...protocol import curve
 _MESSAGES_AT_A_TIME = 32  # so that a full socket does not starve the rest of the loop
 
 
-class Wire:
+class ZmqSocket:
     def __init__(self, socket: zmq.Socket[bytes], deliver: Callable[[list[bytes]], None]) -> None:
         self._socket, self._deliver = socket, deliver
         self._loop, self._fd = asyncio.get_running_loop(), socket.fileno()

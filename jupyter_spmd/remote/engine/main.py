@@ -25,7 +25,15 @@ from ..common import processes
 from ..common.socketpair import DONE, Channel
 from ..common.stacks import Stack, dump_stacks_to
 from ..messages.node import EngineReady, Published, TaskAfterSync
-from ..messages.recovery import Arm, Free, HealPlan, Ledger, Probe, Report, Sighting
+from ..messages.recovery import (
+    Arm,
+    CloseConnections,
+    HealPlan,
+    Probe,
+    ProbeResult,
+    RankCounters,
+    Report,
+)
 from .completion.server import Answerer
 from .debugger.entry_points import Stops
 from .distributed.store import Rendezvous
@@ -54,7 +62,7 @@ def main(
     )
     sys.argv = [""]
     sys.path.insert(0, "")
-    importlib.invalidate_caches()  # the template's are as old as the allocation
+    importlib.invalidate_caches()  # the fork server's are as old as the allocation
     with contextlib.suppress(EOFError, ConnectionError):  # the agent has gone
         engine.serve()
     exit_quickly()
@@ -71,7 +79,7 @@ class Engine:
         self._error: BaseException | None = None
         self._rendezvous = Rendezvous()
         self._recovery = NoRecovery()
-        self._reported = Ledger()
+        self._reported = RankCounters()
         self._busy = False
         self._gpu = gpu
         device = self._prepare_torch(gpu) if find_spec("torch") else "cpu"
@@ -135,10 +143,10 @@ class Engine:
                 stdio.flush()
                 if os.getpid() != self._pid:
                     os._exit(0)  # the child of a bare os.fork() reached the end of the cell
-                ledger = self._recovery.end_task(finished.state is RankState.DONE)
-                if ledger != self._reported:
-                    self._tasks.send(Report(self._rank, ledger))
-                    self._reported = ledger
+                counters = self._recovery.end_task(finished.state is RankState.DONE)
+                if counters != self._reported:
+                    self._tasks.send(Report(self._rank, counters))
+                    self._reported = counters
                 self._busy = False
                 self._tasks.send(finished)
 
@@ -240,7 +248,7 @@ class Engine:
                     raise
                 except Exception as error:  # noqa: BLE001 - or no pull would ever work again
                     if isinstance(message, Probe):
-                        self._side.send(Sighting(self._rank), number)
+                        self._side.send(ProbeResult(self._rank), number)
                     elif isinstance(message, ReadChunk):
                         self._side.send(Refused(f"Rank {self._rank}: {error!r}"), number)
                     os.write(2, f"Warning: a request to this rank failed: {error!r}\n".encode())
@@ -257,18 +265,18 @@ class Engine:
                 self._prompts.deliver(message)
             case Halt() if self._busy:
                 self._stops.halt(message.abandon)
-            case Free():
+            case CloseConnections():
                 self._recovery.free(message.latest_task)
             case ReadChunk():
                 self._send_chunk(message, number)
             case Lookup():
                 self._answerer.start(message.question, number)
 
-    def _look(self, in_detail: bool) -> Sighting:
+    def _look(self, in_detail: bool) -> ProbeResult:
         stack, busy = Stack.of_main_thread(), self._busy
-        seen = Sighting(
+        seen = ProbeResult(
             self._rank,
-            Ledger(),
+            RankCounters(),
             heard_interrupt=self._gate.fired,
             call=stack.call,
             line=stack.line,

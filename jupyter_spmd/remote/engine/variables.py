@@ -15,8 +15,8 @@ from ...protocol.messages import Run
 from ...protocol.ranks import Ranks
 from ...protocol.transfers import MAX_TRANSFER_BYTES, OFFSET, PREDEFINED, Identity, Step, Transfer
 from ...transfer import serialization
-from ...transfer.direct import Lane, Listener, enter_nearby
-from ...transfer.serialization import Packing, Parcel
+from ...transfer.direct import DirectConnection, Listener, enter_nearby
+from ...transfer.serialization import Packing, Payload
 from ...transfer.unpickling import Arrival
 from ..common import network
 
@@ -24,7 +24,7 @@ from ..common import network
 class Variables:
     def __init__(self, rank: int, namespace: dict[str, Any]) -> None:
         self._rank, self._namespace = rank, namespace
-        self._packed: dict[int, Parcel] = {}  # by task
+        self._packed: dict[int, Payload] = {}  # by task
         self._identity: Identity | None = None
         self._listener: Listener | None = None
         self._unpacked: dict[str, Any] = {}
@@ -33,7 +33,7 @@ class Variables:
 
     def begin_task(self, run: Run) -> bool:
         """Returns whether that was all of it. An assignment must not be open to interrupts."""
-        self._close_door()
+        self._close_endpoint()
         self._packed.clear()
         unpacked, self._unpacked = self._unpacked, {}
         arrival, self._arrival = self._arrival, Arrival(self._namespace, self._brought)
@@ -69,52 +69,52 @@ class Variables:
                 return ()
             packing = Packing(values, run.same_python, iter(wholes))
         if transfer.step is Step.SURVEY or packing.sharded:
-            parcel = packing.survey()
+            payload = packing.survey()
         elif packing.size > MAX_TRANSFER_BYTES:  # before a GPU's tensors fill the node's memory
             raise SpmdError(
                 f"`{'`, `'.join(names)}` comes to {size(packing.size)}, and a pull is limited to "
                 f"{size(MAX_TRANSFER_BYTES)}. Save it to a file"
             )
         else:
-            parcel = packing.parcel()
-        self._packed[task], self._identity = parcel, transfer.identity
-        return (parcel.size,)
+            payload = packing.payload()
+        self._packed[task], self._identity = payload, transfer.identity
+        return (payload.size,)
 
     def read(self, task: int, start: int, length: int) -> bytes | None:
         """None if the rank has run other work since."""
-        if (parcel := self._packed.get(task)) is None:
+        if (payload := self._packed.get(task)) is None:
             return None
-        self._close_door()
+        self._close_endpoint()
         if not length:
-            return self._open_door(task, parcel)
-        if start + length >= parcel.size:
+            return self._open_endpoint(task, payload)
+        if start + length >= payload.size:
             self._packed.pop(task, None)
-        return parcel.read(start, length)
+        return payload.read(start, length)
 
-    def _open_door(self, task: int, parcel: Parcel) -> bytes:
+    def _open_endpoint(self, task: int, payload: Payload) -> bytes:
         with contextlib.suppress(OSError, RuntimeError):  # out of files or threads
-            serve = functools.partial(self._send, task, parcel)
+            serve = functools.partial(self._send, task, payload)
             self._listener = listener = Listener(serve, self._identity, network.own_addresses)
-            return to_json(listener.door).encode()
+            return to_json(listener.endpoint).encode()
         return b""
 
-    def _send(self, task: int, parcel: Parcel, lane: Lane) -> None:
-        lane.writelines(parcel.pieces(*OFFSET.unpack(lane.take(OFFSET.size))))
-        lane.take(1)  # until then, the end of it may yet be lost on the way
+    def _send(self, task: int, payload: Payload, direct: DirectConnection) -> None:
+        direct.writelines(payload.pieces(*OFFSET.unpack(direct.take(OFFSET.size))))
+        direct.take(1)  # until then, the end of it may yet be lost on the way
         self._packed.pop(task, None)
-        self._close_door()
+        self._close_endpoint()
 
-    def _close_door(self) -> None:
+    def _close_endpoint(self) -> None:
         listener, self._listener = self._listener, None
         if listener:
             listener.close()
 
-    def _unpack(self, transfer: Transfer, names: list[str]) -> Parcel:
+    def _unpack(self, transfer: Transfer, names: list[str]) -> Payload:
         """Returns the names for which the pushed functions will not see the notebook's values."""
         builtins = self._namespace["__builtins__"]
         try:
             with io.BufferedReader(
-                enter_nearby(transfer.door) if transfer.door else io.FileIO(transfer.path)
+                enter_nearby(transfer.endpoint) if transfer.endpoint else io.FileIO(transfer.path)
             ) as file:
                 self._unpacked = serialization.unpack(
                     file, serialization.read_header(file), names, self._arrival
@@ -122,7 +122,7 @@ class Variables:
         finally:
             self._namespace["__builtins__"] = builtins  # for which cloudpickle puts a dictionary
         theirs = self._arrival.left_alone.difference(names, PREDEFINED)
-        return Parcel([memoryview(" ".join(sorted(theirs)).encode())])
+        return Payload([memoryview(" ".join(sorted(theirs)).encode())])
 
     def _values(self, names: list[str]) -> dict[str, Any]:
         if missing := [name for name in names if name not in self._namespace]:

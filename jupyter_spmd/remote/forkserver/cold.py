@@ -1,17 +1,17 @@
-"""The template for `cold`. It imports no torch, and each engine is a new Python."""
+"""The fork server for `cold`. It imports no torch, and each engine is a new Python."""
 
 from __future__ import annotations
 
 from ..messages.node import Warm
-from .server import Template
+from .server import ForkServer
 
 
 def main(channel_fd: str, handover_fd: str) -> None:
-    if child := ColdTemplate(int(channel_fd), int(handover_fd)).serve():
+    if child := ColdForkServer(int(channel_fd), int(handover_fd)).serve():
         child()
 
 
-class ColdTemplate(Template):
+class ColdForkServer(ForkServer):
     engine_role = "script-engine"
     starts_afresh = True
 

@@ -1,4 +1,4 @@
-"""The template of scripts' engines. It is apart from the notebook's, so that it can import more,
+"""The fork server of scripts' engines. It is apart from the notebook's, so that it can import more,
 and so that it can be replaced, and all of its descendants ended, at no cost to the variables.
 """
 
@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from ..engine.scripts import main as engine
 from ..messages.node import Warm
-from .server import Template
+from .server import ForkServer
 
 # Any optimizer imports the first, which takes longer than torch itself.
 _LIKELY_IMPORTS = ("torch._dynamo", "numpy.random")
@@ -19,11 +19,11 @@ _ASK_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
 
 def main(channel_fd: str, handover_fd: str) -> None:
-    if child := ScriptTemplate(int(channel_fd), int(handover_fd)).serve():
+    if child := ScriptForkServer(int(channel_fd), int(handover_fd)).serve():
         child()
 
 
-class ScriptTemplate(Template):
+class ScriptForkServer(ForkServer):
     engine_role = "script-engine"
     engine_main: Callable[..., None] = staticmethod(engine.main)
 

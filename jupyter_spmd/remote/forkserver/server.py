@@ -1,4 +1,4 @@
-"""The warm template: imports torch and IPython once, then forks the engines and the store.
+"""The warm fork server: imports torch and IPython once, then forks the engines and the store.
 
 One thread, and no CUDA, since neither survives a fork. It is the parent of all that it forks, so it
 reports their exits, and it ends them when the agent goes.
@@ -22,7 +22,7 @@ from importlib.util import find_spec
 from ...protocol.codec import Message, to_json
 from ..common import processes
 from ..common.socketpair import Channel
-from ..common.working_folder import Workplace
+from ..common.working_folder import WorkingFolder
 from ..engine import main as engine
 from ..engine.distributed import store
 from ..engine.runtime.exit import keep_torchs_operators
@@ -35,11 +35,11 @@ _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
 
 def main(channel_fd: str, handover_fd: str) -> None:
     # A forked child comes back here, so that it ends as any Python program does.
-    if child := Template(int(channel_fd), int(handover_fd)).serve():
+    if child := ForkServer(int(channel_fd), int(handover_fd)).serve():
         child()
 
 
-class Template:
+class ForkServer:
     engine_role = "engine"
     # Apple's frameworks are not safe to use after a fork.
     starts_afresh = sys.platform == "darwin"
@@ -50,10 +50,10 @@ class Template:
         self._handover = socket.socket(fileno=handover_fd)
         self._signals, self._signal_writer = socket.socketpair()
         self._ranks: dict[int, int] = {}  # by pid
-        self._workplace = Workplace()
+        self._working_folder = WorkingFolder()
 
     def serve(self) -> Callable[[], None] | None:
-        """Returns in each child with what it should run, and in the template once it is done."""
+        """Returns in each child with what it should run, and in the fork server once it is done."""
         processes.adopt_orphans()
         with processes.no_collections():  # imports leave next to no garbage
             warm = self.warm_up()
@@ -103,7 +103,7 @@ class Template:
             with socket.socket(fileno=os.dup(fds[0])) as listener:
                 return partial(store.host_store, fds[0], listener.getsockname()[1])
         assert isinstance(request, ForkEngine)
-        self._workplace.enter()
+        self._working_folder.enter()
         arguments = _become_engine(request, *fds)
         if self.starts_afresh or os.environ.get("JUPYTER_SPMD_FORK") == "0":
             for fd in fds[1:]:

@@ -25,7 +25,7 @@ _PINGS_AT_A_TIME = 64
 Reply = TypeVar("Reply", bound=Message)
 
 
-class Fleet:
+class Agents:
     def __init__(self, folder: Folder, send: Callable[[bytes, bytes], bool]) -> None:
         self._folder, self._send = folder, send
         self.shape = folder.record  # with the nodes and ranks that are in use

@@ -7,16 +7,16 @@ import time
 
 from ...protocol.codec import encode
 from ...protocol.messages import Ping
-from .peers import Switchboard
-from .prompt_owners import Holders
+from .peers import Peers
+from .prompt_owners import PromptOwners
 
 _PROMPT_GRACE_S = 300  # prompts wait this long for a notebook that may be reconnecting
 _SUSPENDED_AFTER_S = 10
 
 
 class Control:
-    def __init__(self, board: Switchboard, holders: Holders, is_local: bool) -> None:
-        self._board, self._holders = board, holders
+    def __init__(self, peers: Peers, owners: PromptOwners, is_local: bool) -> None:
+        self._peers, self._owners = peers, owners
         self._grace = 0 if is_local else _PROMPT_GRACE_S
         self.notebook: bytes | None = None  # it stays so while away, if it can resume
         self.used_at = time.monotonic()
@@ -27,38 +27,38 @@ class Control:
         """Whether a notebook is in control, and is there or may be back in a moment."""
         if not self.notebook:
             return False
-        absence = self._board.absence(self.notebook)
+        absence = self._peers.absence(self.notebook)
         return absence is None or absence < self._grace
 
     @property
     def is_connected(self) -> bool:
-        return self.notebook is not None and self._board.absence(self.notebook) is None
+        return self.notebook is not None and self._peers.absence(self.notebook) is None
 
     def hand_to(self, peer: bytes) -> None:
         if self.notebook and self.notebook != peer:
-            self._holders.let_go(self.notebook, vanished=True)
+            self._owners.let_go(self.notebook, vanished=True)
         self.notebook, self.used_at = peer, time.monotonic()
 
     def note_gone(self, peer: bytes) -> None:
         if peer != self.notebook:
-            self._holders.let_go(peer, vanished=True)
-        elif peer not in self._board.callers:
+            self._owners.let_go(peer, vanished=True)
+        elif peer not in self._peers.callers:
             self.notebook = None
             self._leave_prompts(peer)
 
     def has_users(self) -> bool:
         """Call every second, as this is what finds out who has gone."""
-        board, holders = self._board, set(self._holders.by_rank.values())
-        board.beat(keep=self.notebook)
-        for peer in {*filter(None, [self.notebook]), *holders}.difference(board.callers):
-            board.send(peer, encode(Ping()))
+        peers, owners = self._peers, set(self._owners.by_rank.values())
+        peers.beat(keep=self.notebook)
+        for peer in {*filter(None, [self.notebook]), *owners}.difference(peers.callers):
+            peers.send(peer, encode(Ping()))
         if self.notebook and not self.is_attended:
             self._leave_prompts(self.notebook)
         # Nobody could use a job that was suspended, so that time is not idleness.
         looked_at, self._looked_at = self._looked_at, time.monotonic()
         was_suspended = self._looked_at - looked_at > _SUSPENDED_AFTER_S
-        return bool(holders) or was_suspended or self.is_connected
+        return bool(owners) or was_suspended or self.is_connected
 
     def _leave_prompts(self, peer: bytes) -> None:
-        self._holders.let_go(peer, vanished=True)
-        self._holders.end_questions()
+        self._owners.let_go(peer, vanished=True)
+        self._owners.end_questions()

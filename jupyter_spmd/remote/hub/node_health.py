@@ -13,7 +13,7 @@ _SILENT_AFTER_S = 20
 _MAX_NAMED = 8
 
 
-class Silence:
+class NodeHealth:
     def __init__(self, agents: Mapping[bytes, int], names: Sequence[str]) -> None:
         self._agents, self._names = agents, names
         self._unanswered: dict[bytes, float] = {}  # since when

@@ -57,7 +57,7 @@ class _Starter(NamedTuple):
     timer: asyncio.TimerHandle
 
 
-class Feed:
+class OutputPager:
     def __init__(self, journal: Journal, nodes: int = 1) -> None:
         self._journal = journal
         self._held = Agreement()

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import zmq
 
 from ...protocol.replay import Conversation, Parts, Stamp, read_stamp
-from ..common.zmq_socket import Wire
+from ..common.zmq_socket import ZmqSocket
 
 _ABSENT_KEPT = 16
 
@@ -26,7 +26,7 @@ class _Caller:
     left_at: float = 0.0
 
 
-class Switchboard:
+class Peers:
     def __init__(
         self,
         socket: zmq.Socket[bytes],
@@ -36,7 +36,7 @@ class Switchboard:
         """`on_gone` hears of each connection that has closed. Both are told the peer."""
         self._on_frame, self._on_gone = on_frame, on_gone
         self._callers: dict[bytes, _Caller] = {}
-        self._wire = Wire(socket, self._receive)
+        self._wire = ZmqSocket(socket, self._receive)
 
     def close(self) -> None:
         self._wire.close()

@@ -1,6 +1,6 @@
 """The hub's record of which notebook or terminal is at each rank's prompt.
 
-A rank is held from a claim until it runs on for good. Without a holder, only `input()` and a
+A rank is held from a claim until it runs on for good. Without a owner, only `input()` and a
 `breakpoint()` that nobody has opened yet go on waiting; any other stop is ended at once.
 """
 
@@ -13,14 +13,16 @@ from ...protocol import events
 from ...protocol.events import Onward, TaskKind
 from ...protocol.messages import Answer, Halt, Reply
 from ...protocol.ranks import Ranks, name_ranks
-from .agents import Fleet
-from .state import World
+from .agents import Agents
+from .state import HubState
 from .tasks import TaskRecord
 
 
-class Holders:
-    def __init__(self, world: World, fleet: Fleet, emit: Callable[[events.Event], None]) -> None:
-        self._world, self._fleet, self._emit = world, fleet, emit
+class PromptOwners:
+    def __init__(
+        self, world: HubState, agents: Agents, emit: Callable[[events.Event], None]
+    ) -> None:
+        self._world, self._agents, self._emit = world, agents, emit
         self.by_rank: dict[int, bytes] = {}
         self._debugged: set[int] = set()  # held by a debugger, and not just for one `input()`
         self._unopened: set[int] = set()
@@ -45,7 +47,7 @@ class Holders:
 
     def halt(self, peer: bytes, halt: Halt) -> None:
         ranks = halt.ranks & self._held_by(peer)
-        self._fleet.send(ranks, replace(halt, ranks=ranks))
+        self._agents.send(ranks, replace(halt, ranks=ranks))
 
     def let_go(self, peer: bytes, vanished: bool) -> None:
         held = self._held_by(peer)
@@ -59,7 +61,7 @@ class Holders:
         stopped = frozenset(rank for rank in debugged & prompting if self._world.ranks[rank].stop)
         self._pass_on(Answer(stopped, reply=Reply.QUIT))
         # They are stepping, watching breakpoints or running a command. Their next stop ends that.
-        self._fleet.send(debugged - stopped, Halt(debugged - stopped, abandon=True))
+        self._agents.send(debugged - stopped, Halt(debugged - stopped, abandon=True))
 
     def end_prompts(self, task: TaskRecord) -> None:
         """After an interrupt, whose signal reaches only a rank's main thread."""
@@ -92,7 +94,7 @@ class Holders:
                 self._forget(event.ranks)
 
     def _held_by(self, peer: bytes) -> Ranks:
-        return frozenset(rank for rank, holder in self.by_rank.items() if holder == peer)
+        return frozenset(rank for rank, owner in self.by_rank.items() if owner == peer)
 
     def _forget(self, ranks: Ranks) -> None:
         for rank in ranks:
@@ -105,4 +107,4 @@ class Holders:
             for task in self._world.running_tasks():
                 if answered := ranks & task.busy:
                     self._emit(events.Answered(task=task.number, ranks=answered))
-            self._fleet.send(ranks, replace(answer, ranks=ranks))
+            self._agents.send(ranks, replace(answer, ranks=ranks))

@@ -24,26 +24,26 @@ from ...protocol.completion import Lookup
 from ...protocol.errors import SpmdError
 from ...protocol.events import TaskKind
 from ...protocol.records import Record
-from ...protocol.streams import Errand
+from ...protocol.streams import StreamMessage
 from ..common.allocation_folder import Folder
 from ..common.async_tools import running_until
 from ..messages.recovery_grouped import Reports
-from .agents import Fleet
+from .agents import Agents
 from .controlling_client import Control
 from .features.completion import ask_a_rank
-from .features.debugger import Opener
-from .features.scripts import Stage
+from .features.debugger import DebuggerOpener
+from .features.scripts import ScriptRuns
 from .features.status import gather_status
-from .features.streams import Router
-from .features.variables import Courier
+from .features.streams import StreamRouter
+from .features.variables import VariableRouter
 from .journal import Journal
 from .listener import listen, start_authenticator
-from .node_health import Silence
-from .output_pages import Feed
-from .peers import Switchboard
-from .prompt_owners import Holders
+from .node_health import NodeHealth
+from .output_pages import OutputPager
+from .peers import Peers
+from .prompt_owners import PromptOwners
 from .recovery.coordinator import Coordinator
-from .state import World
+from .state import HubState
 from .tasks import TaskRecord
 
 _TICK_S = 1.0
@@ -59,14 +59,14 @@ def main(path: str) -> None:
 class Hub:
     def __init__(self, folder: Folder) -> None:
         self._folder, self._record = folder, folder.record
-        self._world = World(folder.record.world_size)
+        self._world = HubState(folder.record.world_size)
         self._journal = Journal(folder.path / records.JOURNAL)
-        self._feed = Feed(self._journal, folder.record.nodes)
-        self._fleet = Fleet(folder, lambda peer, frame: self._switchboard.send(peer, frame))
-        self._holders = Holders(self._world, self._fleet, self._on_event)
-        self._errands = Router(self._fleet.nodes, self._send)
-        self._courier = Courier(self._world, self._fleet, self._send)
-        self._silence = Silence(self._fleet.nodes, folder.node_names)
+        self._pager = OutputPager(self._journal, folder.record.nodes)
+        self._agents = Agents(folder, lambda peer, frame: self._peers.send(peer, frame))
+        self._owners = PromptOwners(self._world, self._agents, self._on_event)
+        self._streams = StreamRouter(self._agents.nodes, self._send)
+        self._variables = VariableRouter(self._world, self._agents, self._send)
+        self._health = NodeHealth(self._agents.nodes, folder.node_names)
         self._reason: str | None = None
         self._restarting = False
         self._ending = asyncio.Event()
@@ -77,25 +77,25 @@ class Hub:
             asyncio.get_running_loop().add_signal_handler(number, self._end, messages.TOLD_TO_STOP)
         context = zmq.asyncio.Context()
         authenticator = start_authenticator(context, self._folder.secrets.key)
-        self._switchboard = Switchboard(listen(context, self._folder), self._receive, self._lose)
-        self._control = Control(self._switchboard, self._holders, self._record.local)
+        self._peers = Peers(listen(context, self._folder), self._receive, self._lose)
+        self._control = Control(self._peers, self._owners, self._record.local)
         async with running_until(self._ended) as self._spawn:
             self._coordinator = Coordinator(
-                self._world, self._fleet, self._on_event, self._start_task, self._spawn
+                self._world, self._agents, self._on_event, self._start_task, self._spawn
             )
-            self._stage = Stage(
+            self._stage = ScriptRuns(
                 self._world,
-                self._fleet,
+                self._agents,
                 self._coordinator,
                 self._on_event,
                 self._folder.path / records.LOG,
             )
-            self._opener = Opener(
-                self._world, self._fleet, self._holders, self._coordinator, self._start_task
+            self._opener = DebuggerOpener(
+                self._world, self._agents, self._owners, self._coordinator, self._start_task
             )
             for part in (self._start(), self._coordinator.watch(), self._shut_down()):
                 self._spawn(part)
-        self._switchboard.close()
+        self._peers.close()
         authenticator.stop()
         context.destroy()
 
@@ -105,7 +105,7 @@ class Hub:
 
     async def _start(self) -> None:
         try:
-            await self._fleet.start()
+            await self._agents.start()
         except SpmdError as error:
             self._folder.report_error("hub", str(error))
             self._end("it could not start")
@@ -118,8 +118,8 @@ class Hub:
         self._control.used_at = time.monotonic() + _FIRST_ATTACH_GRACE_S
         while True:
             await asyncio.sleep(_TICK_S)
-            self._silence.note_asked(self._fleet.ping())
-            for notice in self._silence.news_for(self._world.running_tasks()):
+            self._health.note_asked(self._agents.ping())
+            for notice in self._health.news_for(self._world.running_tasks()):
                 self._on_event(notice)
             # Ranks at a breakpoint, and those that wait for them, would hold the nodes for ever.
             if self._control.has_users() or self._world.is_at_work:
@@ -130,12 +130,12 @@ class Hub:
     async def _shut_down(self) -> None:
         await self._ending.wait()
         assert self._reason is not None
-        self._feed.flush()
+        self._pager.flush()
         # At once, since SLURM's SIGKILL may come before a failed node has been given up on.
-        for peer in {*self._switchboard.callers, *filter(None, [self._control.notebook])}:
+        for peer in {*self._peers.callers, *filter(None, [self._control.notebook])}:
             self._send(peer, messages.Ending(self._reason))
-        await self._fleet.stop()
-        self._feed.flush()
+        await self._agents.stop()
+        self._pager.flush()
         self._journal.close()
         with contextlib.suppress(OSError):  # the job script tries again
             (self._folder.path / records.SECRETS).unlink(missing_ok=True)
@@ -143,36 +143,36 @@ class Hub:
         self._ended.set()
 
     def _send(self, peer: bytes, message: Message, number: int = 0, payload: bytes = b"") -> bool:
-        return self._switchboard.send(peer, encode(message, number, payload))
+        return self._peers.send(peer, encode(message, number, payload))
 
     def _lose(self, peer: bytes) -> None:
         self._control.note_gone(peer)
-        if peer in self._fleet.nodes:
-            node = self._fleet.remove(peer)
-            self._courier.note_lost(peer)
-            self._errands.node_lost(node, self._folder.node_names[node])
-            if not self._ending.is_set() and node < self._fleet.shape.nodes:
+        if peer in self._agents.nodes:
+            node = self._agents.remove(peer)
+            self._variables.note_lost(peer)
+            self._streams.node_lost(node, self._folder.node_names[node])
+            if not self._ending.is_set() and node < self._agents.shape.nodes:
                 cause = f"was lost with the agent on {self._folder.node_names[node]}"
                 self._stage.node_lost(node, cause)
                 self._on_event(
-                    events.Died(cause, ranks=frozenset(self._fleet.shape.ranks_of(node)))
+                    events.Died(cause, ranks=frozenset(self._agents.shape.ranks_of(node)))
                 )
-            if not self._fleet.nodes:
+            if not self._agents.nodes:
                 self._end("the agents on all of its nodes were lost")
 
     def _hand_control_to(self, peer: bytes) -> None:
         if peer != self._control.notebook:
-            self._errands.notebook_changed()
+            self._streams.notebook_changed()
         self._control.hand_to(peer)
-        self._courier.hand_to(peer)
+        self._variables.hand_to(peer)
 
     def _receive(self, peer: bytes, data: bytes) -> None:
         number = 0
         try:
             frame = decode(data)
             number = frame.number
-            if peer in self._fleet.nodes or isinstance(frame.message, messages.Join):
-                self._silence.note_heard(peer)
+            if peer in self._agents.nodes or isinstance(frame.message, messages.Join):
+                self._health.note_heard(peer)
                 self._from_agent(peer, frame)
             else:
                 self._from_notebook(peer, frame)
@@ -187,16 +187,16 @@ class Hub:
                 self._on_event(self._stage.reword(message))
             case Reports():
                 self._coordinator.receive(message)
-            case Errand():
-                self._errands.from_agent(frame)
+            case StreamMessage():
+                self._streams.from_agent(frame)
             case messages.Credit():
                 self._spawn(self._grant_credit(peer))
             case messages.Ping():
                 pass
             case messages.Stopped():
                 self._lose(peer)
-            case _ if not self._courier.from_agent(peer, frame):
-                self._fleet.receive(peer, message, frame.number)
+            case _ if not self._variables.from_agent(peer, frame):
+                self._agents.receive(peer, message, frame.number)
 
     def _on_event(self, event: events.Event) -> None:
         for entry in self._world.apply(event):
@@ -205,19 +205,19 @@ class Hub:
                 self._coordinator.nudge()
                 if not task.busy and not self._restarting:
                     self._coordinator.end_of(task)
-            self._feed.record(entry, task)
+            self._pager.record(entry, task)
             if isinstance(entry, events.Prompted | events.Answered):
                 self._coordinator.nudge()
             elif isinstance(entry, events.DebuggerClosed):
                 self._coordinator.note_resumed()
-            self._holders.after(entry, task)
+            self._owners.after(entry, task)
         if isinstance(event, events.Prompted) and not self._control.is_attended:
-            self._holders.end_questions()
+            self._owners.end_questions()
         if isinstance(event, events.Died):
-            self._courier.note_dead(event.ranks)
+            self._variables.note_dead(event.ranks)
 
     async def _grant_credit(self, peer: bytes) -> None:
-        await self._feed.wait_for_reader()
+        await self._pager.wait_for_reader()
         self._send(peer, messages.Credit())
 
     def _from_notebook(self, peer: bytes, frame: Frame) -> None:
@@ -225,12 +225,12 @@ class Hub:
         match message:
             case messages.Attach():
                 self._hand_control_to(peer)
-                self._send(peer, self._fleet.attached, number)
+                self._send(peer, self._agents.attached, number)
             case messages.GetShape():
                 attended = self._control.is_connected
-                self._send(peer, replace(self._fleet.attached, attended=attended), number)
+                self._send(peer, replace(self._agents.attached, attended=attended), number)
             case messages.GetStatus():
-                report = gather_status(message, self._world, self._fleet, self._coordinator)
+                report = gather_status(message, self._world, self._agents, self._coordinator)
                 self._spawn(self._reply(peer, number, report))
             case messages.FindCell():
                 tasks = self._world.tasks.of_cell(message.cell)
@@ -242,17 +242,17 @@ class Hub:
             case messages.Debug() if not self._restarting:
                 self._spawn(self._debug(peer, number, message))
             case messages.Claim():
-                self._send(peer, messages.Claim(self._holders.claim(peer, message.ranks)), number)
+                self._send(peer, messages.Claim(self._owners.claim(peer, message.ranks)), number)
             case messages.Answer():
-                self._holders.answer(peer, message)
+                self._owners.answer(peer, message)
             case messages.Halt():
-                self._holders.halt(peer, message)
+                self._owners.halt(peer, message)
             case messages.Leave():
-                self._holders.let_go(peer, vanished=False)
+                self._owners.let_go(peer, vanished=False)
                 self._world.leave_unwatched(message.task)
             case messages.Follow():
                 if not message.position:  # who asks for all of it wants the very latest too
-                    self._feed.flush()
+                    self._pager.flush()
                 self._follow(peer, number, self._world.tasks[message.task], message.position)
             case _ if peer != self._control.notebook and not isinstance(message, messages.Debug):
                 raise SpmdError(
@@ -261,12 +261,12 @@ class Hub:
                 )
             case messages.Release():
                 self._end(messages.RELEASED)
-            case Errand():
-                self._errands.from_notebook(peer, frame)
+            case StreamMessage():
+                self._streams.from_notebook(peer, frame)
             case _ if self._restarting:
                 raise SpmdError("The ranks are still restarting. Try again in a moment.")
             case Lookup():
-                found = ask_a_rank(message, self._world, self._fleet)
+                found = ask_a_rank(message, self._world, self._agents)
                 self._spawn(self._reply(peer, number, found))
             case messages.Run(script=None) if self._stage.is_in_use:
                 self._spawn(self._change_stage(peer, number, message))
@@ -279,10 +279,10 @@ class Hub:
             case messages.Interrupt():
                 self._interrupt(message)
             case messages.Restart():
-                shape, self._restarting = self._fleet.reshaped(message), True
+                shape, self._restarting = self._agents.reshaped(message), True
                 self._spawn(self._restart(peer, number, shape, message.cold))
             case _:
-                self._courier.from_notebook(frame)
+                self._variables.from_notebook(frame)
 
     def _refuse_for_unseen_failure(self, peer: bytes, number: int) -> bool:
         if failed := self._world.take_unseen_failure():
@@ -323,15 +323,15 @@ class Hub:
             self._send(peer, messages.Begun(task.cell), number)
         else:
             follow = partial(self._follow, peer, number, task, task.start)
-            self._feed.expect_quick(task, partial(self._send_page, peer, number), follow)
+            self._pager.expect_quick(task, partial(self._send_page, peer, number), follow)
 
     def _interrupt(self, interrupt: messages.Interrupt) -> None:
-        self._fleet.broadcast(interrupt)
+        self._agents.broadcast(interrupt)
         for task in self._world.running_tasks():
             if interrupt.task in (None, task.number):
                 self._stage.note_interrupt()
                 self._on_event(events.InterruptSent(task=task.number))
-                self._holders.end_prompts(task)
+                self._owners.end_prompts(task)
         if (ended := self._world.recovering) and interrupt.task in (None, ended.number):
             ended.interrupts += 1  # the second one ends the wait for its GPU work
         self._coordinator.nudge()
@@ -352,7 +352,7 @@ class Hub:
 
     def _start_task(self, run: messages.Run) -> TaskRecord:
         task, run = self._world.begin(run)
-        self._fleet.send(run.ranks, messages.Task(task.number, run))
+        self._agents.send(run.ranks, messages.Task(task.number, run))
         what = run.kind, task.cell, run.source, run.script is not None
         self._on_event(events.Started(*what, task=task.number, ranks=run.ranks))
         self._coordinator.nudge()
@@ -368,8 +368,8 @@ class Hub:
         world.renew(shape.world_size)
         reply: Message
         try:
-            await self._fleet.restart(shape, cold)
-            reply = self._fleet.attached
+            await self._agents.restart(shape, cold)
+            reply = self._agents.attached
         except SpmdError as error:
             self._on_event(events.Died("did not restart", ranks=world.alive))
             reply = messages.Refused(
@@ -383,7 +383,7 @@ class Hub:
     def _follow(self, peer: bytes, number: int, task: TaskRecord, position: int) -> None:
         async def follow() -> None:
             try:
-                await self._feed.send(task, position, partial(self._send_page, peer, number))
+                await self._pager.send(task, position, partial(self._send_page, peer, number))
             except SpmdError as error:
                 self._refuse(peer, number, error)
 

@@ -39,7 +39,7 @@ class RankRecord:
         return RankState.WAITING if self.waiting else RankState.RUNNING
 
 
-class World:
+class HubState:
     def __init__(self, size: int) -> None:
         self._cast([RankRecord() for _ in range(size)])
         self.aside: list[RankRecord] = []  # the notebook's ranks, while `ranks` are a script's

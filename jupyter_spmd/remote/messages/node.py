@@ -10,7 +10,7 @@ from ...protocol.messages import Task
 
 @dataclass(frozen=True)
 class Warm(Message):
-    """The template has finished its imports."""
+    """The fork server has finished its imports."""
 
     torch_version: str | None
     cuda_built: bool

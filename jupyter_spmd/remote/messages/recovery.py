@@ -12,7 +12,7 @@ Counts = tuple[tuple[int, int], ...]  # pairs of a peer and a number
 
 
 @dataclass(frozen=True)
-class Tally:
+class GroupCounters:
     """The operations that one rank has started on one backend of one group."""
 
     group: str  # the same on all of its members
@@ -45,16 +45,16 @@ class History:
 
 
 @dataclass(frozen=True)
-class Ledger:
-    tallies: tuple[Tally, ...] = ()
-    joining: Tally | None = None  # the group that it is making
+class RankCounters:
+    per_group: tuple[GroupCounters, ...] = ()
+    joining: GroupCounters | None = None  # the group that it is making
     group_count: int = 0  # torch names the next group by this
     damaged: bool = False  # a connection was closed, by a release or by a timeout
     mid_step: bool = False  # a failure has left a model between forward and the end of backward
     steps_begun: int = 0  # by optimizers, in the latest cell
     steps_ended: int = 0
     stepped_blind: bool = False  # a step was queued behind an operation that was then aborted
-    lost_untracked_work: bool = False  # to an abort, in a group of which the hub has no tallies
+    lost_untracked_work: bool = False  # to an abort, in a group of which the hub has no counters
     histories: tuple[History, ...] = ()  # only at a task's end and in detail
     gpu_busy: bool = False  # with work that a task has left behind
     gpu_error: str = ""  # after which this process can never use CUDA again
@@ -63,15 +63,15 @@ class Ledger:
 
     @property
     def has_queues(self) -> bool:
-        return any(tally.is_queued for tally in self.tallies)
+        return any(counts.is_queued for counts in self.per_group)
 
 
 @dataclass(frozen=True)
 class Report(Message):
-    """A rank's ledger at the end of a task, if it has changed."""
+    """A rank's counters at the end of a task, if it has changed."""
 
     rank: int
-    ledger: Ledger
+    counters: RankCounters
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Probe(Message):
 
 @dataclass(frozen=True)
 class Arm(Probe):
-    """Get ready for `Free`. It is answered as any probe is, which confirms it.
+    """Get ready for `CloseConnections`. It is answered as any probe is, which confirms it.
 
     An aborted collective can complete on a peer, with garbage. So no rank aborts until all know.
     """
@@ -101,12 +101,12 @@ class Operation:
 
 
 @dataclass(frozen=True)
-class Sighting(Message):
+class ProbeResult(Message):
     """One look at a rank."""
 
     rank: int
-    ledger: Ledger | None = None  # None if the rank did not answer
-    # Equal in two sightings if the rank did nothing in between. None if it is plainly at work.
+    counters: RankCounters | None = None  # None if the rank did not answer
+    # Equal in two probe results if the rank did nothing in between. None if it is plainly at work.
     progress: int | None = None
     traffic: int = 0  # bytes on the connections that must not be cut in mid-transfer
     settle_time: float = 0.0  # how long `progress` has to stay the same to mean that it waits
@@ -123,12 +123,12 @@ class Sighting(Message):
 
 
 @dataclass(frozen=True)
-class Sightings(Message):
-    ranks: tuple[Sighting, ...]
+class ProbeResults(Message):
+    ranks: tuple[ProbeResult, ...]
 
 
 @dataclass(frozen=True)
-class Free(Message):
+class CloseConnections(Message):
     """Close the connections of every group, which ends each wait on them."""
 
     latest_task: int  # so that groups that a later healing has made are spared

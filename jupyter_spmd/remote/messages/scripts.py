@@ -10,7 +10,7 @@ from ...protocol.messages import Launch
 
 @dataclass(frozen=True)
 class PrepareScript(Message):
-    """End the last script's engines, and have a template and a store for the next."""
+    """End the last script's engines, and have a fork server and a store for the next."""
 
     nodes: int
     procs: int

@@ -6,7 +6,7 @@ from ...harness.waiting import eventually
 from ..variables.watching import WATCH
 from .faults import cut, drop_logins, logins, says_reconnecting, slow_link
 
-LINE = "jupyter_spmd.client.session.latest_attachment().last_connection.line"
+LINE = "jupyter_spmd.client.session.latest_link().last_connection.line"
 
 
 def start_counting(notebook, gate):
@@ -119,8 +119,8 @@ def test_what_was_given_up_in_a_cut_never_happens(notebook, allocate, cluster, l
 @pytest.mark.slow
 def test_a_drop_while_first_attaching_keeps_the_job(notebook, allocate, cluster):
     notebook.run("""
-        from jupyter_spmd.client.connection.routes import Reach
-        address_of, drops = Reach.address_of, []
+        from jupyter_spmd.client.connection.routes import Routes
+        address_of, drops = Routes.address_of, []
 
         def drop_once(reach, hub):
             route = address_of(reach, hub)
@@ -128,7 +128,7 @@ def test_a_drop_while_first_attaching_keeps_the_job(notebook, allocate, cluster)
                 drops.append(reach._job.site.shell.transport.close())
             return route
 
-        Reach.address_of = drop_once
+        Routes.address_of = drop_once
     """)
     notebook.run(allocate())
     assert (notebook.value("len(drops)"), notebook.by_rank("rank")) == (1, [0])

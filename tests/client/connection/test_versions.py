@@ -24,7 +24,7 @@ def started_by(open_notebook):
 @pytest.mark.usefixtures("no_torch")
 def test_a_hub_that_cannot_resume_is_spoken_to_in_its_own_way(started_by):
     notebook = started_by(revision=None)
-    notebook.run("%allocate host=local\nheld = jupyter_spmd.client.session.latest_attachment()")
+    notebook.run("%allocate host=local\nheld = jupyter_spmd.client.session.latest_link()")
     assert notebook.value("held.last_connection.line._conversation") is None
     assert notebook.by_rank("kept") == [1]
     assert "older jupyter_spmd, which has no %spmd_sync" in notebook.refuse("%spmd_sync")
@@ -47,7 +47,7 @@ def test_another_protocol_says_what_to_do_and_can_still_be_ended(started_by):
 
 
 @pytest.mark.slow
-def test_without_parcels_a_pull_is_plain_pickles(started_by):
+def test_without_payloads_a_pull_is_plain_pickles(started_by):
     notebook = started_by(revision=1)
     notebook.run("%allocate host=local\n%spmd import torch; ones = torch.ones(300_000)")
     notebook.run("%spmd_pull ones kept rank=0")

@@ -8,7 +8,7 @@ import pytest
 from jupyter_spmd import SpmdError
 from jupyter_spmd.client.files import fetch
 from jupyter_spmd.client.files.safe_paths import local_parts
-from jupyter_spmd.client.ui.progress import Meter
+from jupyter_spmd.client.ui.progress import ProgressLine
 from jupyter_spmd.transfer.file_copy import Entry, EntryKind, FileListing
 
 from ...harness.waiting import eventually
@@ -144,7 +144,9 @@ class Listing:
 def test_names_outside_the_request_are_refused(tmp_path, asked, names, dest):
     (inner := tmp_path / "a" / "b").mkdir(parents=True)
     with pytest.raises(SpmdError, match="outside what was asked for"):
-        fetch.receive(Listing(names, "*" in asked), asked, f"{inner}{dest}", "n", Meter(True))
+        fetch.receive(
+            Listing(names, "*" in asked), asked, f"{inner}{dest}", "n", ProgressLine(True)
+        )
     assert sorted(tmp_path.rglob("*")) == [inner.parent, inner]
 
 

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from jupyter_spmd.protocol.streams import PipeCredit, PipeData
+from jupyter_spmd.protocol.streams import StreamCredit, StreamData
 from jupyter_spmd.transfer import streams
 
 from ...harness.waiting import eventually
@@ -72,18 +72,18 @@ def test_readers_that_stall_hold_up_only_their_own_server(site, ports):
     eventually(lambda: site.notebook.by_rank("server.floods_ended")[0] == 3)
 
 
-def test_all_pipes_together_put_a_bounded_amount_in_the_link():
+def test_all_streams_together_put_a_bounded_amount_in_the_link():
     sent = []
-    ends = streams.Pipes(lambda message, data: sent.append(len(data)))
+    ends = streams.Streams(lambda message, data: sent.append(len(data)))
     opened = [ends.open(0, str(name)) for name in range(8)]
     with ThreadPoolExecutor(len(opened)) as pool:
-        writes = [pool.submit(pipe.write, bytes(streams.UNREAD_BYTES)) for pipe in opened]
+        writes = [pool.submit(stream.write, bytes(streams.UNREAD_BYTES)) for stream in opened]
         eventually(lambda: sum(sent) >= streams.IN_FLIGHT_BYTES)
-        ends.deliver(PipeCredit(node=0, pipe="unknown", arrived=2**30), b"")
-        ends.deliver(PipeData(node=0, pipe="unknown"), b"stale")
+        ends.deliver(StreamCredit(node=0, stream="unknown", arrived=2**30), b"")
+        ends.deliver(StreamData(node=0, stream="unknown"), b"stale")
         assert sum(sent) == ends.in_flight == streams.IN_FLIGHT_BYTES
         ends.break_all("gone")
-    assert sum(isinstance(write.exception(), streams.PipeBroken) for write in writes) >= 7
+    assert sum(isinstance(write.exception(), streams.StreamBroken) for write in writes) >= 7
     assert ends.in_flight == 0
 
 
@@ -119,7 +119,7 @@ def test_bad_lines(site, line, message):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("no_torch")
-def test_errands_end_with_control_a_node_or_the_allocation(open_notebook, tmp_path):
+def test_streams_end_with_control_a_node_or_the_allocation(open_notebook, tmp_path):
     def fetch(notebook, rank):
         cell = notebook.start(f"%spmd_fetch big copy rank={rank}")
         return cell.until(lambda cell: cell.text.startswith("Fetching"))

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from jupyter_spmd.client.connection.direct import make_identity
-from jupyter_spmd.transfer.direct import Lane, Listener, enter_nearby
+from jupyter_spmd.transfer.direct import DirectConnection, Listener, enter_nearby
 
 from ...test_trust import GARBAGE
 from .watching import WATCH
@@ -21,15 +21,15 @@ def going(eight):
     def go(way):
         eight.run(WATCH)
         eight.run(f"""
-            usual, held.dialler = held.dialler, type(held.dialler)(held.reach, is_local=True)
-            held.dialler.is_nearby, held.dialler.is_possible = {way == "unix"}, {way != "hub"}
+            usual, held.connector = held.connector, type(held.connector)(held.routes, is_local=True)
+            held.connector.is_nearby, held.connector.is_possible = {way == "unix"}, {way != "hub"}
             ranks, bulk = jupyter_spmd.current(), bytearray(os.urandom({SIZE}))
             %spmd bulk = b''
         """)
         return eight
 
     yield go
-    eight.run("held.dialler = usual\n%spmd del bulk")
+    eight.run("held.connector = usual\n%spmd del bulk")
 
 
 @pytest.mark.parametrize(("way", "copies"), [("unix", 8), ("tls", 1), ("hub", 1)])
@@ -42,27 +42,27 @@ def test_the_bytes_leave_once_and_an_interrupt_changes_nothing(going, way, copie
 
     notebook.run("with watched() as seen: ranks.push({'bulk': bulk})\nbulk.append(bulk.pop())")
     assert notebook.by_rank(CHECKSUM) == [notebook.value(CHECKSUM)] * 8
-    by_hub, by_lane = notebook.value("seen.by_hub, seen.by_lane")
-    assert (by_hub + by_lane) / SIZE == pytest.approx(copies, rel=0.2 if copies > 1 else 0.01)
-    assert (by_hub > by_lane) == (way == "hub")
+    by_hub, directly = notebook.value("seen.by_hub, seen.directly")
+    assert (by_hub + directly) / SIZE == pytest.approx(copies, rel=0.2 if copies > 1 else 0.01)
+    assert (by_hub > directly) == (way == "hub")
 
     stopped = notebook.start("with watched(interrupt): ranks.pull('bulk', rank=5)").finish()
     assert "nothing was changed" in stopped.error
     notebook.run("with watched() as seen: back = ranks.pull('bulk', rank=5)")
-    assert notebook.value("back == bulk, seen.by_hub > seen.by_lane") == (True, way == "hub")
+    assert notebook.value("back == bulk, seen.by_hub > seen.directly") == (True, way == "hub")
 
 
 @pytest.mark.parametrize("opens_again", [True, False])
-def test_a_broken_lane_is_opened_again_or_the_hub_takes_over(going, opens_again):
+def test_a_broken_direct_is_opened_again_or_the_hub_takes_over(going, opens_again):
     notebook = going("tls")
     notebook.run(f"""
         def cut():
-            seen.lane.break_off()
+            seen.direct.break_off()
             if not {opens_again}:
-                held.dialler.enter = mock.Mock(side_effect=ConnectionError)
+                held.connector.enter = mock.Mock(side_effect=ConnectionError)
         with watched(cut) as seen: ranks.push({{"bulk": bulk}})
         pushed = seen
-        vars(held.dialler).pop("enter", None)
+        vars(held.connector).pop("enter", None)
         with watched(cut) as seen: back = ranks.pull("bulk", rank=0)
     """)
     assert notebook.by_rank(CHECKSUM) == [notebook.value("zlib.crc32(back)")] * 8
@@ -70,51 +70,55 @@ def test_a_broken_lane_is_opened_again_or_the_hub_takes_over(going, opens_again)
     assert notebook.value("[it.by_hub < 2**20 for it in (pushed, seen)]") == [opens_again] * 2
 
 
-def connect(door):
-    if door.port:
-        return socket.create_connection((door.hosts[0], door.port))
+def connect(endpoint):
+    if endpoint.port:
+        return socket.create_connection((endpoint.hosts[0], endpoint.port))
     peer = socket.socket(socket.AF_UNIX)
-    peer.connect(f"\0{door.hosts[0]}")
+    peer.connect(f"\0{endpoint.hosts[0]}")
     return peer
 
 
 @pytest.mark.parametrize("has_tls", [False, True])
-def test_a_door_opens_to_its_knock_alone(has_tls):
+def test_a_endpoint_opens_to_its_token_alone(has_tls):
     identity, on_the_wire = make_identity(is_local=True) if has_tls else None, bytearray()
 
-    def enter(door, trusted=identity):
+    def enter(endpoint, trusted=identity):
         return (
-            Lane(connect(door)).enter(door, trusted.certificate) if has_tls else enter_nearby(door)
+            DirectConnection(connect(endpoint)).enter(endpoint, trusted.certificate)
+            if has_tls
+            else enter_nearby(endpoint)
         )
 
-    with contextlib.closing(Listener(lambda lane: lane.write(b"private"), identity)) as listener:
-        door = listener.door
+    with contextlib.closing(
+        Listener(lambda direct: direct.write(b"private"), identity)
+    ) as listener:
+        endpoint = listener.endpoint
         for garbage in GARBAGE:
-            with connect(door) as peer, contextlib.suppress(OSError):
+            with connect(endpoint) as peer, contextlib.suppress(OSError):
                 peer.sendall(garbage)
                 peer.shutdown(socket.SHUT_WR)
                 while data := peer.recv(2**16):
                     on_the_wire += data
         assert len(on_the_wire) <= len(GARBAGE)  # a greeting each
-        with pytest.raises(ConnectionError), enter(replace(door, knock="0" * 32)) as lane:
-            lane.take(1)
+        with pytest.raises(ConnectionError), enter(replace(endpoint, token="0" * 32)) as direct:
+            direct.take(1)
         with pytest.raises(OSError, match=r"stranger|CERTIFICATE_VERIFY_FAILED"):
-            enter(replace(door, answer="0" * 32), make_identity(is_local=True))
-        with connect(door), enter(door) as lane:  # beside a stranger who says nothing
-            assert lane.take(7) == b"private"
+            enter(replace(endpoint, answer="0" * 32), make_identity(is_local=True))
+        with connect(endpoint), enter(endpoint) as direct:  # beside a stranger who says nothing
+            assert direct.take(7) == b"private"
     with pytest.raises(ConnectionRefusedError):
-        enter(door)
+        enter(endpoint)
 
 
 def test_a_request_that_fails_on_a_rank_is_refused_and_the_next_one_works(eight):
     eight.run(
         "%%spmd\n"
-        "from jupyter_spmd.transfer.serialization import Parcel\n"
-        "small, read = rank, Parcel.read\n"
+        "from jupyter_spmd.transfer.serialization import Payload\n"
+        "small, read = rank, Payload.read\n"
         "def fail_once(*_):\n"
-        "    Parcel.read = read\n"
+        "    Payload.read = read\n"
         "    raise MemoryError\n"
-        "if rank == 1: Parcel.read = fail_once"
+        "if rank == 1: Payload.read = fail_once"
     )
     assert "Rank 1: MemoryError" in eight.refuse("%spmd_pull small")
     assert eight.by_rank("small") == list(range(8))

@@ -4,29 +4,29 @@ WATCH = """
     import contextlib, os, socket, threading, types, zlib
     from unittest import mock
     from jupyter_spmd.client.connection.requests import HubConnection
-    from jupyter_spmd.transfer.direct import Lane
+    from jupyter_spmd.transfer.direct import DirectConnection
 
-    held = jupyter_spmd.client.session.latest_attachment()
+    held = jupyter_spmd.client.session.latest_link()
 
     @contextlib.contextmanager
     def watched(halfway=lambda: None, half=2**23):
-        seen, once = types.SimpleNamespace(by_hub=0, by_lane=0, lane=None), threading.Lock()
+        seen, once = types.SimpleNamespace(by_hub=0, directly=0, direct=None), threading.Lock()
 
         def counting(cls, name, way, measure):
             plain = getattr(cls, name)
             def counted(self, *arguments):
                 result = plain(self, *arguments)
                 vars(seen)[way] += measure(result, *arguments)
-                if cls is Lane:
-                    seen.lane = self
-                if seen.by_hub + seen.by_lane > half and once.acquire(blocking=False):
+                if cls is DirectConnection:
+                    seen.direct = self
+                if seen.by_hub + seen.directly > half and once.acquire(blocking=False):
                     halfway()
                 return result
             return mock.patch.object(cls, name, counted)
 
         with (
-            counting(Lane, "write", "by_lane", lambda count, _: count),
-            counting(Lane, "readinto", "by_lane", lambda count, _: count),
+            counting(DirectConnection, "write", "directly", lambda count, _: count),
+            counting(DirectConnection, "readinto", "directly", lambda count, _: count),
             counting(HubConnection, "deliver", "by_hub", lambda _, frame: len(frame)),
             counting(HubConnection, "send", "by_hub", lambda _, m, n=0, payload=b"": len(payload)),
         ):

@@ -9,24 +9,32 @@ from hypothesis import strategies as st
 
 from jupyter_spmd.remote.hub.recovery import detector, outcome, queues
 from jupyter_spmd.remote.hub.recovery.detector import AtRest, Hold, LookCloser, Situation, Unblock
-from jupyter_spmd.remote.hub.recovery.idle_times import Stillness
-from jupyter_spmd.remote.messages.recovery import History, Ledger, Operation, Sighting, Tally
+from jupyter_spmd.remote.hub.recovery.idle_times import IdleTimes
+from jupyter_spmd.remote.messages.recovery import (
+    GroupCounters,
+    History,
+    Operation,
+    ProbeResult,
+    RankCounters,
+)
 
 ALL = frozenset(range(3))
 
 
-def on_gpu(rank, started, finished=None, calls=(), ledger=None, **fields):
+def on_gpu(rank, started, finished=None, calls=(), counters=None, **fields):
     """A rank in one NCCL group of all, which has `started` collectives."""
-    tally = Tally("0", "nccl", ALL, started, timeout=60, is_queued=True)
+    counts = GroupCounters("0", "nccl", ALL, started, timeout=60, is_queued=True)
     done = started if finished is None else finished
-    left = (Operation(tally.channel, done + 1, "all_reduce"),) if done < started else ()
-    histories = (History(tally.channel, 1, tuple(calls)),) if calls else ()
-    ledger = Ledger((tally,), histories=histories, **ledger or {})
-    return Sighting(rank, ledger, 0, next_up=left, unfinished=left, **fields)
+    left = (Operation(counts.channel, done + 1, "all_reduce"),) if done < started else ()
+    histories = (History(counts.channel, 1, tuple(calls)),) if calls else ()
+    counters = RankCounters((counts,), histories=histories, **counters or {})
+    return ProbeResult(rank, counters, 0, next_up=left, unfinished=left, **fields)
 
 
 def on_cpu(rank, started):
-    return Sighting(rank, Ledger((Tally("0", "gloo", ALL, started),)), 0, call="all_reduce")
+    return ProbeResult(
+        rank, RankCounters((GroupCounters("0", "gloo", ALL, started),)), 0, call="all_reduce"
+    )
 
 
 def situation(*seen, gone=(), rest=5.0, **fields):
@@ -77,8 +85,10 @@ def test_the_timeout_covers_matched_collectives_but_not_a_debuggers_pause():
 
 def test_ranks_that_all_wait_at_the_cells_end_count_as_gone():
     def ahead_in_its_own_group(rank):
-        tallies = (Tally(str(n), "nccl", ALL, int(n == rank), is_queued=True) for n in ALL)
-        return Sighting(rank, Ledger(tuple(tallies)), 0, is_draining=True)
+        per_group = (
+            GroupCounters(str(n), "nccl", ALL, int(n == rank), is_queued=True) for n in ALL
+        )
+        return ProbeResult(rank, RankCounters(tuple(per_group)), 0, is_draining=True)
 
     assert detector.decide(situation(*map(ahead_in_its_own_group, ALL))).stuck.keys() == ALL
 
@@ -88,14 +98,14 @@ def test_a_clash_that_has_finished_is_found_after_the_task():
     decision = detector.decide_after_task(situation(*seen, gone=ALL))
     assert decision.stuck[0].clash == ("all_reduce of 4 Float", "all_reduce of 8 Float")
     assert (decision.affected, decision.misled) == (ALL, set())
-    (history,) = seen[1].ledger.histories
-    stepped = replace(seen[1].ledger, histories=(replace(history, stepped_after=2),))
-    seen[1] = replace(seen[1], ledger=stepped)
+    (history,) = seen[1].counters.histories
+    stepped = replace(seen[1].counters, histories=(replace(history, stepped_after=2),))
+    seen[1] = replace(seen[1], counters=stepped)
     assert detector.decide_after_task(situation(*seen, gone=ALL)).misled == {1}
 
 
 def test_after_a_task_the_gpus_are_waited_for():
-    busy = [on_gpu(rank, 1, ledger={"gpu_busy": rank == 2}) for rank in ALL]
+    busy = [on_gpu(rank, 1, counters={"gpu_busy": rank == 2}) for rank in ALL]
     assert "rank 2" in detector.decide_after_task(situation(*busy, gone=ALL)).why
     idle = [on_gpu(rank, 1) for rank in ALL]
     assert detector.decide_after_task(situation(*idle, gone=ALL)) == AtRest()
@@ -116,18 +126,22 @@ def test_a_gpu_is_moving_exactly_if_its_next_collective_will_finish(order, data)
             will_finish.add(at)
     has_finished = {at for at in will_finish if at < data.draw(st.shared(st.integers(0, 8)))}
 
-    def sighting(rank):
+    def result(rank):
         counts = {group: sum(order[at] == group for at in queued[rank]) for group in GROUPS}
-        tallies = [Tally(g, "nccl", GROUPS[g], counts[g]) for g in GROUPS if rank in GROUPS[g]]
+        per_group = [
+            GroupCounters(g, "nccl", GROUPS[g], counts[g]) for g in GROUPS if rank in GROUPS[g]
+        ]
         left = [
             Operation(f"{order[at]}/nccl", order[: at + 1].count(order[at]), "all_reduce")
             for at in queued[rank]
             if at not in has_finished
         ]
         oldest = tuple({each.channel: each for each in reversed(left)}.values())
-        return Sighting(rank, Ledger(tuple(tallies)), next_up=tuple(left[:1]), unfinished=oldest)
+        return ProbeResult(
+            rank, RankCounters(tuple(per_group)), next_up=tuple(left[:1]), unfinished=oldest
+        )
 
-    found = queues.analyse({rank: sighting(rank) for rank in ALL}, {})
+    found = queues.analyse({rank: result(rank) for rank in ALL}, {})
     heads = {r: at for r in ALL for at in reversed(queued[r]) if at not in has_finished}
     assert found.moving >= {rank for rank, at in heads.items() if at in will_finish}
     # One that is bound to get stuck may count as moving, but only while another really is.
@@ -136,10 +150,10 @@ def test_a_gpu_is_moving_exactly_if_its_next_collective_will_finish(order, data)
 
 
 def test_stillness_starts_again_with_any_change():
-    stillness, seen = Stillness(), {0: on_cpu(0, 1), 1: on_cpu(1, 1)}
+    idle_times, seen = IdleTimes(), {0: on_cpu(0, 1), 1: on_cpu(1, 1)}
     for now, probe in zip(itertools.count(), [seen, seen, seen | {1: on_cpu(1, 2)}]):
-        stillness.note(probe, now)
-    assert stillness.durations(5) == {0: 4}
+        idle_times.note(probe, now)
+    assert idle_times.durations(5) == {0: 4}
 
 
 @pytest.mark.parametrize(
@@ -151,5 +165,5 @@ def test_stillness_starts_again_with_any_change():
     ],
 )
 def test_healing_is_not_tried_behind_a_gpu_that_is_lost(field, value, cause):
-    ledgers = {0: Ledger(), 1: Ledger(**{field: value})}
-    assert outcome.plan_healing(ledgers, frozenset(), rebuild=True).hopeless == cause
+    all_counters = {0: RankCounters(), 1: RankCounters(**{field: value})}
+    assert outcome.plan_healing(all_counters, frozenset(), rebuild=True).hopeless == cause

@@ -4,7 +4,7 @@ from jupyter_spmd.output.transcript import Transcript
 from jupyter_spmd.protocol.codec import decode
 from jupyter_spmd.protocol.events import Finished, RankState, Started, TaskKind, Text
 from jupyter_spmd.remote.hub.journal import Journal
-from jupyter_spmd.remote.hub.output_pages import Feed
+from jupyter_spmd.remote.hub.output_pages import OutputPager
 from jupyter_spmd.remote.hub.tasks import TaskRecord
 
 RANK = {"task": 1, "ranks": frozenset({0})}
@@ -12,7 +12,7 @@ RANK = {"task": 1, "ranks": frozenset({0})}
 
 def record_and_replay(journal):
     async def run():
-        feed, task = Feed(journal), TaskRecord(1, TaskKind.CELL, 1, frozenset({0}))
+        feed, task = OutputPager(journal), TaskRecord(1, TaskKind.CELL, 1, frozenset({0}))
         feed.record(Started(TaskKind.CELL, 1, "", **RANK), task)
         for line in range(200):
             feed.record(Text(f"{line}\n", **RANK), task)

@@ -14,7 +14,7 @@ from ....transfer.file_copy import Entry, why
 from ....transfer.script_sync import CodeStored
 
 
-class Originals:
+class Backups:
     def __init__(self, folder: Path, node_name: str) -> None:
         self._folders = (folder / "replaced" / f"{node_name}-{n}" for n in itertools.count(1))
         self._sent: dict[Path, str] = {}  # the digests of the notebook's latest versions

@@ -14,7 +14,7 @@ from ....protocol.errors import SpmdError
 from ....protocol.expansion import expand
 from ....transfer import atomic_files
 from ....transfer.file_copy import Conversation, Entry, EntryKind, FileListing, FilesWanted, why
-from ....transfer.streams import Pipe
+from ....transfer.streams import Stream
 
 MAX_FETCH_ENTRIES = 100_000
 
@@ -45,7 +45,7 @@ class _Variables(dict[str, str]):
         return value
 
 
-def offer(template: str, viewpoint: Viewpoint, pipe: Pipe) -> None:
+def offer(template: str, viewpoint: Viewpoint, stream: Stream) -> None:
     path, folder = expand(template, _Variables(viewpoint.env)), viewpoint.folder
     source = os.path.join(folder, path)
     is_pattern = glob.escape(path) != path and not os.path.lexists(source)
@@ -60,7 +60,7 @@ def offer(template: str, viewpoint: Viewpoint, pipe: Pipe) -> None:
         name = os.path.relpath(match, base) if is_pattern else _name_of(found)
         if name != os.curdir:
             survey.add_named(found, name, must_exist=not is_pattern)
-    talk = Conversation(pipe)
+    talk = Conversation(stream)
     entries, paths = tuple(survey.entries.values()), list(survey.entries)
     talk.say(FileListing(entries, os.path.normpath(source), is_pattern, tuple(survey.left_out)))
     for index in talk.hear(FilesWanted).indexes:

@@ -9,18 +9,18 @@ from collections.abc import Iterator
 
 from ....protocol.errors import SpmdError
 from ....transfer.file_copy import why
-from ....transfer.streams import Pipe
+from ....transfer.streams import Stream
 from ....transfer.tcp_splice import splice
 from ...common import network
 
 _CONNECT_TIMEOUT_S = 10
 
 
-def dial(port: int, pipe: Pipe) -> None:
+def dial(port: int, stream: Stream) -> None:
     with _connect(port) as connection:
         connection.settimeout(None)
-        pipe.write(socket.gethostname().encode() or b"?")
-        splice(connection, pipe)
+        stream.write(socket.gethostname().encode() or b"?")
+        splice(connection, stream)
 
 
 def _connect(port: int) -> socket.socket:

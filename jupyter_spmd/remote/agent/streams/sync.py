@@ -25,21 +25,21 @@ from ....transfer.file_copy import (
     why,
 )
 from ....transfer.script_sync import CodeTarget
-from ....transfer.streams import Pipe
-from .backups import Originals
+from ....transfer.streams import Stream
+from .backups import Backups
 
 
 def store(
     request: SyncFolder,
-    workplace: Path,
-    pipe: Pipe,
+    working_folder: Path,
+    stream: Stream,
     on_change: Callable[[], None],
-    originals: Originals,
+    backups: Backups,
 ) -> None:
-    talk, ending = Conversation(pipe), SyncStep()
+    talk, ending = Conversation(stream), SyncStep()
     root, is_home = (
-        workplace / request.folder,
-        os.path.realpath(os.path.expanduser("~")) == str(workplace),
+        working_folder / request.folder,
+        os.path.realpath(os.path.expanduser("~")) == str(working_folder),
     )
     nearest = next(folder for folder in (root, *root.parents) if folder.is_dir())
     with atomic_files.marker(nearest / atomic_files.marker_name(request.token, request.node)):
@@ -51,9 +51,9 @@ def store(
         if isinstance(message, FileListing):
             wanted = _choose(talk, root, message.entries)
             if isinstance(request, SyncCode) or is_home:  # where files belong to other projects
-                ending = originals.keep(root, wanted)
+                ending = backups.keep(root, wanted)
             _receive(talk, root, wanted)
-            originals.note(root, message.entries)
+            backups.note(root, message.entries)
         elif isinstance(message, SyncChanges):
             _refresh(root, message.paths)
     finally:

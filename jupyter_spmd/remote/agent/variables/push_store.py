@@ -22,7 +22,7 @@ from .push_tree import receive
 _ALWAYS_FITS = 64 * 2**20
 
 
-class Depot:
+class PushStore:
     def __init__(self, node_name: str) -> None:
         self._node_name = node_name
         self._held = contextlib.ExitStack()
@@ -46,8 +46,8 @@ class Depot:
             return Refused(f"{self._node_name} cannot hold it: {error}.")
         return PushStored(chunk.start)
 
-    def open_door(self, push: OpenPush, ranks_here: int) -> Message:
-        self._close_door()
+    def open_endpoint(self, push: OpenPush, ranks_here: int) -> Message:
+        self._close_endpoint()
         try:
             if not (push.identity and self._path and push.name == self._name):
                 self.drop()
@@ -58,7 +58,7 @@ class Depot:
                 self._open()
             self._name = push.name
             self._listener = Listener(
-                lambda lane: receive(lane, push.total, identity.certificate, self._write),
+                lambda direct: receive(direct, push.total, identity.certificate, self._write),
                 identity,
                 network.own_addresses,
             )
@@ -66,7 +66,7 @@ class Depot:
             return Refused(str(error))
         except (OSError, RuntimeError):  # out of files or threads, so it will come in chunks
             return PushOpened((), 0)
-        return PushOpened((self._listener.door,), self._stored)
+        return PushOpened((self._listener.endpoint,), self._stored)
 
     def _check_room(self, total: int, ranks_here: int, in_transit: bool = True) -> None:
         """Running out of memory would kill ranks, and with them their variables."""
@@ -85,7 +85,7 @@ class Depot:
         self._file.flush()
         self._stored = start + len(data)
 
-    def _close_door(self) -> None:
+    def _close_endpoint(self) -> None:
         listener, self._listener = self._listener, None
         if listener:
             listener.close()
@@ -96,11 +96,11 @@ class Depot:
             self._path = f"/proc/{os.getpid()}/fd/{self._file.fileno()}"
         else:
             folder = self._held.enter_context(tempfile.TemporaryDirectory(prefix="spmd-push-"))
-            self._path = f"{folder}/parcel"
+            self._path = f"{folder}/payload"
             self._file = self._held.enter_context(open(self._path, "wb"))  # noqa: SIM115
 
     def drop(self) -> None:
-        self._close_door()
+        self._close_endpoint()
         self._path, self._stored = "", 0
         with contextlib.suppress(OSError):  # closing flushes, which may have failed before
             self._held.close()

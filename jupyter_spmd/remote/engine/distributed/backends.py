@@ -210,7 +210,7 @@ def backends_of(group: dist.ProcessGroup) -> dict[Backend, Any]:
 def _in_a_thread(abort: Callable[[], None]) -> threading.Event:
     def run() -> None:
         try:
-            with contextlib.suppress(RuntimeError):  # CUDA has failed, which the ledger reports
+            with contextlib.suppress(RuntimeError):  # CUDA has failed, which the counters reports
                 abort()
         finally:
             returned.set()

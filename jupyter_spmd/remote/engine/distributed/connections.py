@@ -14,23 +14,23 @@ from datetime import timedelta
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from ...messages.recovery import Tally
+from ...messages.recovery import GroupCounters
 from ..runtime.interrupts import InterruptGate
 from . import sockets
 from .interruptible_waits import meet
-from .op_counters import Accounts, group_key
+from .op_counters import GroupTrackers, group_key
 
 _STORE_TIMEOUT = timedelta(seconds=60)
 
 
 class Connections:
-    """Owns the accounts and gloo's sockets. `abort` may come from any thread."""
+    """Owns the trackers and gloo's sockets. `abort` may come from any thread."""
 
     def __init__(self, gate: InterruptGate) -> None:
         self._gate = gate
         self._store_address = (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
-        self.accounts = Accounts(gate, self.meet)
-        self.joining: Tally | None = None
+        self.trackers = GroupTrackers(gate, self.meet)
+        self.joining: GroupCounters | None = None
         self.is_meeting = False
         self.gloo_sockets: set[sockets.Socket] = set()
         self._sockets_before: set[sockets.Socket] | None = None
@@ -45,7 +45,7 @@ class Connections:
 
     def meet(self, key: str, size: int) -> None:
         def give_up() -> bool:
-            return self._gate.pending or self.accounts.freed.done()
+            return self._gate.pending or self.trackers.freed.done()
 
         with self._gate.held():
             self.is_meeting = True
@@ -63,9 +63,11 @@ class Connections:
         The `callers` of a split are all ranks of the parent group. Only `members` get a group.
         """
         patience = timeout if isinstance(timeout, timedelta) else c10d.default_pg_timeout
-        key = group_key(self.accounts.epoch, name, members or callers)
+        key = group_key(self.trackers.epoch, name, members or callers)
         with self._gate.held():
-            self.joining = Tally(key, "", frozenset(callers), timeout=patience.total_seconds())
+            self.joining = GroupCounters(
+                key, "", frozenset(callers), timeout=patience.total_seconds()
+            )
             try:
                 self.meet(key, len(callers))
                 # The others will have nothing to show that they came.
@@ -90,13 +92,13 @@ class Connections:
 
     def abort(self) -> bool:
         """End every wait on the groups. Returns whether any was still open."""
-        if not self.accounts.freed.done():
-            self.accounts.freed.set_result(None)
-        fresh = [account for account in self.accounts if not account.is_closed]
-        for account in fresh:
-            account.is_closed = True
+        if not self.trackers.freed.done():
+            self.trackers.freed.set_result(None)
+        fresh = [tracker for tracker in self.trackers if not tracker.is_closed]
+        for tracker in fresh:
+            tracker.is_closed = True
         self._aborts = [returned for returned in self._aborts if not returned.is_set()]
-        for kind in {account.kind for account in fresh}:
+        for kind in {tracker.kind for tracker in fresh}:
             self._aborts += kind.abort([each.backend for each in fresh if each.kind is kind])
         before = self._sockets_before
         being_opened = set() if before is None else sockets.open_sockets() - before
@@ -114,4 +116,4 @@ class Connections:
             returned.wait()
 
     def rearm(self) -> None:
-        self.accounts.freed = Future()
+        self.trackers.freed = Future()

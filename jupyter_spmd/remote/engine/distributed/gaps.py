@@ -14,7 +14,7 @@ import torch
 
 from ..runtime import stdio
 from . import backends, torch_releases
-from .op_counters import Accounts
+from .op_counters import GroupTrackers
 
 _OLDEST_TESTED = "2.9"
 _C10D = "torch.distributed.distributed_c10d"
@@ -79,8 +79,8 @@ def warn(text: str) -> None:
 class Gaps:
     """Each warning comes once in a rank's life. Only the main thread calls this."""
 
-    def __init__(self, accounts: Accounts) -> None:
-        self._accounts = accounts
+    def __init__(self, trackers: GroupTrackers) -> None:
+        self._trackers = trackers
         self._said: set[str] = set()
         self._unchecked = list(_NEEDS)
         self._graphs: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
@@ -108,7 +108,7 @@ class Gaps:
 
     def check_torch(self) -> None:
         """For the groups that exist, and the parts of torch that have been imported so far."""
-        if not (kinds := {account.kind.name for account in self._accounts}):
+        if not (kinds := {tracker.kind.name for tracker in self._trackers}):
             return
         for need in list(self._unchecked):
             if need.module in sys.modules and need.backend in ("", *kinds):
@@ -123,15 +123,15 @@ class Gaps:
                 " FSDP2 and pipelines may not heal, and a hang may need %spmd_restart."
             )
         self.check_torch()
-        for account in self._accounts:
-            if not account.kind.healable:
+        for tracker in self._trackers:
+            if not tracker.kind.healable:
                 self.say(
-                    f"recovery does not know the {account.kind.name} backend. Ranks that wait in "
+                    f"recovery does not know the {tracker.kind.name} backend. Ranks that wait in "
                     "it are not released, and its groups are not healed."
                 )
-            elif account.kind.is_queued:
+            elif tracker.kind.is_queued:
                 self._check_settings()
-            if isinstance(account.kind, backends.Nccl2) and not torch_releases.nccl_with(
+            if isinstance(tracker.kind, backends.Nccl2) and not torch_releases.nccl_with(
                 "ncclCommRevoke"
             ):
                 self.say(
@@ -156,7 +156,7 @@ class Gaps:
 
     def _wrap_capture_begin(self, original: Any) -> Any:
         def capture_begin(graph: Any, *arguments: Any, **options: Any) -> Any:
-            self._graphs[graph] = self._accounts.queued_counts()
+            self._graphs[graph] = self._trackers.queued_counts()
             return original(graph, *arguments, **options)
 
         return capture_begin
@@ -164,7 +164,7 @@ class Gaps:
     def _wrap_capture_end(self, original: Any) -> Any:
         def capture_end(graph: Any) -> Any:
             original(graph)
-            counts = self._accounts.queued_counts()
+            counts = self._trackers.queued_counts()
             if self._graphs.pop(graph, counts) != counts:
                 self._communicating.add(graph)
                 self.say(

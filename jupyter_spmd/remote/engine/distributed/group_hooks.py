@@ -40,8 +40,8 @@ class Groups:
         self.epoch_began = 0  # in nanoseconds
         self.rank, self.world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         self.connections = Connections(gate)
-        self.accounts = self.connections.accounts
-        self.gaps = Gaps(self.accounts)
+        self.trackers = self.connections.trackers
+        self.gaps = Gaps(self.trackers)
         self.broken = ""  # why the groups were closed for good
         self._left_open: set[sockets.Socket] = set()  # by groups that were destroyed
         self._task = self._attempt = self._initialised_in = 0
@@ -51,7 +51,7 @@ class Groups:
         self.plain_destroy = dist.destroy_process_group
 
     def install(self) -> None:
-        self.accounts.install()
+        self.trackers.install()
         self.gaps.install()
         for name, wrap in {
             "init_process_group": self._wrap_init,
@@ -67,13 +67,13 @@ class Groups:
 
     def begin_task(self, task: int) -> None:
         self._task, self._attempt = task, 0
-        self.accounts.destroyed = []
+        self.trackers.destroyed = []
 
     def begin_epoch(self, tracked: bool = True) -> None:
         self._attempt += 1
         self.epoch_began = time.time_ns()
         self._splits.clear()
-        self.accounts.epoch = f"{self._task}.{self._attempt}" if tracked else ""
+        self.trackers.epoch = f"{self._task}.{self._attempt}" if tracked else ""
         self.connections.gloo_sockets, self.broken = set(), ""
 
     def _wrap_init(self, original: Any) -> Any:
@@ -133,28 +133,28 @@ class Groups:
 
     def _wrap_destroy(self, original: Any) -> Any:
         def destroy_process_group(*arguments: Any, **options: Any) -> None:
-            if self.accounts.queued_counts() and self._gpu.is_usable:
+            if self.trackers.queued_counts() and self._gpu.is_usable:
                 self._gpu.wait_for_device()  # torch would too, with a lock that an abort needs
             self.connections.wait_for_aborts()
-            list(self.accounts)  # so that each group's last tally is kept
-            if self.accounts.epoch and not self.broken and dist.is_initialized():
+            list(self.trackers)  # so that each group's last counters are kept
+            if self.trackers.epoch and not self.broken and dist.is_initialized():
                 self._destroyed = weakref.ref(c10d._get_default_group())
-            is_aborted = any(each.is_closed and each.kind.is_queued for each in self.accounts)
+            is_aborted = any(each.is_closed and each.kind.is_queued for each in self.trackers)
             if is_aborted and not (arguments or options):  # or torch logs a C++ stack for each
                 torch_releases.discard_groups(original)
             else:
                 original(*arguments, **options)
-            self.accounts.close_destroyed()
+            self.trackers.close_destroyed()
 
         return destroy_process_group
 
     def _wrap_set_timeout(self, original: Any) -> Any:
         def _set_pg_timeout(timeout: timedelta, group: Any = None) -> None:
-            if not self.accounts.epoch:
+            if not self.trackers.epoch:
                 original(timeout, group)
                 return
             original(_NO_TIMEOUT, group)  # which checks the group
-            self.accounts.set_timeout(group or c10d._get_default_group(), timeout)
+            self.trackers.set_timeout(group or c10d._get_default_group(), timeout)
 
         return _set_pg_timeout
 
@@ -175,7 +175,7 @@ class Groups:
         signature = inspect.signature(original)
 
         def split_group(*arguments: Any, **options: Any) -> Any:
-            if not (self.accounts.epoch and dist.is_initialized()):
+            if not (self.trackers.epoch and dist.is_initialized()):
                 return original(*arguments, **options)
             call = signature.bind(*arguments, **options).arguments
             parent = call.get("parent_pg") or c10d._get_default_group()
@@ -187,7 +187,7 @@ class Groups:
             with self.connections.joined(name, [], timeout, callers), self._noting_gloo(parent):
                 made = original(**call | {"timeout": _NO_TIMEOUT})
                 if isinstance(made, dist.ProcessGroup):
-                    self.accounts.set_timeout(made, timeout)
+                    self.trackers.set_timeout(made, timeout)
             return made
 
         return split_group
@@ -215,7 +215,7 @@ class Groups:
             bound = signature.bind(*arguments, **options)
             call = bound.arguments
             kinds = backends.kinds_named(call["backend"])
-            if not (self.accounts.epoch and all(kind.healable for kind in kinds)):
+            if not (self.trackers.epoch and all(kind.healable for kind in kinds)):
                 return self._make(lambda: original(*arguments, **options), None)
             members, timeout = call["global_ranks_in_group"], call.get("timeout")
             is_queued = any(kind.is_queued for kind in kinds)
@@ -244,7 +244,7 @@ class Groups:
         return list(call["global_ranks_in_group"])
 
     def _defer_timeout(self, call: dict[str, Any], is_queued: bool) -> None:
-        self.accounts.timeouts[call["group_name"]], call["timeout"] = call["timeout"], _NO_TIMEOUT
+        self.trackers.timeouts[call["group_name"]], call["timeout"] = call["timeout"], _NO_TIMEOUT
         if options := call.get("backend_options"):
             options._timeout = _NO_TIMEOUT  # torch warns if the two differ
         if is_queued:

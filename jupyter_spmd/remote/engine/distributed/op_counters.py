@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from ...messages.recovery import Operation, Tally
+from ...messages.recovery import GroupCounters, Operation
 from ..runtime.interrupts import InterruptGate
 from . import backends, torch_releases
 from .backends import Backend
@@ -47,7 +47,7 @@ class Message:
             return False
 
 
-class Account:
+class GroupTracker:
     """One backend of one group."""
 
     def __init__(
@@ -95,8 +95,8 @@ class Account:
         if self.in_flight and not torch.cuda.is_current_stream_capturing():
             self.in_flight = [message for message in self.in_flight if not message.is_finished]
 
-    def tally(self, destroyed: bool = False, may_be_pending: bool = True) -> Tally:
-        return Tally(
+    def counts(self, destroyed: bool = False, may_be_pending: bool = True) -> GroupCounters:
+        return GroupCounters(
             self.key,
             self.kind.name,
             self._member_set,
@@ -112,19 +112,19 @@ class Account:
         )
 
 
-class Accounts:
-    """The accounts of all live groups. Any thread may read them."""
+class GroupTrackers:
+    """The trackers of all live groups. Any thread may read them."""
 
     def __init__(self, gate: InterruptGate, meet: Callable[[str, int], None]) -> None:
         self._gate, self._meet = gate, meet
         self.epoch = ""  # names the default group on all ranks; empty for one that is not kept
         self.freed: Future[None] = Future()
-        self.destroyed: list[Tally] = []
+        self.destroyed: list[GroupCounters] = []
         self.timeouts: dict[str, timedelta] = {}  # by the group's name
         self._batch: tuple[Any, Any] | None = None  # the group and device of one that is open
-        self._by_group: dict[dist.ProcessGroup, dict[Backend, Account]] = {}
+        self._by_group: dict[dist.ProcessGroup, dict[Backend, GroupTracker]] = {}
 
-    def __iter__(self) -> Iterator[Account]:
+    def __iter__(self) -> Iterator[GroupTracker]:
         for group in list(c10d._world.pg_map):
             yield from self._of(group).values()
 
@@ -152,32 +152,34 @@ class Accounts:
     def close_destroyed(self) -> None:
         """On the main thread, since dropping a group waits for its threads."""
         for group in [each for each in list(self._by_group) if each not in c10d._world.pg_map]:
-            self.destroyed += (each.tally(True) for each in self._by_group.pop(group).values())
+            self.destroyed += (each.counts(True) for each in self._by_group.pop(group).values())
 
-    def _of(self, group: dist.ProcessGroup) -> dict[Backend, Account]:
+    def _of(self, group: dist.ProcessGroup) -> dict[Backend, GroupTracker]:
         if (known := self._by_group.get(group)) is not None:
             return known
         if not (members := list(c10d._world.pg_group_ranks.get(group, ()))):
             return {}
         name, timeout = group.group_name, self.timeout_of(group).total_seconds()
-        accounts = {
-            kind: Account(group_key(self.epoch, name, members), name, kind, each, members, timeout)
+        trackers = {
+            kind: GroupTracker(
+                group_key(self.epoch, name, members), name, kind, each, members, timeout
+            )
             for kind, each in backends.backends_of(group).items()
         }
-        return self._by_group.setdefault(group, accounts)
+        return self._by_group.setdefault(group, trackers)
 
     def timeout_of(self, group: dist.ProcessGroup) -> timedelta:
         return self.timeouts.get(group.group_name, c10d.default_pg_timeout)
 
     def set_timeout(self, group: dist.ProcessGroup, timeout: timedelta) -> None:
         self.timeouts[group.group_name] = timeout
-        for account in self._of(group).values():
-            account.timeout = timeout.total_seconds()
+        for tracker in self._of(group).values():
+            tracker.timeout = timeout.total_seconds()
 
-    def _serving(self, group: dist.ProcessGroup, on_gpu: bool) -> Account | None:
-        known = [account for kind, account in self._of(group).items() if kind.healable]
-        fitting = [account for account in known if on_gpu or not account.kind.is_queued]
-        return max(fitting, key=lambda account: account.kind.is_queued, default=None)
+    def _serving(self, group: dist.ProcessGroup, on_gpu: bool) -> GroupTracker | None:
+        known = [tracker for kind, tracker in self._of(group).items() if kind.healable]
+        fitting = [tracker for tracker in known if on_gpu or not tracker.kind.is_queued]
+        return max(fitting, key=lambda tracker: tracker.kind.is_queued, default=None)
 
     def install(self) -> None:
         for name, wrap in {
@@ -192,37 +194,37 @@ class Accounts:
 
     def _counting(self, method: Any, kind: str, peer_keyword: str) -> Any:
         def wrapper(group: Any, tensors: Any, *arguments: Any, **options: Any) -> Any:
-            account = self._serving(group, tensors[0].device.type != "cpu")
+            tracker = self._serving(group, tensors[0].device.type != "cpu")
             at = arguments[0] if arguments else options[peer_keyword]
-            if not account or at not in range(len(account.members)):
+            if not tracker or at not in range(len(tracker.members)):
                 return method(group, tensors, *arguments, **options)
             with self._gate.held():
                 # First, since NCCL waits in the call for a peer that is new to it.
-                message = account.count(kind, account.members[at])
+                message = tracker.count(kind, tracker.members[at])
                 try:
-                    if account.kind.is_queued:
-                        self._prepare(group, account, message, at)
+                    if tracker.kind.is_queued:
+                        self._prepare(group, tracker, message, at)
                     work = method(group, tensors, *arguments, **options)
                 except BaseException:
-                    account.withdraw(message)
+                    tracker.withdraw(message)
                     raise
                 message.work = None if self.in_batch else work
-                account.not_collectives += account.kind.counts_p2p
+                tracker.not_collectives += tracker.kind.counts_p2p
             return work
 
         return wrapper
 
-    def _prepare(self, group: Any, account: Account, message: Message, peer: int) -> None:
-        account.forget_finished()
-        account.in_flight.append(message)
-        is_new = peer not in account.met and peer != group.rank() and not self.in_batch
-        if is_new and self.epoch and account.kind.connects_pairs(group) and not account.is_closed:
-            self._meet(f"{account.key}/pair/{sorted((peer, group.rank()))}", 2)
-            account.met.add(peer)
+    def _prepare(self, group: Any, tracker: GroupTracker, message: Message, peer: int) -> None:
+        tracker.forget_finished()
+        tracker.in_flight.append(message)
+        is_new = peer not in tracker.met and peer != group.rank() and not self.in_batch
+        if is_new and self.epoch and tracker.kind.connects_pairs(group) and not tracker.is_closed:
+            self._meet(f"{tracker.key}/pair/{sorted((peer, group.rank()))}", 2)
+            tracker.met.add(peer)
 
     def _beginning_batch(self, method: Any) -> Any:
         def wrapper(group: Any, device: Any) -> None:
-            if (account := self._serving(group, True)) and account.kind.is_queued:
+            if (tracker := self._serving(group, True)) and tracker.kind.is_queued:
                 self._batch = group, device
             method(group, device)
 
@@ -230,18 +232,18 @@ class Accounts:
 
     def _ending_batch(self, method: Any) -> Any:
         def wrapper(group: Any, device: Any) -> Any:
-            account = self._serving(group, True)
-            batch = [each for each in account.in_flight if each.work is None] if account else []
+            tracker = self._serving(group, True)
+            batch = [each for each in tracker.in_flight if each.work is None] if tracker else []
             for message in batch:
                 message.created_ns = batch[0].created_ns
             with self._gate.held():
                 try:
                     work = method(group, device)
                 except RuntimeError as error:
-                    if account:
-                        account.kind.forget_batch(account.backend, error)
+                    if tracker:
+                        tracker.kind.forget_batch(tracker.backend, error)
                         for message in batch:
-                            account.withdraw(message)
+                            tracker.withdraw(message)
                     raise
                 finally:
                     self._batch = None
@@ -255,11 +257,11 @@ class Accounts:
         def wrapper(group: Any, tensors: Any, *arguments: Any) -> Any:
             with self._gate.held():
                 work = method(group, tensors, *arguments)
-                if not (account := self._serving(group, on_gpu=False)):
+                if not (tracker := self._serving(group, on_gpu=False)):
                     return work
-                account.listening += 1
-                account.not_collectives += account.kind.counts_p2p
-            return AnySourceWork(work, self.freed, account.heard_from)
+                tracker.listening += 1
+                tracker.not_collectives += tracker.kind.counts_p2p
+            return AnySourceWork(work, self.freed, tracker.heard_from)
 
         return wrapper
 
@@ -267,13 +269,13 @@ class Accounts:
         """A monitored barrier is made of sends, more of them on rank 0 than on the others."""
 
         def wrapper(group: Any, *arguments: Any, **options: Any) -> Any:
-            if not (account := self._serving(group, on_gpu=False)):
+            if not (tracker := self._serving(group, on_gpu=False)):
                 return method(group, *arguments, **options)
-            account.held_at = expected = account.collectives + 1
+            tracker.held_at = expected = tracker.collectives + 1
             try:
                 return method(group, *arguments, **options)
             finally:
-                account.not_collectives = account.kind.sequence_number(account.backend) - expected
-                account.held_at = None
+                tracker.not_collectives = tracker.kind.sequence_number(tracker.backend) - expected
+                tracker.held_at = None
 
         return wrapper

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ...messages.recovery import History, Operation
 from . import flight_recorder
-from .op_counters import Account
+from .op_counters import GroupTracker
 
 
 @dataclass(frozen=True)
@@ -18,26 +18,26 @@ class Backlog:
     histories: tuple[History, ...] = ()
 
 
-def read(accounts: Sequence[Account], since_ns: int, stepped_at_ns: int) -> Backlog:
+def read(trackers: Sequence[GroupTracker], since_ns: int, stepped_at_ns: int) -> Backlog:
     """It takes up to 0.1 s, and asks CUDA about events, so it is not for every probe."""
-    kinds = {account.kind for account in accounts}
+    kinds = {tracker.kind for tracker in trackers}
     try:
         recorded = {kind: flight_recorder.read(kind.recorded(), since_ns) for kind in kinds}
-    except RuntimeError:  # CUDA has failed, which the ledger reports
+    except RuntimeError:  # CUDA has failed, which the counters reports
         return Backlog()
     found: list[tuple[int, Operation, bool]] = []
     histories = []
-    for account in accounts:
-        entries = recorded[account.kind].get(account.group_name, [])
-        is_queued = account.kind.is_queued
+    for tracker in trackers:
+        entries = recorded[tracker.kind].get(tracker.group_name, [])
+        is_queued = tracker.kind.is_queued
         if oldest := flight_recorder.oldest_unfinished(entries):
-            operation = Operation(account.channel, oldest.number, oldest.kind)
+            operation = Operation(tracker.channel, oldest.number, oldest.kind)
             found.append((oldest.created_ns, operation, is_queued))
         if entries and is_queued:
-            histories.append(flight_recorder.history(account.channel, entries, stepped_at_ns))
+            histories.append(flight_recorder.history(tracker.channel, entries, stepped_at_ns))
         elif oldest:  # gloo never finishes collectives that differ
-            histories.append(History(account.channel, oldest.number, (oldest.kind,)))
-        waiting = [message for message in reversed(account.in_flight) if not message.is_finished]
+            histories.append(History(tracker.channel, oldest.number, (oldest.kind,)))
+        waiting = [message for message in reversed(tracker.in_flight) if not message.is_finished]
         firsts = {(each.operation.kind, each.operation.peer): each for each in waiting}
         found += ((each.created_ns, each.operation, True) for each in firsts.values())
     found.sort(key=lambda each: each[0])

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from ....protocol.ranks import Ranks
-from ...messages.recovery import Arm, HealPlan, Inspection, Ledger, Sighting
+from ...messages.recovery import Arm, HealPlan, Inspection, ProbeResult, RankCounters
 
 
 class NoRecovery:
@@ -29,8 +29,8 @@ class NoRecovery:
     def wait_for_gpu(self) -> None:
         """A task ends when its GPU work has. Raises that work's error, or `Released`."""
 
-    def end_task(self, has_waited: bool) -> Ledger:
-        return Ledger()
+    def end_task(self, has_waited: bool) -> RankCounters:
+        return RankCounters()
 
     def was_released(self, error: BaseException) -> bool:
         """Whether the error only says that a wait for other ranks was ended."""
@@ -43,7 +43,7 @@ class NoRecovery:
         """Refuses communication that needs any other rank."""
         return nullcontext()
 
-    def look(self, seen: Sighting, busy: bool, in_detail: bool) -> Sighting:
+    def look(self, seen: ProbeResult, busy: bool, in_detail: bool) -> ProbeResult:
         return seen if busy else replace(seen, progress=0)
 
     def arm(self, order: Arm) -> None:

@@ -21,7 +21,7 @@ from torch.optim.optimizer import (
 
 from ..distributed.gaps import Gaps
 from ..distributed.gpu_waits import Gpu
-from ..distributed.op_counters import Accounts
+from ..distributed.op_counters import GroupTrackers
 from ..runtime.interrupts import InterruptGate
 
 GUARD_VARIABLE = "JUPYTER_SPMD_STEP_GUARD"
@@ -38,8 +38,8 @@ class Steps:
     be queued on the GPU until the collectives before it have finished.
     """
 
-    def __init__(self, gate: InterruptGate, accounts: Accounts, gpu: Gpu, gaps: Gaps) -> None:
-        self._gate, self._accounts, self._gpu, self._gaps = gate, accounts, gpu, gaps
+    def __init__(self, gate: InterruptGate, trackers: GroupTrackers, gpu: Gpu, gaps: Gaps) -> None:
+        self._gate, self._trackers, self._gpu, self._gaps = gate, trackers, gpu, gaps
         self._cleared: object = ()  # the counts of operations when the guard last waited
         self.reset()
 
@@ -89,7 +89,7 @@ class Steps:
         return counted
 
     def _begin(self, optimizer: Any) -> None:
-        counts = self._accounts.queued_counts()
+        counts = self._trackers.queued_counts()
         if counts and self._is_guarded():
             if counts != self._cleared:
                 self._guard(optimizer)

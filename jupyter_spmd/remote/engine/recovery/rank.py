@@ -16,7 +16,7 @@ from torch.distributed import distributed_c10d as c10d
 
 from ....protocol.errors import SpmdError
 from ....protocol.ranks import Ranks
-from ...messages.recovery import Arm, HealPlan, History, Inspection, Ledger, Sighting
+from ...messages.recovery import Arm, HealPlan, History, Inspection, ProbeResult, RankCounters
 from ..distributed import backends, sockets, unfinished_ops
 from ..distributed.block_collectives import OnlyAmong
 from ..distributed.gpu_waits import Gpu
@@ -34,14 +34,14 @@ _QUICK_DRAIN_S = 0.05  # for an idle GPU to show as such, without holding back a
 
 
 class RankRecovery(NoRecovery):
-    """Keeps the rank's ledger, and carries out the hub's orders to unblock and to heal."""
+    """Keeps the rank's counters, and carries out the hub's orders to unblock and to heal."""
 
     def __init__(self, gate: InterruptGate, gpu: int | None) -> None:
         self._gate, self._gpu = gate, Gpu(gpu)
         self._groups = Groups(gate, self._gpu, rebuild_groups.hand_over)
         self._connections = self._groups.connections
-        self._accounts, self._gaps = self._groups.accounts, self._groups.gaps
-        self._steps = Steps(gate, self._accounts, self._gpu, self._gaps)
+        self._trackers, self._gaps = self._groups.trackers, self._groups.gaps
+        self._steps = Steps(gate, self._trackers, self._gpu, self._gaps)
         self._closing = threading.RLock()
         self._damaged = self._mid_step = self._stepped_blind = False
         self._task = self._healed_in = 0
@@ -50,9 +50,9 @@ class RankRecovery(NoRecovery):
         self._armed_at: object = None  # the counts of queued operations, until the healing
         self._counted: object = ()  # the same, when the histories were last read
         self._histories: tuple[History, ...] = ()
-        gate.is_bad_moment = lambda: self._steps.is_stepping or self._accounts.in_batch
+        gate.is_bad_moment = lambda: self._steps.is_stepping or self._trackers.in_batch
         self._gpu.is_spoilt = self._is_spoilt
-        self._gpu.may_be_stuck = lambda: bool(self._accounts.queued_counts())
+        self._gpu.may_be_stuck = lambda: bool(self._trackers.queued_counts())
         for part in (self._groups, self._steps, self._gpu, Ddp):
             part.install()
 
@@ -63,7 +63,7 @@ class RankRecovery(NoRecovery):
     def begin_task(self, task: int) -> None:
         self._task, self._is_affected = task, False
         if self._armed_at is not None:
-            self._armed_at = self._accounts.queued_counts()
+            self._armed_at = self._trackers.queued_counts()
         self._groups.begin_task(task)
 
     def begin_cell(self) -> None:
@@ -74,24 +74,24 @@ class RankRecovery(NoRecovery):
             with self._gate.reopened():
                 self._gpu.drain(patience=None)
 
-    def end_task(self, has_waited: bool) -> Ledger:
-        if self._accounts.in_batch or not has_waited:
+    def end_task(self, has_waited: bool) -> RankCounters:
+        if self._trackers.in_batch or not has_waited:
             self._is_closing_batch = True  # which may wait for peers, like the GPU at a cell's end
-            self._accounts.close_batch()
+            self._trackers.close_batch()
             self._is_closing_batch = False
-            with contextlib.suppress(Released, RuntimeError):  # the ledger has both
+            with contextlib.suppress(Released, RuntimeError):  # the counters have both
                 self._gpu.drain(_QUICK_DRAIN_S)
-        self._accounts.close_destroyed()
+        self._trackers.close_destroyed()
         self._gaps.check_torch()
-        if (counts := self._accounts.queued_counts()) != self._counted:
+        if (counts := self._trackers.queued_counts()) != self._counted:
             self._counted, self._histories = counts, self._backlog().histories if counts else ()
-        for account in self._accounts if self._gpu.is_usable else ():
-            account.forget_finished()
-        return replace(self._ledger(), histories=self._histories)
+        for tracker in self._trackers if self._gpu.is_usable else ():
+            tracker.forget_finished()
+        return replace(self._counters(), histories=self._histories)
 
     def was_released(self, error: BaseException) -> bool:
         # What NCCL raises as it is aborted depends on where it was.
-        cut = (dist.DistNetworkError, dist.DistBackendError) if self._accounts.freed.done() else ()
+        cut = (dist.DistNetworkError, dist.DistBackendError) if self._trackers.freed.done() else ()
         return any(
             isinstance(each, (Released, cut)) or backends.lost_connection(each)
             for each in chain_of(error)
@@ -108,16 +108,16 @@ class RankRecovery(NoRecovery):
 
     @property
     def _is_tracked(self) -> bool:
-        return bool(self._accounts.epoch) and not self._groups.broken and dist.is_initialized()
+        return bool(self._trackers.epoch) and not self._groups.broken and dist.is_initialized()
 
-    def _ledger(self) -> Ledger:
+    def _counters(self) -> RankCounters:
         # Without CUDA, a rank will finish nothing that it has started, just like a dead one.
         tracked = self._is_tracked and not self._gpu.error
-        accounts = list(self._accounts) if tracked else []
-        pending = {kind: kind.may_be_pending() for kind in {account.kind for account in accounts}}
-        tallies = tuple(each.tally(may_be_pending=pending[each.kind]) for each in accounts)
-        return Ledger(
-            tallies + tuple(self._accounts.destroyed if self._accounts.epoch else ()),
+        trackers = list(self._trackers) if tracked else []
+        pending = {kind: kind.may_be_pending() for kind in {tracker.kind for tracker in trackers}}
+        per_group = tuple(each.counts(may_be_pending=pending[each.kind]) for each in trackers)
+        return RankCounters(
+            per_group + tuple(self._trackers.destroyed if self._trackers.epoch else ()),
             self._connections.joining,
             c10d._world.group_count if tracked else 0,
             self._damaged,
@@ -125,7 +125,7 @@ class RankRecovery(NoRecovery):
             self._steps.begun,
             self._steps.ended,
             self._stepped_blind,
-            lost_untracked_work=self._is_affected and not self._accounts.epoch,
+            lost_untracked_work=self._is_affected and not self._trackers.epoch,
             gpu_busy=self._gpu.is_busy,
             gpu_error=self._gpu.error,
             aborting=self._connections.is_aborting,
@@ -133,22 +133,22 @@ class RankRecovery(NoRecovery):
         )
 
     def _backlog(self) -> Backlog:
-        live = [account for account in self._accounts if not account.is_closed]
+        live = [tracker for tracker in self._trackers if not tracker.is_closed]
         if self._gpu.error:
             return Backlog()
         return unfinished_ops.read(live, self._groups.epoch_began, self._steps.ended_at_ns)
 
-    def look(self, seen: Sighting, busy: bool, in_detail: bool) -> Sighting:
+    def look(self, seen: ProbeResult, busy: bool, in_detail: bool) -> ProbeResult:
         threads = thread_activity.communicating_threads()
         if busy and not (self._connections.joining or self._connections.is_meeting):
             threads.append(threading.main_thread())
-        slowest = max((account.kind.settle_time for account in self._accounts), default=0.0)
+        slowest = max((tracker.kind.settle_time for tracker in self._trackers), default=0.0)
         guessed = [thread for thread in threads if slowest and not self._gpu.is_awaited_by(thread)]
         marks = tuple(thread_activity.progress(thread, thread in guessed) for thread in threads)
         found = self._backlog() if in_detail else Backlog()
         return replace(
             seen,
-            ledger=replace(self._ledger(), histories=found.histories),
+            counters=replace(self._counters(), histories=found.histories),
             progress=None if None in marks else hash(marks),
             traffic=sockets.traffic(list(self._connections.gloo_sockets)),
             settle_time=slowest if guessed else 0.0,
@@ -160,14 +160,14 @@ class RankRecovery(NoRecovery):
     def _is_spoilt(self) -> bool:
         if (armed_at := self._armed_at) is None:
             return False
-        return self._is_affected or armed_at != self._accounts.queued_counts()
+        return self._is_affected or armed_at != self._trackers.queued_counts()
 
     def arm(self, order: Arm) -> None:
         """Stop the user's code before an abort lets it run on with garbage."""
         with self._closing:
             if order.latest_task < self._healed_in or self._armed_at is not None:
                 return
-            counts, queued_at = self._accounts.queued_counts(), self._backlog().queued_at
+            counts, queued_at = self._trackers.queued_counts(), self._backlog().queued_at
             is_named = self._groups.rank in order.affected
             if is_named and not queued_at:  # it is on no record, so it may be of any age
                 queued_at = (1,)
@@ -181,7 +181,7 @@ class RankRecovery(NoRecovery):
         with self._closing:
             if latest_task < self._healed_in:
                 return
-            if self._armed_at is None and self._accounts.queued_counts():
+            if self._armed_at is None and self._trackers.queued_counts():
                 self.arm(Arm(latest_task=latest_task))  # the hub's own has not got through
             elif self._is_spoilt() and not self._is_affected:
                 self._is_affected = True
@@ -193,7 +193,7 @@ class RankRecovery(NoRecovery):
         untracked = rebuilds and dist.is_initialized() and not self._is_tracked
         if rebuilds or plan.hopeless:
             self.free(self._task)
-            for kind in {account.kind for account in self._accounts}:
+            for kind in {tracker.kind for tracker in self._trackers}:
                 kind.retire()
         with self._closing:
             self._damaged = self._mid_step = self._stepped_blind = self._is_affected = False

@@ -37,17 +37,17 @@ class _Recipe:
 
 def rebuild(groups: Groups, plan: HealPlan) -> list[dist.ProcessGroup]:
     """Returns the old groups, to be dropped last: Python lets go of the GIL while they end."""
-    old, epoch = list(c10d._world.pg_map), groups.accounts.epoch
-    recipes = [_recipe(group, groups.accounts.timeout_of(group)) for group in old] if epoch else []
+    old, epoch = list(c10d._world.pg_map), groups.trackers.epoch
+    recipes = [_recipe(group, groups.trackers.timeout_of(group)) for group in old] if epoch else []
     kept = [r for r in recipes if group_key(epoch, r.name, r.members) not in plan.drop]
     if old:
-        aborted = list(groups.accounts)
+        aborted = list(groups.trackers)
         torch_releases.discard_groups(groups.plain_destroy)
-        for account in aborted:
-            account.kind.dispose(account.backend)
+        for tracker in aborted:
+            tracker.kind.dispose(tracker.backend)
     c10d._world.group_count = 0
-    groups.accounts.close_destroyed()
-    groups.accounts.destroyed = []
+    groups.trackers.close_destroyed()
+    groups.trackers.destroyed = []
     groups.begin_epoch()
     if not kept or kept[0] is not recipes[0]:  # no group outlasts the default one
         return old
@@ -108,7 +108,7 @@ def _make_default(groups: Groups, recipe: _Recipe) -> dist.ProcessGroup:
         timeout=recipe.timeout,
         world_size=groups.world_size,
         rank=groups.rank,
-        store=dist.PrefixStore(f"spmd/healed/{groups.accounts.epoch}", store),
+        store=dist.PrefixStore(f"spmd/healed/{groups.trackers.epoch}", store),
         pg_options=recipe.options,
         device_id=recipe.device,
     )

@@ -35,7 +35,7 @@ def _is_busy_worker(stat: Path) -> bool:
 
 
 def keep_torchs_operators() -> None:
-    """For a template: each of its children would unregister them, one by one, as it exits."""
+    """For a fork server: each of its children would unregister them, one by one, as it exits."""
     for finalizer in list(vars(weakref.finalize)["_registry"]):
         _, function, *_ = finalizer.peek() or (None, None)
         if getattr(function, "__module__", "") == "torch.library":

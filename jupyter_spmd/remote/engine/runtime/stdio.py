@@ -10,7 +10,7 @@ _DESCRIPTORS = {"stdout": 1, "stderr": 2}
 
 
 def install() -> None:
-    """The template's streams will not do: they still take these descriptors for its log file."""
+    """The fork server's streams will not do: they still take these descriptors for its log file."""
     for name in _DESCRIPTORS:
         _open(name)
 

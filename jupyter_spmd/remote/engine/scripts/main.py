@@ -18,7 +18,7 @@ from typing import NoReturn
 from ....protocol.events import Finished, RankState
 from ....protocol.messages import Run, Script, Task
 from ...common import stacks
-from ...messages.recovery import Ledger, Report, Sighting
+from ...messages.recovery import ProbeResult, RankCounters, Report
 from .. import main as engine
 from ..hooks import torch_import
 from ..recovery.interface import NoRecovery
@@ -32,7 +32,7 @@ def main(tasks_fd: str, side_fd: str, stacks_fd: str, gpu: str) -> None:
 
 
 class ScriptEngine(engine.Engine):
-    _last_word: Sighting | None = None
+    _last_word: ProbeResult | None = None
 
     def _prepare_torch(self, gpu: int | None) -> str:
         if "torch" in sys.modules:
@@ -96,16 +96,16 @@ class ScriptEngine(engine.Engine):
         atexit.register(self._say_last_word)
 
     def _say_last_word(self) -> None:
-        """Peers that still wait for this rank are found out by its ledger."""
+        """Peers that still wait for this rank are found out by its counters."""
         if os.getpid() != self._pid:
             return
         # A side thread that comes back from torch while Python is ending aborts the process.
         with self._looking, contextlib.suppress(OSError):
-            ledger = self._look(in_detail=False).ledger or Ledger()
-            self._last_word, self._recovery = Sighting(self._rank, ledger), NoRecovery()
-            self._tasks.send(Report(self._rank, ledger))
+            counters = self._look(in_detail=False).counters or RankCounters()
+            self._last_word, self._recovery = ProbeResult(self._rank, counters), NoRecovery()
+            self._tasks.send(Report(self._rank, counters))
 
-    def _look(self, in_detail: bool) -> Sighting:
+    def _look(self, in_detail: bool) -> ProbeResult:
         with self._looking:
             seen = self._last_word or super()._look(in_detail)
         # A handler that lets the step finish and saves a checkpoint still needs the groups.

@@ -54,7 +54,7 @@ def prepare(script: Script) -> Callable[[], object]:
         os.environ["PWD"] = script.folder
     elif not script.is_module:
         target = os.path.join(script.folder, target)
-    tempfile.tempdir = None  # the template's may not be this run's TMPDIR
+    tempfile.tempdir = None  # the fork server's may not be this run's TMPDIR
     sys.argv = ["-m" if script.is_module else target, *arguments]
     sys.orig_argv = [sys.executable, "-u", *["-m"] * script.is_module, target, *arguments]
     main = sys.modules["__main__"] = types.ModuleType("__main__")
@@ -118,7 +118,7 @@ def _import_from(folder: str) -> None:
     if getattr(sys.flags, "safe_path", False):
         return
     sys.path.insert(0, folder)
-    # The template's imports must not hide the user's modules, such as a comm.py or a trace.py.
+    # The fork server's imports must not hide the user's modules, such as a comm.py or a trace.py.
     with contextlib.suppress(OSError):
         names = {name.removesuffix(".py") for name in os.listdir(folder)}
         hidden = {name for name in names & sys.modules.keys() if _is_hidden(name, folder)}

@@ -13,10 +13,10 @@ from ....protocol.events import TaskKind
 from ....protocol.messages import Debug, Debugging, Halt, Run
 from ...common.async_tools import wait_at_most
 from ...common.stacks import describe_place
-from ..agents import Fleet
-from ..prompt_owners import Holders
+from ..agents import Agents
+from ..prompt_owners import PromptOwners
 from ..recovery.coordinator import Coordinator
-from ..state import World
+from ..state import HubState
 from ..tasks import TaskRecord
 
 _HEALING_S = 30
@@ -25,16 +25,16 @@ _PEERS_S = 2  # a collective that lasts this long is not one of a running loop's
 _OWN_WORK_S = 8
 
 
-class Opener:
+class DebuggerOpener:
     def __init__(
         self,
-        world: World,
-        fleet: Fleet,
-        holders: Holders,
+        world: HubState,
+        agents: Agents,
+        owners: PromptOwners,
         coordinator: Coordinator,
         start_task: Callable[[Run], TaskRecord],
     ) -> None:
-        self._world, self._fleet, self._holders = world, fleet, holders
+        self._world, self._agents, self._owners = world, agents, owners
         self._coordinator, self._start_task = coordinator, start_task
 
     async def open(
@@ -47,8 +47,8 @@ class Opener:
         rank = await self._choose() if request.rank is None else request.rank
         world.check_alive(frozenset({rank}))
         task = world.ranks[rank].task
-        if (holder := self._holders.by_rank.get(rank, peer)) != peer:
-            where = "the notebook" if holder == notebook else "a terminal"
+        if (owner := self._owners.by_rank.get(rank, peer)) != peer:
+            where = "the notebook" if owner == notebook else "a terminal"
             raise SpmdError(
                 f"Rank {rank} is already at a prompt in {where}. Leave that one first, with c or q."
             )
@@ -64,7 +64,7 @@ class Opener:
         world = self._world
         stopped = [at for at, rank in enumerate(world.ranks) if rank.stop]
         if stopped:
-            return min(stopped, key=lambda rank: rank in self._holders.by_rank)
+            return min(stopped, key=lambda rank: rank in self._owners.by_rank)
         cells = [task for task in world.running_tasks() if task.kind is TaskKind.CELL]
         running = {rank for task in cells for rank in task.busy}
         cause = world.root_cause()
@@ -81,7 +81,7 @@ class Opener:
     async def _post_mortem(self, peer: bytes, rank: int, cell: int | None) -> TaskRecord:
         ranks = self._world.post_mortem_ranks(rank)
         task = self._start_task(Run(TaskKind.DEBUG, ranks, cell=cell))
-        self._holders.hold(peer, ranks)
+        self._owners.hold(peer, ranks)
         if (failed := self._world.tasks.get(self._world.ranks[rank].last_task)) and not failed.busy:
             self._world.acknowledge(failed.number)
         await wait_at_most(_POST_MORTEM_S, task.grown, lambda: task.busy <= self._world.prompting)
@@ -95,10 +95,10 @@ class Opener:
             raise SpmdError(
                 f"Rank {rank} is waiting for input. `%spmd_output cell={task.cell}` asks for it."
             )
-        was_held = rank in self._holders.by_rank
-        self._holders.hold(peer, [rank])
+        was_held = rank in self._owners.by_rank
+        self._owners.hold(peer, [rank])
         if not record.stop:
-            self._fleet.send([rank], Halt(frozenset({rank})))
+            self._agents.send([rank], Halt(frozenset({rank})))
 
         def settled() -> bool:
             return rank not in task.busy or bool(record.stop and record.prompt)
@@ -111,7 +111,7 @@ class Opener:
             raise SpmdError(f"Rank {rank} left the cell before it could be stopped.")
         if not settled():
             if not was_held:
-                self._holders.withdraw(rank)
+                self._owners.withdraw(rank)
             place = describe_place(seen[rank].call, seen[rank].line) if rank in seen else ""
             raise SpmdError(
                 f"Rank {rank} cannot prompt until it is back in Python{place and ': it is '}{place}"

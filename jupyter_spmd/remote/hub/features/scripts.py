@@ -18,9 +18,9 @@ from ....protocol.messages import Interrupt, StageScript
 from ....protocol.records import Record
 from ...common.async_tools import wait_at_most
 from ...messages.scripts import EndScript, KillScript, LaunchScript, PrepareScript, ScriptPrepared
-from ..agents import Fleet
+from ..agents import Agents
 from ..recovery.coordinator import Coordinator
-from ..state import World
+from ..state import HubState
 from ..tasks import TaskRecord
 
 _RELEASE_S = 5  # for the peers of a failed rank to fail too, or to be found waiting for it
@@ -30,16 +30,16 @@ _END_S = 20
 _MUCH_GPU_MEMORY = 2 * 2**30
 
 
-class Stage:
+class ScriptRuns:
     def __init__(
         self,
-        world: World,
-        fleet: Fleet,
+        world: HubState,
+        agents: Agents,
         coordinator: Coordinator,
         emit: Callable[[events.Event], None],
         log: Path,
     ) -> None:
-        self._world, self._fleet, self._coordinator, self._emit = world, fleet, coordinator, emit
+        self._world, self._agents, self._coordinator, self._emit = world, agents, coordinator, emit
         self._log = log
         self._abandoned = asyncio.Event()
         self.changing = asyncio.Lock()  # held around `set` and `clear`
@@ -52,7 +52,7 @@ class Stage:
         return self._has_processes or self.changing.locked()
 
     async def set(self, request: StageScript) -> None:
-        fleet, held = self._fleet, self._fleet.shape
+        agents, held = self._agents, self._agents.shape
         self._world.check_idle()
         shape = replace(held, nodes=request.nodes or held.nodes, procs=request.procs or held.procs)
         if shape.nodes > held.nodes or shape.procs > held.procs:
@@ -61,9 +61,9 @@ class Stage:
                 f"and the notebook has nodes={held.nodes} procs={held.procs}. Write `%spmd_run "
                 "FILE ARGS` to use those, or %deallocate and %allocate more."
             )
-        if lost := sorted(set(range(shape.nodes)) - {*fleet.nodes.values()}):
+        if lost := sorted(set(range(shape.nodes)) - {*agents.nodes.values()}):
             raise SpmdError(
-                f"Nothing was run: the agent on {fleet.attached.nodes[lost[0]].name} was lost. "
+                f"Nothing was run: the agent on {agents.attached.nodes[lost[0]].name} was lost. "
                 "Ask for fewer nodes=, or %deallocate and %allocate again."
             )
         self.give_way()
@@ -75,9 +75,9 @@ class Stage:
             self._world.check_idle()  # a terminal may have opened a debugger meanwhile
             self._world.set_aside(shape.world_size)
             self._coordinator.set_aside()
-            fleet.script_shape, port = shape, prepared[0].store_port
-            launch = LaunchScript(fleet.master_addr(), port, shape.nodes, shape.procs)
-            await fleet.call_all(launch, shape)
+            agents.script_shape, port = shape, prepared[0].store_port
+            launch = LaunchScript(agents.master_addr(), port, shape.nodes, shape.procs)
+            await agents.call_all(launch, shape)
         except SpmdError as error:
             await self.clear()
             raise SpmdError(
@@ -88,7 +88,7 @@ class Stage:
     async def _prepare(self, request: StageScript, shape: Record) -> dict[int, ScriptPrepared]:
         order = PrepareScript(shape.nodes, shape.procs, request.cold, request.env)
         self._abandoned.clear()
-        calling = asyncio.ensure_future(self._fleet.call_all(order, shape))
+        calling = asyncio.ensure_future(self._agents.call_all(order, shape))
         waiting = asyncio.ensure_future(self._abandoned.wait())
         await asyncio.wait((calling, waiting), return_when=asyncio.FIRST_COMPLETED)
         waiting.cancel()
@@ -104,20 +104,20 @@ class Stage:
         """It waits for their end, because the next cell may need their memory."""
         if self._has_processes:
             self.give_way()
-            await self._fleet.gather(EndScript(), _END_S)
+            await self._agents.gather(EndScript(), _END_S)
             self._has_processes = False
 
     def give_way(self) -> None:
         """To the notebook's ranks. The agents have to be told next."""
         self.is_ready = False
-        if script := self._fleet.script_shape:
+        if script := self._agents.script_shape:
             self._cut_short(range(script.world_size), events.RESTARTED)
             self._world.take_back()
             self._coordinator.take_back()
-            self._fleet.script_shape = None
+            self._agents.script_shape = None
 
     def node_lost(self, node: int, cause: str) -> None:
-        if (script := self._fleet.script_shape) and node < script.nodes:
+        if (script := self._agents.script_shape) and node < script.nodes:
             self._cut_short(script.ranks_of(node), cause)
 
     def _cut_short(self, ranks: range, cause: str) -> None:
@@ -159,13 +159,13 @@ class Stage:
         await wait_at_most(None, task.grown, lambda: is_ending() or not self._world.paused)
         if not is_ending():
             self._is_stopping_peers = True
-            self._fleet.broadcast(Interrupt(task.number))
+            self._agents.broadcast(Interrupt(task.number))
             task.stopped = True
             self._coordinator.nudge()
         enough = 1 if self._is_stopping_peers else 2
         await wait_at_most(_STOP_S, task.grown, lambda: not task.busy or self._interrupts >= enough)
         await wait_at_most(_DOUBLE_CLICK_S, task.grown, lambda: not task.busy)
         if task.busy:
-            self._fleet.broadcast(KillScript())
+            self._agents.broadcast(KillScript())
             await wait_at_most(None, task.grown, lambda: not task.busy)
         self._is_stopping_peers = False

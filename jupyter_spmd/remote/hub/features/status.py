@@ -9,25 +9,25 @@ from ....protocol.events import RankState
 from ....protocol.messages import GetStatus, RankStatus, StatusReport
 from ....protocol.usage import pool
 from ...common.stacks import describe_place
-from ..agents import Fleet
+from ..agents import Agents
 from ..recovery.coordinator import Coordinator
-from ..state import World
+from ..state import HubState
 
 
 async def gather_status(
-    request: GetStatus, world: World, fleet: Fleet, coordinator: Coordinator
+    request: GetStatus, world: HubState, agents: Agents, coordinator: Coordinator
 ) -> StatusReport:
     if request.pooled:
-        by_node = await fleet.ask(request, StatusReport)
+        by_node = await agents.ask(request, StatusReport)
         return StatusReport((), pooled=pool([report.usage() for report in by_node]))
     wanted = world.busy and request.places
     looking = coordinator.look(in_detail=request.stacks) if wanted else asyncio.sleep(0, {})
-    reports, seen = await asyncio.gather(fleet.ask(GetStatus(), StatusReport), looking)
+    reports, seen = await asyncio.gather(agents.ask(GetStatus(), StatusReport), looking)
     reported = {status.rank: status for report in reports for status in report.ranks}
     ranks = []
     for at, rank in enumerate(world.ranks):
         status = reported.get(at) or RankStatus(
-            at, fleet.node_of(at), rank.state, detail="its node is not answering"
+            at, agents.node_of(at), rank.state, detail="its node is not answering"
         )
         if rank.stop:
             post_mortem = rank.failure if rank.task and not rank.task.is_cell else None

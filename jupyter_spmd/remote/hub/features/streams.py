@@ -1,4 +1,4 @@
-"""The hub's part: passing errands between the notebook that is in control and the agents."""
+"""The hub's part: passing streams between the notebook that is in control and the agents."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ....protocol.codec import Frame, Message
-from ....protocol.streams import Errand, PipeClosed, PipeOpened
+from ....protocol.streams import StreamClosed, StreamMessage, StreamOpened
 
 Send = Callable[[bytes, Message, int, bytes], bool]
 
@@ -20,54 +20,54 @@ class _Route(NamedTuple):
     node: int
 
 
-class Router:
+class StreamRouter:
     def __init__(self, agents: dict[bytes, int], send: Send) -> None:
         """`agents` has the node of each agent that is connected, and is kept up to date."""
         self._agents, self._send = agents, send
-        self._routes: dict[str, _Route] = {}  # by pipe
+        self._routes: dict[str, _Route] = {}  # by stream
         self._lost: dict[int, str] = {}  # names, by node
 
     def from_notebook(self, peer: bytes, frame: Frame) -> None:
         message, number, payload = frame
-        assert isinstance(message, Errand)
-        if isinstance(message, PipeOpened):
+        assert isinstance(message, StreamMessage)
+        if isinstance(message, StreamOpened):
             self._open(peer, number, message)
         if route := self._route(message):
             self._send(route.agent, message, 0, payload)
 
     def from_agent(self, frame: Frame) -> None:
         message, _, payload = frame
-        assert isinstance(message, Errand)
+        assert isinstance(message, StreamMessage)
         if route := self._route(message):
             self._send(route.notebook, message, route.number, payload)
 
     def notebook_changed(self) -> None:
         """Another has taken control, so what was begun will never be finished."""
         while self._routes:
-            pipe, route = self._routes.popitem()
-            closed = PipeClosed(node=route.node, pipe=pipe, problem=_DISPLACED)
+            stream, route = self._routes.popitem()
+            closed = StreamClosed(node=route.node, stream=stream, problem=_DISPLACED)
             self._send(route.agent, closed, 0, b"")
             self._send(route.notebook, closed, route.number, b"")
 
     def node_lost(self, node: int, name: str) -> None:
         self._lost[node] = name
-        for pipe in [pipe for pipe, route in self._routes.items() if route.node == node]:
-            route = self._routes.pop(pipe)
-            self._send(route.notebook, self._loss(node, pipe), route.number, b"")
+        for stream in [stream for stream, route in self._routes.items() if route.node == node]:
+            route = self._routes.pop(stream)
+            self._send(route.notebook, self._loss(node, stream), route.number, b"")
 
-    def _open(self, peer: bytes, number: int, request: PipeOpened) -> None:
+    def _open(self, peer: bytes, number: int, request: StreamOpened) -> None:
         for agent, node in self._agents.items():
             if node == request.node:
-                self._routes[request.pipe] = _Route(peer, number, agent, node)
+                self._routes[request.stream] = _Route(peer, number, agent, node)
                 return
-        self._send(peer, self._loss(request.node, request.pipe), number, b"")
+        self._send(peer, self._loss(request.node, request.stream), number, b"")
 
-    def _route(self, message: Errand) -> _Route | None:
-        if isinstance(message, PipeClosed):
-            return self._routes.pop(message.pipe, None)
-        return self._routes.get(message.pipe)
+    def _route(self, message: StreamMessage) -> _Route | None:
+        if isinstance(message, StreamClosed):
+            return self._routes.pop(message.stream, None)
+        return self._routes.get(message.stream)
 
-    def _loss(self, node: int, pipe: str) -> PipeClosed:
+    def _loss(self, node: int, stream: str) -> StreamClosed:
         name = self._lost.get(node, f"node {node}")
         problem = f"The agent on {name} was lost. %spmd_status shows which ranks are left."
-        return PipeClosed(node=node, pipe=pipe, problem=problem)
+        return StreamClosed(node=node, stream=stream, problem=problem)

@@ -10,17 +10,17 @@ from ....protocol.events import RankState
 from ....protocol.messages import Chunk, ReadChunk, Refused
 from ....protocol.ranks import Ranks
 from ....protocol.transfers import DropPush, OpenPush, PushChunk, PushOpened, PushStored
-from ..agents import Fleet
-from ..state import World
-from .push_fanout import Spreader
+from ..agents import Agents
+from ..state import HubState
+from .push_fanout import PushFanout
 
 
-class Courier:
+class VariableRouter:
     def __init__(
-        self, world: World, fleet: Fleet, send: Callable[[bytes, Message, int, bytes], bool]
+        self, world: HubState, agents: Agents, send: Callable[[bytes, Message, int, bytes], bool]
     ) -> None:
-        self._world, self._fleet, self._send = world, fleet, send
-        self._spreader = Spreader(fleet, send)
+        self._world, self._agents, self._send = world, agents, send
+        self._fanout = PushFanout(agents, send)
         self._notebook = b""
         self._unanswered: dict[int, set[int]] = {}  # requests for chunks, by rank
 
@@ -31,22 +31,22 @@ class Courier:
     def from_notebook(self, frame: Frame) -> None:
         match message := frame.message:
             case PushChunk() | OpenPush():
-                self._spreader.spread(self._notebook, message, frame)
+                self._fanout.spread(self._notebook, message, frame)
             case DropPush():
-                self._fleet.broadcast(message)
+                self._agents.broadcast(message)
             case ReadChunk():
                 if self._world.aside:
                     raise SpmdError("A script has started since. Pull again.")
                 if self._world.ranks[message.rank].state is RankState.DEAD:
                     raise SpmdError(self._cannot_pull(message.rank))
                 self._unanswered.setdefault(message.rank, set()).add(frame.number)
-                self._fleet.send([message.rank], message, frame.number)
+                self._agents.send([message.rank], message, frame.number)
 
     def from_agent(self, agent: bytes, frame: Frame) -> bool:
         """False if the frame is not about a transfer."""
         match message := frame.message:
             case PushStored() | PushOpened():
-                self._spreader.note_stored(agent, message, frame.number)
+                self._fanout.note_stored(agent, message, frame.number)
             case Chunk() | Refused():
                 if isinstance(message, Chunk):
                     self._unanswered.get(message.rank, set()).discard(frame.number)
@@ -57,7 +57,7 @@ class Courier:
         return True
 
     def note_lost(self, agent: bytes) -> None:
-        self._spreader.note_lost(agent)
+        self._fanout.note_lost(agent)
 
     def note_dead(self, ranks: Ranks) -> None:
         for rank in ranks:

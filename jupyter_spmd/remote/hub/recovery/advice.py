@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 
 from ....protocol.ranks import Ranks, format_ranks, name_ranks, ranks_by_value
 from ...messages.recovery import Inspection, Replica
-from .diagnosis import Ledgers
+from .diagnosis import CountersByRank
 
 Copies = dict[int, Replica]  # one DDP model, by rank
 
@@ -26,10 +26,16 @@ def about_queued_work(affected: Ranks, blind: Ranks) -> list[str]:
     ]
 
 
-def advise(ledgers: Ledgers, found: Mapping[int, Inspection], blind: Ranks) -> list[str]:
-    """`ledgers` are those of the ranks that ran the cell. The `blind` ones stepped on garbage."""
-    steps = {rank: ledger.steps_ended for rank, ledger in ledgers.items()}
-    torn = {rank for rank, ledger in ledgers.items() if ledger.steps_begun > ledger.steps_ended}
+def advise(
+    all_counters: CountersByRank, found: Mapping[int, Inspection], blind: Ranks
+) -> list[str]:
+    """`all_counters` covers the ranks that ran the cell. The `blind` ones stepped on garbage."""
+    steps = {rank: counters.steps_ended for rank, counters in all_counters.items()}
+    torn = {
+        rank
+        for rank, counters in all_counters.items()
+        if counters.steps_begun > counters.steps_ended
+    }
     epochs = {rank: sum(found[rank].epochs) for rank in steps.keys() & found.keys()}
     if len({len(found[rank].epochs) for rank in epochs}) > 1:  # they are not the same schedulers
         epochs = {}

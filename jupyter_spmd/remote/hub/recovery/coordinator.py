@@ -24,15 +24,15 @@ from ....protocol.events import RankState, TaskKind
 from ....protocol.messages import Run
 from ....protocol.ranks import Ranks, format_ranks
 from ...common.async_tools import Spawn, wait_at_most
-from ...messages.recovery import Arm, Free, HealPlan, Inspection, Ledger, Probe
-from ...messages.recovery_grouped import Likenesses, Reports
-from ..agents import Fleet
-from ..state import World
+from ...messages.recovery import Arm, CloseConnections, HealPlan, Inspection, Probe, RankCounters
+from ...messages.recovery_grouped import GroupedResults, Reports
+from ..agents import Agents
+from ..state import HubState
 from ..tasks import TaskRecord
 from . import detector, diagnosis, outcome
 from .detector import AtRest, Decision, Hold, LookCloser, Situation, Unblock
-from .diagnosis import Seen, ledgers_of
-from .idle_times import Stillness
+from .diagnosis import Seen, counters_of
+from .idle_times import IdleTimes
 
 _TICK_S = 0.1
 _GAP_PER_NODE_S = 0.008
@@ -58,10 +58,10 @@ class _Watch:
     """What is known of one set of ranks. A restart or a script has a new one."""
 
     phase: Phase = Phase.WATCHING
-    ledgers: dict[int, Ledger] = field(default_factory=dict)
-    is_checked: bool = True  # no ledger has changed since they were last found in step
+    all_counters: dict[int, RankCounters] = field(default_factory=dict)
+    is_checked: bool = True  # no counters have changed since they were last found in step
     uses_gpus: bool = False
-    stillness: Stillness = field(default_factory=Stillness)
+    idle_times: IdleTimes = field(default_factory=IdleTimes)
     inspections: dict[int, Inspection] = field(default_factory=dict)
     unblocking: Unblock = field(default_factory=lambda: Unblock("", {}))  # since the last healing
     last_logged: str = ""
@@ -72,13 +72,13 @@ class Coordinator:
 
     def __init__(
         self,
-        world: World,
-        fleet: Fleet,
+        world: HubState,
+        agents: Agents,
         emit: Callable[[events.Event], None],
         start_task: Callable[[Run], TaskRecord],
         spawn: Spawn,
     ) -> None:
-        self._world, self._fleet, self._spawn = world, fleet, spawn
+        self._world, self._agents, self._spawn = world, agents, spawn
         self._emit, self._start_task = emit, start_task
         self._changed = asyncio.Event()
         self._changed_at = self._probe_at = self._paused_at = 0.0
@@ -97,10 +97,10 @@ class Coordinator:
 
     def receive(self, reports: Reports) -> None:
         watch = self._watch
-        for shared in reports.ledgers:
-            watch.ledgers |= dict.fromkeys(shared.ranks, shared.ledger)
+        for shared in reports.all_counters:
+            watch.all_counters |= dict.fromkeys(shared.ranks, shared.counters)
             watch.is_checked = False
-            watch.uses_gpus |= shared.ledger.has_queues
+            watch.uses_gpus |= shared.counters.has_queues
         for found in reports.inspections:
             watch.inspections |= dict.fromkeys(found.ranks, found.inspection)
 
@@ -116,16 +116,16 @@ class Coordinator:
 
     async def waiters(self) -> Ranks:
         """The ranks that have started an operation which a peer has not matched yet."""
-        return frozenset(diagnosis.waits(ledgers_of(await self.look())))
+        return frozenset(diagnosis.waits(counters_of(await self.look())))
 
     async def look(self, in_detail: bool = False) -> Seen:
         return await self._ask(Probe(in_detail))
 
     async def _ask(self, probe: Probe) -> Seen:
-        watch, replies = self._watch, await self._fleet.ask(probe, Likenesses)
+        watch, replies = self._watch, await self._agents.ask(probe, GroupedResults)
         groups = [group for reply in replies for group in reply.groups]
-        watch.uses_gpus |= any(g.shared.ledger and g.shared.ledger.has_queues for g in groups)
-        return {sighting.rank: sighting for group in groups for sighting in group.sightings()}
+        watch.uses_gpus |= any(g.shared.counters and g.shared.counters.has_queues for g in groups)
+        return {result.rank: result for group in groups for result in group.results()}
 
     def describe(self, seen: Seen, ranks: Ranks) -> str:
         return outcome.describe_stacks(seen, ranks, self._watch.uses_gpus)
@@ -155,7 +155,7 @@ class Coordinator:
     @property
     def _shortest_gap(self) -> float:
         """Less than a tick on a few nodes. On hundreds, probes must not crowd out all else."""
-        return _GAP_PER_NODE_S * len(self._fleet.nodes)
+        return _GAP_PER_NODE_S * len(self._agents.nodes)
 
     async def _examine(self) -> None:
         if not (decided := await self._decide(detector.decide)):
@@ -173,31 +173,31 @@ class Coordinator:
     ) -> tuple[Decision, Situation] | None:
         """Probe the ranks, and ask the detector. None if their tasks changed meanwhile."""
         watch, changed_at = self._watch, self._changed_at
-        watch.stillness.note(seen := await self.look(), time.monotonic())
+        watch.idle_times.note(seen := await self.look(), time.monotonic())
         if watch is not self._watch or changed_at != self._changed_at:
             return None
         if isinstance(decision := decide(situation := self._situation(seen)), LookCloser):
             seen = await self.look(in_detail=True)
             if watch is not self._watch or changed_at != self._changed_at:
                 return None
-            watch.stillness.note_detail(seen, time.monotonic())
+            watch.idle_times.note_detail(seen, time.monotonic())
             decision = decide(situation := replace(self._situation(seen), in_detail=True))
         if isinstance(decision, Hold) and (decision.waiting or watch.phase is Phase.SETTLING):
             self._log_once(f"hold, as {decision.why}; waiting: [{format_ranks(decision.waiting)}]")
         return decision, situation
 
     def _situation(self, seen: Seen) -> Situation:
-        world, stillness, now = self._world, self._watch.stillness, time.monotonic()
+        world, idle_times, now = self._world, self._watch.idle_times, time.monotonic()
         tasks = [*world.running_tasks(), *filter(None, [world.recovering])]
         return Situation(
             seen,
             world.alive,
             frozenset(at for at, rank in enumerate(world.ranks) if rank.task is None),
-            stillness.durations(now),
+            idle_times.durations(now),
             world.prompting,
-            traffic_is_still=stillness.traffic_is_still,
+            traffic_is_still=idle_times.traffic_is_still,
             unpaused_for=now - self._paused_at,
-            compared_at=stillness.compared_at,
+            compared_at=idle_times.compared_at,
             interrupts={
                 rank: task.interrupts or int(task.stopped)
                 for task in tasks
@@ -242,7 +242,7 @@ class Coordinator:
             with _logging_errors():  # a rank that was not armed arms itself
                 await self._ask(Arm(latest_task=latest, affected=decision.affected))
         if watch is self._watch:
-            self._fleet.broadcast(Free(latest))
+            self._agents.broadcast(CloseConnections(latest))
 
     async def _explain_silence(self) -> None:
         for task in self._world.running_tasks():
@@ -260,18 +260,18 @@ class Coordinator:
         if task.kind is TaskKind.HEAL or world.busy or world.recovering or world.aside:
             return
         if not watch.is_checked and watch.phase is Phase.WATCHING:
-            ledgers = self._living_ledgers()
-            is_busy = any(ledger.gpu_busy for ledger in ledgers.values())
-            watch.is_checked = not is_busy and diagnosis.in_step(ledgers)
+            all_counters = self._living_counters()
+            is_busy = any(counters.gpu_busy for counters in all_counters.values())
+            watch.is_checked = not is_busy and diagnosis.in_step(all_counters)
         failed = task.troubled and task.kind is TaskKind.CELL
         if not watch.is_checked or (
-            failed and any(each.tallies or each.gpu_error for each in watch.ledgers.values())
+            failed and any(each.per_group or each.gpu_error for each in watch.all_counters.values())
         ):
             self._emit(events.Recovering(task=task.number))
             self._spawn(self._recover(task))
 
-    def _living_ledgers(self) -> dict[int, Ledger]:
-        empty, known = Ledger(), self._watch.ledgers
+    def _living_counters(self) -> dict[int, RankCounters]:
+        empty, known = RankCounters(), self._watch.all_counters
         return {rank: known.get(rank, empty) for rank in self._world.alive}
 
     async def _recover(self, task: TaskRecord) -> None:
@@ -290,19 +290,19 @@ class Coordinator:
         if watch.phase is Phase.UNBLOCKED or watch.is_checked:
             return True
         self._enter(Phase.SETTLING, "the ranks may be out of step")
-        watch.stillness.note(await self.look(), time.monotonic())
+        watch.idle_times.note(await self.look(), time.monotonic())
         while task.recovering:
             await asyncio.sleep(_TICK_S)
             if not (decided := await self._decide(detector.decide_after_task)):
                 continue
             decision, situation = decided
             if isinstance(decision, AtRest | Unblock):
-                watch.ledgers |= ledgers_of(situation.seen)
+                watch.all_counters |= counters_of(situation.seen)
                 if isinstance(decision, Unblock):
                     await self._unblock(decision, situation)
                 return True
             # After a failure, the next cell must not meet the groups as they are.
-            if watch.stillness.is_at_work and not task.troubled:
+            if watch.idle_times.is_at_work and not task.troubled:
                 break
         return False
 
@@ -311,9 +311,11 @@ class Coordinator:
         watch, deadline = self._watch, time.monotonic() + _ABORT_PATIENCE_S
         self._enter(Phase.DRAINING, "waiting for the aborts and the GPUs")
         while task.recovering:
-            watch.ledgers |= (ledgers := ledgers_of(await self.look()))
-            is_over = time.monotonic() > deadline or any(x.unhealable for x in ledgers.values())
-            if is_over or not any(each.aborting or each.gpu_busy for each in ledgers.values()):
+            watch.all_counters |= (all_counters := counters_of(await self.look()))
+            is_over = time.monotonic() > deadline or any(
+                x.unhealable for x in all_counters.values()
+            )
+            if is_over or not any(each.aborting or each.gpu_busy for each in all_counters.values()):
                 return
             await asyncio.sleep(_TICK_S / 2)
 
@@ -323,14 +325,14 @@ class Coordinator:
             await self._drain(task)
         if not task.recovering:
             return []
-        before = self._living_ledgers()
+        before = self._living_counters()
         plan = outcome.plan_healing(before, self._world.ranks_in(RankState.DEAD), rebuild)
         self._enter(Phase.HEALING, repr(plan))
         problem = await self._carry_out(plan, task)
         if problem and not self._world.busy:
             await self._carry_out(HealPlan(hopeless=problem), task)
         unblocking, watch.unblocking, watch.is_checked = watch.unblocking, Unblock("", {}), True
-        has_groups = any(ledger.tallies for ledger in watch.ledgers.values())
+        has_groups = any(counters.per_group for counters in watch.all_counters.values())
         ran = task.ranks if task.troubled else frozenset()
         plan = replace(plan, hopeless=problem or plan.hopeless)
         return outcome.notes(plan, before, has_groups, watch.inspections, unblocking, ran)
@@ -345,7 +347,7 @@ class Coordinator:
             _HEAL_TIMEOUT_S, self._changed, lambda: not healing.busy or healing.problem
         )
         if healing.busy:  # they may be waiting for the rank that failed
-            self._fleet.broadcast(Free(self._world.tasks.latest))
+            self._agents.broadcast(CloseConnections(self._world.tasks.latest))
             await wait_at_most(_GAP_S, self._changed, lambda: not healing.busy)
         return healing.problem or outcome.got_stuck(frozenset(healing.busy))
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from ....protocol.ranks import Ranks, name_ranks
-from ...messages.recovery import Ledger
+from ...messages.recovery import RankCounters
 from . import diagnosis, queues
 from .diagnosis import Seen, Wait
 
@@ -72,7 +72,7 @@ def decide(situation: Situation) -> Decision:
     busy = situation.alive - situation.gone
     running = (busy - situation.prompting) & facts.still
     draining = frozenset(rank for rank in running if situation.seen[rank].is_draining)
-    stuck = diagnosis.doomed(facts.unmatched, situation.gone | situation.prompting, draining)
+    stuck = diagnosis.stuck(facts.unmatched, situation.gone | situation.prompting, draining)
     may_close = situation.traffic_is_still and not situation.prompting
     decision: Decision = Hold("the ranks are at work", frozenset(stuck) & running)
     if stuck and facts.all_still and stuck.keys() >= busy:
@@ -95,14 +95,14 @@ def decide_after_task(situation: Situation) -> Decision:
         return Hold("a thread is still communicating")
     if facts.has_queues and not situation.in_detail:
         return LookCloser()
-    ledgers = {rank: facts.ledgers.get(rank, Ledger()) for rank in situation.alive}
+    all_counters = {rank: facts.all_counters.get(rank, RankCounters()) for rank in situation.alive}
     if broken := facts.broken(situation.alive):
         return facts.unblock("a group has timed out or failed", broken, at_once=True)
-    if not diagnosis.in_step(ledgers):
-        is_known = any(ledger.damaged for ledger in ledgers.values())
+    if not diagnosis.in_step(all_counters):
+        is_known = any(counters.damaged for counters in all_counters.values())
         left = {} if is_known else {rank: first for rank, (first, *_) in facts.unmatched.items()}
         return facts.unblock("the ranks are out of step", left | facts.clashing)
-    if not (busy := [rank for rank, ledger in ledgers.items() if ledger.gpu_busy]):
+    if not (busy := [rank for rank, counters in all_counters.items() if counters.gpu_busy]):
         return AtRest()
     if facts.is_forced:
         return facts.unblock("the user will not wait for the GPU", {})
@@ -114,8 +114,8 @@ class _Facts:
 
     def __init__(self, situation: Situation) -> None:
         self._situation, self._seen = situation, situation.seen
-        self.ledgers = diagnosis.ledgers_of(situation.seen)
-        self.has_queues = any(ledger.has_queues for ledger in self.ledgers.values())
+        self.all_counters = diagnosis.counters_of(situation.seen)
+        self.has_queues = any(counters.has_queues for counters in self.all_counters.values())
         self.still = frozenset(
             rank
             for rank, seconds in situation.still_for.items()
@@ -126,7 +126,7 @@ class _Facts:
     @cached_property
     def _clashes(self) -> dict[str, diagnosis.Clash]:
         is_news = self._situation.in_detail and not self._situation.is_unblocked
-        return diagnosis.clashes(self.ledgers) if is_news else {}
+        return diagnosis.clashes(self.all_counters) if is_news else {}
 
     @cached_property
     def clashing(self) -> dict[int, Wait]:
@@ -140,13 +140,13 @@ class _Facts:
     @cached_property
     def unmatched(self) -> dict[int, list[Wait]]:
         """Each rank's waits, with the one that holds up its GPU first."""
-        found = {} if self._situation.is_unblocked else diagnosis.waits(self.ledgers)
+        found = {} if self._situation.is_unblocked else diagnosis.waits(self.all_counters)
         return found | {r: [wait, *found.get(r, ())] for r, wait in self._queues.blocked.items()}
 
     @property
     def is_forced(self) -> bool:
         """A CUDA graph's collectives are on no record, so there one interrupt is enough."""
-        enough = 1 if any(ledger.unhealable for ledger in self.ledgers.values()) else 2
+        enough = 1 if any(counters.unhealable for counters in self.all_counters.values()) else 2
         return max(self._situation.interrupts.values(), default=0) >= enough
 
     def _waited(self, ranks: Ranks) -> dict[int, float]:
@@ -172,15 +172,17 @@ class _Facts:
         ):
             return True
         # Those that have left the cell need their GPUs back, even if some rank never answers.
-        silent = interrupted - self._situation.gone - self.ledgers.keys()
+        silent = interrupted - self._situation.gone - self.all_counters.keys()
         left = self._situation.gone & self.unmatched.keys()
-        return bool(silent) and any(self.ledgers[rank].gpu_busy for rank in left)
+        return bool(silent) and any(self.all_counters[rank].gpu_busy for rank in left)
 
     def _may_wait_for_peers(self, rank: int) -> bool:
         """As opposed to a long kernel, which no abort would end."""
-        ledger, seen = self.ledgers.get(rank, Ledger()), self._seen[rank]
-        is_on_record = ledger.has_queues and all(tally.is_queued for tally in ledger.tallies)
-        if not is_on_record or not self._situation.in_detail or ledger.unhealable:
+        counters, seen = self.all_counters.get(rank, RankCounters()), self._seen[rank]
+        is_on_record = counters.has_queues and all(
+            counts.is_queued for counts in counters.per_group
+        )
+        if not is_on_record or not self._situation.in_detail or counters.unhealable:
             return True
         return rank in self.unmatched or bool(seen.next_up) or seen.in_collective
 
@@ -189,7 +191,10 @@ class _Facts:
         if self._situation.is_unblocked:
             return False
         for rank, seconds in self._waited(running).items() if self.has_queues else ():
-            if any(seconds > each.timeout for each in self.ledgers.get(rank, Ledger()).tallies):
+            if any(
+                seconds > each.timeout
+                for each in self.all_counters.get(rank, RankCounters()).per_group
+            ):
                 return True
         if not (self.all_still and may_close):
             return False
@@ -211,20 +216,20 @@ class _Facts:
 
     def _affected(self) -> Ranks:
         # Every count is ahead of a dead peer's, so there only the record says what is unfinished.
-        counting = {rank for rank, ledger in self.ledgers.items() if ledger.tallies}
+        counting = {rank for rank, counters in self.all_counters.items() if counters.per_group}
         ahead = {
             rank
             for rank, waits in self.unmatched.items()
             if any(wait.is_queued and not wait.peers.isdisjoint(counting) for wait in waits)
         }
-        clashing = {rank for rank in self.clashing if self.ledgers[rank].has_queues}
+        clashing = {rank for rank in self.clashing if self.all_counters[rank].has_queues}
         return self._queues.moving.union(self._queues.blocked, ahead, clashing)
 
     def _misled(self) -> Ranks:
         return frozenset(
             rank
             for rank in self.clashing
-            for history in self.ledgers[rank].histories
+            for history in self.all_counters[rank].histories
             if (clash := self._clashes.get(history.channel))
             and history.stepped_after >= clash.number
         )

@@ -1,4 +1,4 @@
-"""Who waits for whom, worked out from the ranks' ledgers. Pure functions.
+"""Who waits for whom, worked out from the ranks' counters. Pure functions.
 
 Stuck means an operation that a peer has not matched and never will. Time plays no part, so a slow
 rank is never taken for a failed one.
@@ -13,10 +13,10 @@ from dataclasses import dataclass, replace
 
 from ....output.wording import duration
 from ....protocol.ranks import Ranks, name_ranks
-from ...messages.recovery import Ledger, Sighting, Tally
+from ...messages.recovery import GroupCounters, ProbeResult, RankCounters
 
-Ledgers = Mapping[int, Ledger]  # of the living ranks
-Seen = Mapping[int, Sighting]
+CountersByRank = Mapping[int, RankCounters]  # of the living ranks
+Seen = Mapping[int, ProbeResult]
 
 
 @dataclass(frozen=True)
@@ -34,104 +34,107 @@ class Wait:
     has_failed: bool = False  # the backend has reported an error
 
 
-def ledgers_of(seen: Seen) -> dict[int, Ledger]:
-    return {rank: sighting.ledger for rank, sighting in seen.items() if sighting.ledger}
+def counters_of(seen: Seen) -> dict[int, RankCounters]:
+    return {rank: result.counters for rank, result in seen.items() if result.counters}
 
 
 class _Books:
-    """All members' tallies of one backend of one group."""
+    """All members' counters of one backend of one group."""
 
     def __init__(self) -> None:
-        self.tallies: dict[int, Tally] = {}
+        self.per_group: dict[int, GroupCounters] = {}
         self._behind: dict[int, Ranks] = {}
 
-    def behind(self, tally: Tally) -> Ranks:
+    def behind(self, counts: GroupCounters) -> Ranks:
         """Worked out once for each count, since most ranks share theirs."""
-        if tally.collectives not in self._behind:
-            self._behind[tally.collectives] = frozenset(
+        if counts.collectives not in self._behind:
+            self._behind[counts.collectives] = frozenset(
                 rank
-                for rank in tally.members
-                if rank not in self.tallies or self.tallies[rank].collectives < tally.collectives
+                for rank in counts.members
+                if rank not in self.per_group
+                or self.per_group[rank].collectives < counts.collectives
             )
-        return self._behind[tally.collectives] if tally.collectives else frozenset()
+        return self._behind[counts.collectives] if counts.collectives else frozenset()
 
     def unread(self, sender: int, receiver: int) -> int:
         """Sends beyond the receives that name the sender; negative if there are more of those."""
-        source, sink = self.tallies.get(sender), self.tallies.get(receiver)
+        source, sink = self.per_group.get(sender), self.per_group.get(receiver)
         sent = dict(source.sent).get(receiver, 0) if source else 0
         return sent - (dict(sink.received).get(sender, 0) if sink else 0)
 
     def listening(self, rank: int) -> int:
-        return self.tallies[rank].listening if rank in self.tallies else 0
+        return self.per_group[rank].listening if rank in self.per_group else 0
 
 
-def _books(ledgers: Ledgers) -> dict[tuple[str, str], _Books]:
+def _books(all_counters: CountersByRank) -> dict[tuple[str, str], _Books]:
     books: dict[tuple[str, str], _Books] = defaultdict(_Books)
-    for rank, ledger in ledgers.items():
-        for tally in ledger.tallies:
-            books[tally.group, tally.backend].tallies[rank] = tally
+    for rank, counters in all_counters.items():
+        for counts in counters.per_group:
+            books[counts.group, counts.backend].per_group[rank] = counts
     return books
 
 
-def _distinct(ledgers: Ledgers) -> list[tuple[Ledger, int]]:
+def _distinct(all_counters: CountersByRank) -> list[tuple[RankCounters, int]]:
     """With the number of ranks that have each. Those of a node that agree share one object."""
-    objects = dict(zip(map(id, ledgers.values()), ledgers.values(), strict=True))
-    return [(objects[each], count) for each, count in Counter(map(id, ledgers.values())).items()]
+    objects = dict(zip(map(id, all_counters.values()), all_counters.values(), strict=True))
+    return [
+        (objects[each], count) for each, count in Counter(map(id, all_counters.values())).items()
+    ]
 
 
-def _plainly_matched(distinct: list[tuple[Ledger, int]]) -> bool:
+def _plainly_matched(distinct: list[tuple[RankCounters, int]]) -> bool:
     """The usual case: only collectives, and as many on every member of each group."""
     level: Counter[tuple[str, str, int, int]] = Counter()
-    for ledger, count in distinct:
-        if ledger.joining:
+    for counters, count in distinct:
+        if counters.joining:
             return False
-        for tally in ledger.tallies:
-            if tally.sent or tally.received or tally.listening or tally.destroyed:
+        for counts in counters.per_group:
+            if counts.sent or counts.received or counts.listening or counts.destroyed:
                 return False
-            level[tally.group, tally.backend, tally.collectives, len(tally.members)] += count
+            level[counts.group, counts.backend, counts.collectives, len(counts.members)] += count
     is_one_level = len({key[:2] for key in level}) == len(level)
     return is_one_level and all(count == members for (*_, members), count in level.items())
 
 
-def waits(ledgers: Ledgers) -> dict[int, list[Wait]]:
-    if _plainly_matched(_distinct(ledgers)):
+def waits(all_counters: CountersByRank) -> dict[int, list[Wait]]:
+    if _plainly_matched(_distinct(all_counters)):
         return {}
     found: dict[int, list[Wait]] = defaultdict(list)
-    for book in _books(ledgers).values():
-        for rank, tally in book.tallies.items():
-            if not tally.destroyed:
+    for book in _books(all_counters).values():
+        for rank, counts in book.per_group.items():
+            if not counts.destroyed:
                 found[rank] += (
-                    replace(wait, timeout=tally.timeout, is_queued=tally.is_queued)
+                    replace(wait, timeout=counts.timeout, is_queued=counts.is_queued)
                     for wait in _unmatched(rank, book)
                 )
     arrived: dict[str, set[int]] = defaultdict(set)
-    for rank, ledger in ledgers.items():
-        for tally in filter(None, (*ledger.tallies, ledger.joining)):
-            arrived[tally.group].add(rank)
-    for rank, ledger in ledgers.items():
-        if (group := ledger.joining) and (absent := group.members - arrived[group.group]):
+    for rank, counters in all_counters.items():
+        for counts in filter(None, (*counters.per_group, counters.joining)):
+            arrived[counts.group].add(rank)
+    for rank, counters in all_counters.items():
+        if (group := counters.joining) and (absent := group.members - arrived[group.group]):
             found[rank].append(Wait("join", absent, timeout=group.timeout))
     return {rank: unmatched for rank, unmatched in found.items() if unmatched}
 
 
 def _unmatched(rank: int, book: _Books) -> Iterator[Wait]:
-    tally = book.tallies[rank]
+    counts = book.per_group[rank]
     # gloo's count also rises with sends that bypass the group, so ask that something is pending.
-    if (behind := book.behind(tally)) and tally.may_be_pending:
+    if (behind := book.behind(counts)) and counts.may_be_pending:
         yield Wait("collective", behind)
-    for peer, _ in tally.sent:
+    for peer, _ in counts.sent:
         if book.unread(rank, peer) > book.listening(peer):
             yield Wait("send", frozenset({peer}))
-    for peer, _ in tally.received:
+    for peer, _ in counts.received:
         if book.unread(peer, rank) < 0:
             yield Wait("recv", frozenset({peer}))
-    if tally.listening:
-        others = tally.members - {rank}
-        if tally.listening > sum(max(0, book.unread(peer, rank)) for peer in others):
+    if counts.listening:
+        others = counts.members - {rank}
+        if counts.listening > sum(max(0, book.unread(peer, rank)) for peer in others):
             yield Wait("recv", others, any_will_do=True)
 
 
-def doomed(
+def stuck(
     unmatched: Mapping[int, list[Wait]], gone: Ranks, draining: Ranks = frozenset()
 ) -> dict[int, Wait]:
     """Ranks that wait for those that are `gone` from the cell, or for others that do.
@@ -164,9 +167,11 @@ def overdue(
     return found
 
 
-def _matched_waits(seen: Sighting) -> list[Wait]:
+def _matched_waits(seen: ProbeResult) -> list[Wait]:
     """The counts agree, as when ranks call different collectives or the network has failed."""
-    timeouts = {each.channel: each.timeout for each in seen.ledger.tallies} if seen.ledger else {}
+    timeouts = (
+        {each.channel: each.timeout for each in seen.counters.per_group} if seen.counters else {}
+    )
     known = [timeouts[each.channel] for each in seen.next_up if each.channel in timeouts]
     if not (known or (seen.in_collective and timeouts)):
         return []
@@ -178,8 +183,8 @@ def failed(seen: Seen) -> dict[int, Wait]:
     """Ranks whose backend has met an error, so that what they have queued there will not end."""
     return {
         rank: Wait("collective", frozenset(), is_queued=True, has_failed=True)
-        for rank, ledger in ledgers_of(seen).items()
-        if any(tally.has_failed for tally in ledger.tallies)
+        for rank, counters in counters_of(seen).items()
+        if any(counts.has_failed for counts in counters.per_group)
     }
 
 
@@ -191,11 +196,11 @@ class Clash:
     waits: dict[int, Wait]
 
 
-def clashes(ledgers: Ledgers) -> dict[str, Clash]:
+def clashes(all_counters: CountersByRank) -> dict[str, Clash]:
     """By channel. No wait will mend one, and NCCL may even finish it, with nonsense."""
     holders: dict[str, dict[tuple[int, tuple[str, ...]], set[int]]] = defaultdict(dict)
-    for rank, ledger in ledgers.items():
-        for each in ledger.histories:
+    for rank, counters in all_counters.items():
+        for each in counters.histories:
             holders[each.channel].setdefault((each.first, each.calls), set()).add(rank)
     found = {}
     for channel, versions in holders.items():
@@ -219,37 +224,37 @@ def _clashing(callers: Mapping[str, set[int]]) -> dict[int, Wait]:
     return found
 
 
-def partial_groups(ledgers: Ledgers) -> tuple[str, ...]:
+def partial_groups(all_counters: CountersByRank) -> tuple[str, ...]:
     """Groups that some members have and others lack, having never made or already destroyed it."""
     return tuple(
         {
             group: None
-            for (group, _), book in _books(ledgers).items()
-            if (holders := [t for t in book.tallies.values() if not t.destroyed])
+            for (group, _), book in _books(all_counters).items()
+            if (holders := [t for t in book.per_group.values() if not t.destroyed])
             and len(holders) < len(holders[0].members)
         }
     )
 
 
-def in_step(ledgers: Ledgers) -> bool:
+def in_step(all_counters: CountersByRank) -> bool:
     """Whether idle ranks can go on with their groups as they are."""
-    distinct = _distinct(ledgers)
-    names_agree = len({ledger.group_count for ledger, _ in distinct}) <= 1
-    if not names_agree or any(ledger.damaged for ledger, _ in distinct):
+    distinct = _distinct(all_counters)
+    names_agree = len({counters.group_count for counters, _ in distinct}) <= 1
+    if not names_agree or any(counters.damaged for counters, _ in distinct):
         return False
-    if any(tally.has_failed for ledger, _ in distinct for tally in ledger.tallies):
+    if any(counts.has_failed for counters, _ in distinct for counts in counters.per_group):
         return False
-    if len({ledger.histories for ledger, _ in distinct}) > 1 and clashes(ledgers):
+    if len({counters.histories for counters, _ in distinct}) > 1 and clashes(all_counters):
         return False
     if _plainly_matched(distinct):
         return True
-    for book in _books(ledgers).values():
-        if len({t.collectives for t in book.tallies.values() if not t.destroyed}) > 1:
+    for book in _books(all_counters).values():
+        if len({t.collectives for t in book.per_group.values() if not t.destroyed}) > 1:
             return False
-    return not (waits(ledgers) or partial_groups(ledgers))
+    return not (waits(all_counters) or partial_groups(all_counters))
 
 
-def explain(wait: Wait, seen: Sighting, gone: Ranks) -> str:
+def explain(wait: Wait, seen: ProbeResult, gone: Ranks) -> str:
     """`waited in all_reduce (cell 7, line 2), which rank 1 never called`."""
     peers = name_ranks(wait.peers & gone or wait.peers)
     counterpart = {"send": "recv", "recv": "send"}.get(wait.operation)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ...messages.recovery import Sighting
+from ...messages.recovery import ProbeResult
 from .diagnosis import Seen
 
 
-class Stillness:
+class IdleTimes:
     def __init__(self) -> None:
         self._seen: Seen = {}
         self._since: dict[int, float] = {}
@@ -20,16 +20,16 @@ class Stillness:
         before, earlier, self._seen = self._seen, self._since, seen
         self._since = {
             rank: earlier.get(rank, now)
-            for rank, sighting in seen.items()
-            if sighting.progress is not None and sighting == before.get(rank)
+            for rank, result in seen.items()
+            if result.progress is not None and result == before.get(rank)
         }
         self.traffic_is_still = all(
-            rank in before and sighting.traffic == before[rank].traffic
-            for rank, sighting in seen.items()
+            rank in before and result.traffic == before[rank].traffic
+            for rank, result in seen.items()
         )
         self.is_at_work = any(
-            sighting.progress is None or sighting.progress != before.get(rank, sighting).progress
-            for rank, sighting in seen.items()
+            result.progress is None or result.progress != before.get(rank, result).progress
+            for rank, result in seen.items()
         )
         if self._since != earlier:
             self.compared_at = None
@@ -47,5 +47,5 @@ class Stillness:
         return {rank: now - since for rank, since in self._since.items()}
 
 
-def _outline(seen: Sighting) -> object:
-    return seen.line, seen.call, seen.ledger and replace(seen.ledger, histories=())
+def _outline(seen: ProbeResult) -> object:
+    return seen.line, seen.call, seen.counters and replace(seen.counters, histories=())

@@ -9,7 +9,7 @@ from ....protocol.ranks import Ranks, name_ranks, ranks_by_value
 from ...messages.recovery import HealPlan, Inspection
 from . import advice, diagnosis
 from .detector import Unblock
-from .diagnosis import Ledgers, Seen
+from .diagnosis import CountersByRank, Seen
 
 _HEALED = "The process groups were healed, and the variables kept."
 _RESTART = "The variables can still be read and saved. %spmd_restart gives fresh ranks."
@@ -21,25 +21,25 @@ _HOLDS_THE_GIL = (
 _ABORT_HANGS = ("NCCL's abort has not returned. If it never does, run %spmd_restart.",)
 
 
-def plan_healing(ledgers: Ledgers, dead: Ranks, rebuild: bool) -> HealPlan:
+def plan_healing(all_counters: CountersByRank, dead: Ranks, rebuild: bool) -> HealPlan:
     return HealPlan(
         rebuild,
-        rebuild or any(ledger.mid_step for ledger in ledgers.values()),
-        diagnosis.partial_groups(ledgers),
-        max((ledger.group_count for ledger in ledgers.values()), default=0),
-        next(_obstacles(ledgers, dead), "") if rebuild else "",
+        rebuild or any(counters.mid_step for counters in all_counters.values()),
+        diagnosis.partial_groups(all_counters),
+        max((counters.group_count for counters in all_counters.values()), default=0),
+        next(_obstacles(all_counters, dead), "") if rebuild else "",
     )
 
 
-def _obstacles(ledgers: Ledgers, dead: Ranks) -> Iterator[str]:
+def _obstacles(all_counters: CountersByRank, dead: Ranks) -> Iterator[str]:
     if dead:
         yield f"{name_ranks(dead)} died"
-    if lost := [rank for rank, ledger in ledgers.items() if ledger.gpu_error]:
+    if lost := [rank for rank, counters in all_counters.items() if counters.gpu_error]:
         yield f"CUDA failed on {name_ranks(lost)}"
-    yield from (ledger.unhealable for ledger in ledgers.values() if ledger.unhealable)
-    if hung := [rank for rank, ledger in ledgers.items() if ledger.aborting]:
+    yield from (counters.unhealable for counters in all_counters.values() if counters.unhealable)
+    if hung := [rank for rank, counters in all_counters.items() if counters.aborting]:
         yield f"NCCL's abort has not returned on {name_ranks(hung)}"
-    if busy := [rank for rank, ledger in ledgers.items() if ledger.gpu_busy]:
+    if busy := [rank for rank, counters in all_counters.items() if counters.gpu_busy]:
         yield f"the GPU has not finished its work on {name_ranks(busy)}"
 
 
@@ -49,14 +49,14 @@ def got_stuck(ranks: Ranks) -> str:
 
 def notes(
     plan: HealPlan,
-    before: Ledgers,
+    before: CountersByRank,
     has_groups: bool,
     found: Mapping[int, Inspection],
     unblocking: Unblock,
     ran: Ranks,
 ) -> list[str]:
-    """`before` are the ledgers from before the healing, and `ran` the ranks of a failed task."""
-    had_groups = any(not t.destroyed for ledger in before.values() for t in ledger.tallies)
+    """`before` are the counters from before the healing, and `ran` the ranks of a failed task."""
+    had_groups = any(not t.destroyed for counters in before.values() for t in counters.per_group)
     said = []
     if had_groups and plan.hopeless:
         said.append(f"The process groups cannot be healed: {plan.hopeless}. {_RESTART}")
@@ -93,8 +93,10 @@ def _healed(plan: HealPlan, has_groups: bool) -> str:
     return _HEALED
 
 
-def _about_gpus(ledgers: Ledgers) -> Iterator[str]:
-    errors = {rank: ledger.gpu_error for rank, ledger in ledgers.items() if ledger.gpu_error}
+def _about_gpus(all_counters: CountersByRank) -> Iterator[str]:
+    errors = {
+        rank: counters.gpu_error for rank, counters in all_counters.items() if counters.gpu_error
+    }
     for error, ranks in ranks_by_value(errors).items():
         yield (
             f'After "{error}", {name_ranks(ranks)} cannot use CUDA again, and the tensors on the '
@@ -102,7 +104,7 @@ def _about_gpus(ledgers: Ledgers) -> Iterator[str]:
             "%spmd_restart. To find the line, run the code on the CPU or with "
             "CUDA_LAUNCH_BLOCKING=1."
         )
-    if busy := [rank for rank, ledger in ledgers.items() if ledger.gpu_busy]:
+    if busy := [rank for rank, counters in all_counters.items() if counters.gpu_busy]:
         yield (
             f"The GPU is still busy on {name_ranks(busy)}, so reading a tensor there may wait for "
             "good. What is on the CPU can be saved, and %spmd_restart gives fresh ranks."
@@ -111,20 +113,20 @@ def _about_gpus(ledgers: Ledgers) -> Iterator[str]:
 
 def describe_stacks(seen: Seen, ranks: Ranks, uses_gpus: bool) -> str:
     """The stacks of busy ranks, grouped, and whom they wait for."""
-    unmatched = diagnosis.waits(diagnosis.ledgers_of(seen))
+    unmatched = diagnosis.waits(diagnosis.counters_of(seen))
     stacks: dict[int, tuple[str, ...]] = {}
     for rank in ranks:
         if rank not in seen:
             stacks[rank] = ("its node is not answering",)
             continue
-        lines, ledger = seen[rank].stack, seen[rank].ledger
+        lines, counters = seen[rank].stack, seen[rank].counters
         if seen[rank].is_draining:
             lines = ("at the cell's end, until its GPU has finished",)
-        if ledger and ledger.aborting:
+        if counters and counters.aborting:
             lines += _ABORT_HANGS
         elif rank in unmatched:
             lines += (f"waiting for {name_ranks(unmatched[rank][0].peers)}",)
-        elif uses_gpus and not ledger:
+        elif uses_gpus and not counters:
             lines += _HOLDS_THE_GIL
         stacks[rank] = lines
     return group_stacks(stacks)

@@ -11,8 +11,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from ....protocol.ranks import Ranks
-from ...messages.recovery import Operation, Tally
-from .diagnosis import Clash, Seen, Wait, ledgers_of
+from ...messages.recovery import GroupCounters, Operation
+from .diagnosis import Clash, Seen, Wait, counters_of
 
 _COUNTERPART = {"send": "recv", "recv": "send"}
 
@@ -26,15 +26,15 @@ class Queues:
 
 
 def analyse(seen: Seen, clashes: Mapping[str, Clash]) -> Queues:
-    """From sightings in detail."""
-    tallies: dict[str, dict[int, Tally]] = defaultdict(dict)
-    for rank, ledger in ledgers_of(seen).items():
-        for tally in ledger.tallies:
-            tallies[tally.channel][rank] = tally
+    """From probe results in detail."""
+    per_group: dict[str, dict[int, GroupCounters]] = defaultdict(dict)
+    for rank, counters in counters_of(seen).items():
+        for counts in counters.per_group:
+            per_group[counts.channel][rank] = counts
     sharers: dict[tuple[Operation, int | None], set[int]] = defaultdict(set)
-    for rank, sighting in seen.items():
-        for operation in sighting.next_up:
-            if rank in tallies[operation.channel]:
+    for rank, result in seen.items():
+        for operation in result.next_up:
+            if rank in per_group[operation.channel]:
                 # A collective is worked out once for all ranks that have come to it.
                 sharers[operation, None if operation.peer is None else rank].add(rank)
     blocked: dict[int, Wait] = {}
@@ -43,7 +43,7 @@ def analyse(seen: Seen, clashes: Mapping[str, Clash]) -> Queues:
         if clash and operation.peer is None and operation.number >= clash.number:
             some = next(iter(clash.waits.values()))
             blocked |= {rank: clash.waits.get(rank, some) for rank in ranks}
-        elif wait := _unmatched(operation, min(ranks), tallies[operation.channel]):
+        elif wait := _unmatched(operation, min(ranks), per_group[operation.channel]):
             blocked |= dict.fromkeys(ranks, wait)
     oldest = {rank: {_line(o): o.number for o in each.unfinished} for rank, each in seen.items()}
     wave = dict(blocked)
@@ -61,15 +61,17 @@ def _line(operation: Operation) -> _Line:
     return operation.channel, "" if operation.peer is None else operation.kind, operation.peer
 
 
-def _unmatched(operation: Operation, rank: int, tallies: Mapping[int, Tally]) -> Wait | None:
+def _unmatched(
+    operation: Operation, rank: int, per_group: Mapping[int, GroupCounters]
+) -> Wait | None:
     def started(peer: int) -> int:
-        if not (tally := tallies.get(peer)):
+        if not (counts := per_group.get(peer)):
             return 0
         if operation.peer is None:
-            return tally.collectives
-        return dict(tally.received if operation.kind == "send" else tally.sent).get(rank, 0)
+            return counts.collectives
+        return dict(counts.received if operation.kind == "send" else counts.sent).get(rank, 0)
 
-    own = tallies[rank]
+    own = per_group[rank]
     partners = own.members if operation.peer is None else {operation.peer}
     if not (absent := frozenset(peer for peer in partners if started(peer) < operation.number)):
         return None

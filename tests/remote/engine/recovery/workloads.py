@@ -31,7 +31,7 @@ class Faults:
 
     @classmethod
     @torch.compiler.disable
-    def reach(cls, moment):
+    def routes(cls, moment):
         if moment == cls.moment:
             cls.visit -= 1
             if cls.visit == 0:
@@ -44,10 +44,10 @@ class Faults:
 class Tripwire(nn.Module):
     @torch.compiler.disable
     def forward(self, x):
-        Faults.reach("forward")
+        Faults.routes("forward")
         x = x.clone()
         if x.requires_grad:
-            x.register_hook(lambda _: Faults.reach("backward"))
+            x.register_hook(lambda _: Faults.routes("backward"))
         return x
 
 
@@ -75,17 +75,17 @@ class Run:
 
     def backward(self, inputs, targets):
         loss = nn.functional.mse_loss(self.model(inputs), targets)
-        Faults.reach("loss")
+        Faults.routes("loss")
         loss.backward()
         return loss.detach()
 
     def train(self, steps):
         while self.step < steps:
-            Faults.reach("start")
+            Faults.routes("start")
             self.optimizer.zero_grad()
             loss = self.backward(*self.batch())
             dist.all_reduce(loss)
-            Faults.reach("step")
+            Faults.routes("step")
             self.update()
             self.step, self.loss = self.step + 1, loss.item()
         return self.loss
@@ -113,7 +113,7 @@ class DdpScheduled(Ddp):
 
     def update(self):
         super().update()
-        Faults.reach("schedule")
+        Faults.routes("schedule")
         self.schedule.step()
 
 
@@ -126,7 +126,7 @@ class DdpScaled(Ddp):
 
     def backward(self, inputs, targets):
         loss = nn.functional.mse_loss(self.model(inputs), targets)
-        Faults.reach("loss")
+        Faults.routes("loss")
         self.scaler.scale(loss).backward()
         return loss.detach()
 
@@ -262,7 +262,7 @@ class Pipeline(Run):
         losses, rank = [], dist.get_rank()
         target = {"target": targets, "losses": losses} if rank == 3 else {}
         self.schedule.step(*[inputs] * (rank == 0), **target)
-        Faults.reach("loss")
+        Faults.routes("loss")
         return sum(losses, torch.zeros((), device=DEVICE)).detach()
 
 

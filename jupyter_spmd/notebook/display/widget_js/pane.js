@@ -24,6 +24,11 @@ export class Pane {
     for (const type of ["wheel", "keydown", "touchmove"]) {
       node.addEventListener(type, gesture, { passive: true });
     }
+    // On a busy page the scroll that a wheel causes can come later than any such time.
+    const leaveTheEnd = ({ deltaY }) => {
+      if (deltaY < 0 && node.scrollHeight > node.clientHeight) this.setFollowing(false, onResume);
+    };
+    node.addEventListener("wheel", leaveTheEnd, { passive: true });
     node.addEventListener("pointerdown", (event) => {
       if (event.target !== node) return;
       gestureUntil = Infinity; // on the scroll bar

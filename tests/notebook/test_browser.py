@@ -174,8 +174,8 @@ while rank and not os.path.exists("end"): time.sleep(0.02)""",
 SIMULATION = """
 import os, sys, time
 sys.path.insert(0, {checkout!r})
-from jupyter_spmd.client.frontend import Setting
-from jupyter_spmd.notebook.view import NotebookView
+from jupyter_spmd.client.ui.frontend import Setting
+from jupyter_spmd.notebook.display.cell_view import NotebookView
 from jupyter_spmd.protocol.usage import Band, Usage
 from tests.output.transcripts import fail, finish, printed
 %load_ext jupyter_spmd

@@ -99,7 +99,9 @@ void copy_all(const Stack& to, const Stack& from) {
   for (size_t i = 0; i < to.size(); i++) {
     auto targets = tensors_in({to[i]}), sources = tensors_in({from[i]});
     for (size_t j = 0; j < std::min(targets.size(), sources.size()); j++)
-      if (targets[j].numel() && targets[j].data_ptr() != sources[j].data_ptr())
+      // The CPU's BatchNorm leaves its saved statistics empty in eval mode.
+      if (targets[j].numel() && sources[j].numel() &&
+          targets[j].data_ptr() != sources[j].data_ptr())
         targets[j].copy_(sources[j].reshape(targets[j].sizes()));
   }
 }

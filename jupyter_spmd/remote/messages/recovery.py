@@ -42,6 +42,8 @@ class History:
     first: int  # the number of the first
     calls: tuple[str, ...]  # such as `all_reduce of 8 Float`
     stepped_after: int = 0  # the number of the last one that an optimizer step has followed
+    # If `calls` has only the latest: the first and last numbers on record, and a checksum of all.
+    digest: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -141,6 +143,7 @@ class HealPlan:
     drop: tuple[str, ...] = ()  # groups that only some of their members have
     group_count: int = 0
     hopeless: str = ""  # why the groups are to be closed for good instead
+    sync_buffers: tuple[str, ...] = ()  # of the DDP models with these identities, in this order
 
 
 @dataclass(frozen=True)
@@ -150,6 +153,8 @@ class Replica:
     identity: str
     checksum: int
     names: tuple[str, ...]  # its own, then its optimizers' and schedulers', if all have one
+    is_finite: bool = True
+    shares_buffers_with: int = 0  # its group's size, if each forward pass broadcasts its buffers
 
 
 @dataclass(frozen=True)

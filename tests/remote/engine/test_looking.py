@@ -13,7 +13,7 @@ from ...harness.waiting import PATIENCE_S
 
 PROGRAM = """
 import gc, os, sys, threading, time, weakref
-from jupyter_spmd.remote.stacks import Stack
+from jupyter_spmd.remote.common.stacks import Stack
 
 class Garbage:
     def __del__(self): time.sleep(0.0001)  # lets go of the GIL, as closing a pipe does

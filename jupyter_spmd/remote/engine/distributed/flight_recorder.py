@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import json
 import math
+import zlib
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ...messages.recovery import History
 
-_COMPARED = 64  # collectives of a group, on each side of where its GPU is
+_IN_BRIEF = 64  # collectives of a group, since each cell that communicates reports these
 _KINDS = {  # by how torch's various names for them begin
     "all_reduce_barrier": "barrier",
     "allreduce": "all_reduce",
@@ -71,12 +73,15 @@ def oldest_unfinished(entries: list[Entry]) -> Entry | None:
 
 
 def history(channel: str, entries: list[Entry], stepped_at_ns: int) -> History:
-    """The collectives around the one that the GPU has come to, or else the last."""
-    middle = (oldest_unfinished(entries) or entries[-1]).number
-    calls = {
-        entry.number: entry.call for entry in entries if abs(entry.number - middle) < _COMPARED
-    }
+    calls = {entry.number: entry.call for entry in entries}
     numbers = range(min(calls), max(calls) + 1)
     followed = (entry.number for entry in entries if entry.created_ns <= stepped_at_ns)
     listed = tuple(calls.get(number, "") for number in numbers)
     return History(channel, numbers.start, listed, max(followed, default=0))
+
+
+def in_brief(whole: History) -> History:
+    """Enough for the hub to tell whether it has to ask for the whole."""
+    end, calls = whole.first + len(whole.calls), whole.calls[-_IN_BRIEF:]
+    digest = whole.first, end - 1, zlib.crc32("\n".join(whole.calls).encode())
+    return replace(whole, first=end - len(calls), calls=calls, digest=digest)

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.optim.lr_scheduler import LRScheduler
 
 from ...messages.recovery import Inspection, Replica
@@ -54,20 +53,28 @@ def _is_plain(parameter: torch.Tensor) -> bool:
 
 def _replica(model: Ddp, optimizers: list[Any], schedulers: list[Any], names: Names) -> Replica:
     ddp, shared = model.found, list(filter(_is_plain, model.synchronised()))
-    first = dist.get_process_group_ranks(ddp.process_group)[0]
-    identity = f"{ddp.process_group.group_name}/{first}/{sum(p.numel() for p in shared)}"
     ids = set(map(id, shared))
     helpers = [each for each in optimizers if not ids.isdisjoint(map(id, _parameters(each)))]
     helpers += [each for each in schedulers if getattr(each, "optimizer", None) in helpers]
     found = [names.get(id(ddp), ""), *sorted(names.get(id(each), "") for each in helpers)]
-    return Replica(identity, sum(map(_checksum, shared)), tuple(found) if all(found) else ())
+    return Replica(
+        model.identity,
+        sum(map(_checksum, shared)),
+        tuple(found) if all(found) else (),
+        all(bool(chunk.isfinite().all()) for each in shared for chunk in _chunks(each)),
+        ddp.process_group.size() if ddp.will_sync_module_buffers() else 0,
+    )
+
+
+def _chunks(parameter: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """So that a check needs little memory of its own."""
+    return tuple(parameter.detach().reshape(-1).split(_CHUNK_ELEMENTS))
 
 
 def _checksum(parameter: torch.Tensor) -> int:
     """Of its bits, since a sum of floats depends on the order of adding."""
-    flat = parameter.detach().reshape(-1)
-    bits = flat.view(_INTEGERS.get(flat.element_size(), torch.int32))
-    return sum(int(chunk.sum()) for chunk in bits.split(_CHUNK_ELEMENTS))
+    integer = _INTEGERS.get(parameter.element_size(), torch.int32)
+    return sum(int(chunk.view(integer).sum()) for chunk in _chunks(parameter))
 
 
 def _only_name(candidates: list[Any], names: Names) -> str:

@@ -17,7 +17,7 @@ from torch.distributed import distributed_c10d as c10d
 from ....protocol.errors import SpmdError
 from ....protocol.ranks import Ranks
 from ...messages.recovery import Arm, HealPlan, History, Inspection, ProbeResult, RankCounters
-from ..distributed import backends, sockets, unfinished_ops
+from ..distributed import backends, flight_recorder, sockets, unfinished_ops
 from ..distributed.block_collectives import OnlyAmong
 from ..distributed.gpu_waits import Gpu
 from ..distributed.group_hooks import Groups
@@ -84,7 +84,8 @@ class RankRecovery(NoRecovery):
         self._trackers.close_destroyed()
         self._gaps.check_torch()
         if (counts := self._trackers.queued_counts()) != self._counted:
-            self._counted, self._histories = counts, self._backlog().histories if counts else ()
+            whole = self._backlog().histories if counts else ()
+            self._counted, self._histories = counts, tuple(map(flight_recorder.in_brief, whole))
         for tracker in self._trackers if self._gpu.is_usable else ():
             tracker.forget_finished()
         return replace(self._counters(), histories=self._histories)
@@ -211,6 +212,8 @@ class RankRecovery(NoRecovery):
             mid_step = self._steps.has_run_forward or any(m.is_mid_step() for m in models)
             for model in () if self.broken else models:
                 model.reset() if plan.reset else model.align()
+            for identity in plan.sync_buffers:
+                Ddp.sync_buffers(identity)
         retired.clear()
         return replace(inspect_models(rank, models, namespace, mid_step), lost_own_group=untracked)
 

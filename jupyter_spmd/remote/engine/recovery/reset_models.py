@@ -53,6 +53,21 @@ class Ddp(Model):
 
         DistributedDataParallel._build_params_for_reducer = noting  # type: ignore[method-assign]
 
+    @classmethod
+    def sync_buffers(cls, identity: str) -> None:
+        """An aborted broadcast has left garbage in them, on all ranks but the group's first."""
+        for model in map(cls, list(cls._trained)):  # in the order of making, which all ranks share
+            if model.is_in_use and model.identity == identity:
+                with torch.no_grad():
+                    model.found._assign_modules_buffers()
+                    model.found._sync_module_buffers(0)
+
+    @property
+    def identity(self) -> str:
+        """The same on all ranks that hold a replica."""
+        group, size = self.found.process_group, sum(p.numel() for p in self.synchronised())
+        return f"{group.group_name}/{dist.get_process_group_ranks(group)[0]}/{size}"
+
     @property
     def is_in_use(self) -> bool:
         """Whether its constructor has ended, and its group is live."""

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+import functools
+import operator
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 
 from ....protocol.ranks import Ranks, format_ranks, name_ranks, ranks_by_value
@@ -27,18 +29,19 @@ def about_queued_work(affected: Ranks, blind: Ranks) -> list[str]:
 
 
 def advise(
-    all_counters: CountersByRank, found: Mapping[int, Inspection], blind: Ranks
+    all_counters: CountersByRank, found: Mapping[int, Inspection], affected: Ranks, blind: Ranks
 ) -> list[str]:
-    """`all_counters` covers the ranks that ran the cell. The `blind` ones stepped on garbage."""
+    """`all_counters` covers the ranks that ran the cell.
+
+    The `affected` ones had a collective aborted, and the `blind` ones then stepped on its garbage.
+    """
     steps = {rank: counters.steps_ended for rank, counters in all_counters.items()}
     torn = {
         rank
         for rank, counters in all_counters.items()
         if counters.steps_begun > counters.steps_ended
     }
-    epochs = {rank: sum(found[rank].epochs) for rank in steps.keys() & found.keys()}
-    if len({len(found[rank].epochs) for rank in epochs}) > 1:  # they are not the same schedulers
-        epochs = {}
+    epochs = _epochs({rank: found[rank].epochs for rank in steps.keys() & found.keys()})
     parted = [copies for copies in _models(found) if len(_versions(copies)) > 1]
     notes = []
     if _lagging(steps):
@@ -58,10 +61,30 @@ def advise(
     if not notes:
         return []
     if parted and not any(inspection.sharded for inspection in found.values()):
-        return notes + [_copy(copies, steps, epochs, torn) for copies in parted[:_RECIPES_SHOWN]]
+        return notes + [
+            _copy(copies, steps, epochs, torn, affected) for copies in parted[:_RECIPES_SHOWN]
+        ]
     if torn or (parted and not _lagging(steps)):
         return [*notes, _CHECKPOINT]
     return notes + list(_catch_up(_lagging(steps), _lagging(epochs), found))
+
+
+def _epochs(by_rank: Mapping[int, tuple[int, ...]]) -> dict[int, int]:
+    """Of the schedulers that differ. Those of earlier runs are the same on all ranks."""
+    if len(set(map(len, by_rank.values()))) != 1:  # they are not the same schedulers
+        return {}
+    common = functools.reduce(operator.and_, map(Counter, by_rank.values()))
+    return {rank: sum((Counter(own) - common).elements()) for rank, own in by_rank.items()}
+
+
+def buffers_to_sync(found: Mapping[int, Inspection]) -> tuple[str, ...]:
+    """The DDP models that broadcast their buffers, if each rank of their group has all of them."""
+    return tuple(
+        identity
+        for identity, by_rank in sorted(_by_identity(found).items())
+        if len(set(map(len, by_rank.values()))) == 1
+        and all(r.shares_buffers_with == len(by_rank) for rs in by_rank.values() for r in rs)
+    )
 
 
 def gradient_advice(found: Mapping[int, Inspection]) -> list[str]:
@@ -94,12 +117,18 @@ def _step(kind: str, name: str, ranks: list[int]) -> str:
 
 
 def _copy(
-    copies: Copies, steps: Mapping[int, int], epochs: Mapping[int, int], torn: set[int]
+    copies: Copies,
+    steps: Mapping[int, int],
+    epochs: Mapping[int, int],
+    torn: set[int],
+    affected: Ranks,
 ) -> str:
-    if not (whole := copies.keys() - torn):
+    if not (whole := {rank for rank in copies.keys() - torn if copies[rank].is_finite}):
         return _CHECKPOINT
     # The rank that is behind, so that the step which it missed can be taken again on all.
-    source = min(whole, key=lambda rank: (steps.get(rank, 0), -epochs.get(rank, 0), rank))
+    source = min(
+        whole - affected or whole, key=lambda rank: (steps.get(rank, 0), -epochs.get(rank, 0), rank)
+    )
     names = copies[source].names
     if not names or any(replica.names != names for replica in copies.values()):
         return (
@@ -122,12 +151,16 @@ def _copy(
     return "\n    ".join(lines)
 
 
-def _models(found: Mapping[int, Inspection]) -> Iterator[Copies]:
+def _by_identity(found: Mapping[int, Inspection]) -> dict[str, dict[int, list[Replica]]]:
     alike: dict[str, dict[int, list[Replica]]] = defaultdict(lambda: defaultdict(list))
     for rank, inspection in found.items():
         for replica in sorted(inspection.replicas, key=lambda each: (each.names, each.checksum)):
             alike[replica.identity][rank].append(replica)
-    for by_rank in alike.values():
+    return alike
+
+
+def _models(found: Mapping[int, Inspection]) -> Iterator[Copies]:
+    for by_rank in _by_identity(found).values():
         # A rank may also hold an older model of the same shape, kept by a traceback, say.
         if len(set(map(len, by_rank.values()))) > 1:
             by_rank = {rank: [r for r in held if r.names] for rank, held in by_rank.items()}

@@ -29,7 +29,7 @@ from ...messages.recovery_grouped import GroupedResults, Reports
 from ..agents import Agents
 from ..state import HubState
 from ..tasks import TaskRecord
-from . import detector, diagnosis, outcome
+from . import advice, detector, diagnosis, outcome
 from .detector import AtRest, Decision, Hold, LookCloser, Situation, Unblock
 from .diagnosis import Seen, counters_of
 from .idle_times import IdleTimes
@@ -329,6 +329,8 @@ class Coordinator:
         plan = outcome.plan_healing(before, self._world.ranks_in(RankState.DEAD), rebuild)
         self._enter(Phase.HEALING, repr(plan))
         problem = await self._carry_out(plan, task)
+        if not (problem or plan.hopeless) and watch.unblocking.affected:
+            problem = await self._sync_buffers(task)
         if problem and not self._world.busy:
             await self._carry_out(HealPlan(hopeless=problem), task)
         unblocking, watch.unblocking, watch.is_checked = watch.unblocking, Unblock("", {}), True
@@ -336,6 +338,15 @@ class Coordinator:
         ran = task.ranks if task.troubled else frozenset()
         plan = replace(plan, hopeless=problem or plan.hopeless)
         return outcome.notes(plan, before, has_groups, watch.inspections, unblocking, ran)
+
+    async def _sync_buffers(self, task: TaskRecord) -> str:
+        """It takes a collective, so only now is it known that every rank will take part."""
+        found = self._watch.inspections
+        if not (models := advice.buffers_to_sync(found)):
+            return ""
+        problem = await self._carry_out(HealPlan(sync_buffers=models), task)
+        self._watch.inspections = found  # from before the models were reset
+        return problem
 
     async def _carry_out(self, plan: HealPlan, task: TaskRecord) -> str:
         """Returns what went wrong, if anything."""

@@ -244,8 +244,10 @@ def in_step(all_counters: CountersByRank) -> bool:
         return False
     if any(counts.has_failed for counters, _ in distinct for counts in counters.per_group):
         return False
-    if len({counters.histories for counters, _ in distinct}) > 1 and clashes(all_counters):
-        return False
+    if len(versions := {counters.histories for counters, _ in distinct}) > 1:
+        digests = {(each.channel, *each.digest) for v in versions for each in v if each.digest}
+        if len({digest[:-1] for digest in digests}) < len(digests) or clashes(all_counters):
+            return False
     if _plainly_matched(distinct):
         return True
     for book in _books(all_counters).values():
@@ -271,6 +273,8 @@ def explain(wait: Wait, seen: ProbeResult, gone: Ranks) -> str:
         return f"{waited}, and NCCL reported an error. env.NCCL_DEBUG=WARN shows its cause"
     if wait.behind is not None:
         return f"{waited}, which rank {wait.behind} had queued behind a wait for {peers}"
+    if wait.clash and seen.next_up and wait.clash[0].split()[0] != operation:
+        return f"{waited}, after its {wait.clash[0]} had met the {wait.clash[1]} of {peers}"
     if wait.clash:
         return f"{waited}, whose {wait.clash[0]} met the {wait.clash[1]} of {peers}"
     if wait.timed_out:

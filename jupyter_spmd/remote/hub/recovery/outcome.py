@@ -74,7 +74,9 @@ def notes(
     )
     said += advice.about_queued_work(affected.intersection(before), blind)
     if ran or blind:
-        said += advice.advise({r: before[r] for r in (ran | blind) & before.keys()}, found, blind)
+        said += advice.advise(
+            {r: before[r] for r in (ran | blind) & before.keys()}, found, affected, blind
+        )
     if (plan.reset or ran) and not plan.hopeless:
         said += advice.gradient_advice(found)
     return said

@@ -98,3 +98,55 @@ def test_the_guard_is_the_only_wait_in_a_step(simulated, unguarded, kind):
     assert unguarded.by_rank("waits_in(10)") == [0] * 4
     unguarded.run("%spmd os.environ['JUPYTER_SPMD_STEP_GUARD'] = 'on'")
     assert unguarded.by_rank("waits_in(10)") == [10] * 4
+
+
+SMALL_MODEL = """
+    %%spmd
+    torch.manual_seed(0)
+    layers = torch.nn.Sequential(torch.nn.Linear(8, 4), {})
+    model = torch.nn.parallel.DistributedDataParallel(layers.to(device))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    def step():
+        optimizer.zero_grad()
+        (loss := model(torch.arange(32.0, device=device).view(4, 8) / 99).pow(2).mean()).backward()
+        optimizer.step()
+        return loss.detach()
+"""
+
+
+@pytest.mark.parametrize("failing", [0, 2])
+def test_buffers_outlast_an_aborted_broadcast(four, failing):
+    four.run(SMALL_MODEL.format("torch.nn.BatchNorm1d(4)"))
+    four.fail(f"%spmd step(); step(); assert rank != {failing}; step()")
+    first, *others = four.by_rank("layers[1].running_var.tolist()")
+    assert others == [first] * 3
+    assert all(0 < value < 1 for value in first)
+
+
+def test_the_repair_copies_from_a_rank_that_had_nothing_aborted(four):
+    four.run(SMALL_MODEL.format(""))
+    before = four.by_rank("(step(), layers[0].weight.tolist())[1]")
+    error = four.fail("%spmd assert rank != 2; dist.all_reduce(layers[0].weight.data)").error
+    four.run(re.search(r"rank 2's state, run this cell:\n((?:    .*\n)+)", error)[1])
+    assert four.by_rank("layers[0].weight.tolist()") == before
+
+
+@pytest.mark.parametrize(
+    ("mistake", "named"),
+    [
+        ("rank or dist.all_reduce(loss)", "all_reduce of 1 Float"),
+        ("dist.all_gather([ones(size) for _ in range(4)], ones(size))", "all_gather of 48 bytes"),
+    ],
+    ids=["stray", "uneven"],
+)
+def test_a_clash_long_before_the_end_is_named(four, mistake, named):
+    four.run(SMALL_MODEL.format(""))
+    error = four.fail(f"""
+        %%spmd
+        size = 3 if rank == 3 else 4
+        for number in range(100):
+            loss = step()
+            if number == 2: {mistake}
+    """).error
+    assert named in error
+    assert "run this cell" not in error

@@ -10,11 +10,11 @@ import time
 
 from jupyter_spmd.protocol.codec import Frame
 from jupyter_spmd.protocol.events import Failure, Finished, RankState, TaskKind, Text
-from jupyter_spmd.protocol.messages import Interrupt, Task
+from jupyter_spmd.protocol.messages import Interrupt
 from jupyter_spmd.protocol.ranks import read_ranks
 from jupyter_spmd.remote.agent.engine_handle import EngineHandle
 from jupyter_spmd.remote.agent.engine_pool import EnginePool
-from jupyter_spmd.remote.messages.node import Warm
+from jupyter_spmd.remote.messages.node import Task, Warm
 from jupyter_spmd.remote.messages.recovery import (
     GroupCounters,
     Inspection,
@@ -47,11 +47,11 @@ class SimulatedEngine:
 
     def _receive(self, message):
         match message:
-            case Task() if message.run.kind is TaskKind.HEAL:
+            case Task() if message.run.work.kind is TaskKind.HEAL:
                 self._tell(Inspection(self._rank))
                 self._finish()
             case Task():
-                play, *numbers = message.run.source.split()
+                play, *numbers = message.run.work.source.split()
                 getattr(self, f"play_{play}")(*map(float, numbers))
             case Interrupt() if self._handle.busy:
                 self.close()

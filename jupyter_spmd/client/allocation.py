@@ -13,8 +13,9 @@ from ..options.request import make_request
 from ..output.exact import ExactOutput
 from ..protocol import messages
 from ..protocol.errors import SpmdError
-from ..protocol.events import Event, TaskKind
+from ..protocol.events import Event
 from ..protocol.ranks import Ranks, RankSelection, name_ranks, select_ranks
+from ..protocol.work import Cell
 from .cells import debug_attach, running, scripts
 from .cells.follower import replay
 from .cells.results import CellResult
@@ -95,7 +96,7 @@ class Allocation:
             )
         chosen, cell = self._select(ranks), frontend.active.cell_number()
         apart = self._shown_apart(view, chosen, wait)
-        run = messages.Run(TaskKind.CELL, chosen, code, cell, background=not wait)
+        run = messages.Run(chosen, Cell(code), cell, background=not wait)
         with self._link.connected() as connection, running.earlier_failures(connection):
             if not wait:
                 running.begin(connection, run, quiet)
@@ -127,13 +128,11 @@ class Allocation:
         chosen = frozenset(range(min(nodes * procs, self.world_size)))  # the hub refuses more
         apart = self._shown_apart(view, chosen, wait, procs)
         with self._link.connected() as connection, running.earlier_failures(connection):
-            self._link.require(2, "%spmd_run")
             scripts.stage(
                 connection, messages.StageScript(nodes, procs, cold, dict(asked.env)), quiet
             )
-            run = scripts.task(
-                script_sync.send_code(self._node_streams, found, quiet), chosen, wait
-            )
+            sent = script_sync.send_code(self._node_streams, found, quiet)
+            run = messages.Run(chosen, sent, frontend.active.cell_number(), background=not wait)
             if not wait:
                 running.begin(connection, run, quiet)
                 return None

@@ -47,7 +47,7 @@ def look_up(question: Question, ranks: str) -> Found:
     link = session.latest_link()
     if not link or link.ended or not (connection := link.last_connection):
         return Found()
-    if not (connection.is_up and link.nodes and link.nodes[0].answers_lookups):
+    if not connection.is_up:
         return Found()
     patient = time.monotonic() > _silent_until
     try:

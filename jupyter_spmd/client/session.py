@@ -17,7 +17,7 @@ from ..jobs.wait_for_start import wait_until_ready
 from ..options.compare import differences, profile_edits
 from ..options.profiles import with_profile
 from ..options.request import Request, make_request
-from ..protocol.errors import Interrupted, SpmdError
+from ..protocol.errors import Code, Interrupted, SpmdError
 from ..transport.base import TransportError
 from . import reattach
 from .allocation import Allocation
@@ -68,7 +68,6 @@ class _Held:
 
 
 _FURTHER_TRIES = 2
-_SIGNS_OF_A_BAD_WRAP = ("ended during the start", "cannot be reached", "cannot connect to")
 _WHAT_WRAP_MUST_DO = (
     "Check wrap=. It has to run the words after it as a command, and to share the node's network."
 )
@@ -160,7 +159,7 @@ def naming_the_profile(request: Request) -> Iterator[None]:
     try:
         yield
     except SpmdError as error:
-        if request.wrap and any(sign in str(error) for sign in _SIGNS_OF_A_BAD_WRAP):
+        if request.wrap and error.code is Code.NO_START:
             error.args = (f"{error}\n{_WHAT_WRAP_MUST_DO}",)
         if request.origin:
             error.args = (f"{error}\nThis request uses the profile {request.origin}.",)

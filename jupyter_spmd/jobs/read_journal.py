@@ -9,7 +9,7 @@ from shlex import quote
 from ..protocol import records
 from ..protocol.codec import decode
 from ..protocol.errors import SpmdError
-from ..protocol.events import Event
+from ..protocol.events import Event, read_events
 from .job import Job
 
 _PAGE_BYTES = 2**20
@@ -40,10 +40,7 @@ def events_of_tasks(job: Job, tasks: Collection[int], position: int = 0) -> Iter
     if not (found := _grep(job, ours, " | sed -n '1p;$p'").split()):
         return
     first, last = (int(line.partition(":")[0]) for line in found)
-    for line in _lines(job, max(first, position), last):
-        event = decode(line).message
-        if isinstance(event, Event) and event.task in tasks:
-            yield event
+    yield from read_events(_lines(job, max(first, position), last), tasks)
 
 
 def _path(job: Job) -> str:

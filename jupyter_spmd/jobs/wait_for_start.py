@@ -5,7 +5,8 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 
-from ..protocol.errors import SpmdError
+from ..protocol.errors import Code, SpmdError
+from ..protocol.records import LAST_STAGE
 from ..schedulers.base import JobState, Phase
 from ..transport.base import TransportError
 from .job import LOOK_GAP_S, Job, Progress
@@ -51,14 +52,17 @@ def _check(job: Job, state: JobState, progress: Progress) -> None:
         raise SpmdError(
             f"{job.title} could never start ({state.reason}), so it was withdrawn. {state.hopeless}"
         )
+    code = Code.NO_START if progress.stage == LAST_STAGE else None
     if progress.errors:
         errors = "\n".join(progress.errors[:_MAX_ERRORS_SHOWN])
         stage = f" during {progress.stage}" if progress.stage else ""
-        raise SpmdError(f"{job.title} failed{stage}.\n{errors}{job.log_tail()}")
+        raise SpmdError(f"{job.title} failed{stage}.\n{errors}{job.log_tail()}", code=code)
     if progress.ended or state.phase is Phase.ENDED:
         how = f" ({state.name})" if state.phase is Phase.ENDED and state.name else ""
         if progress.stage:
-            raise SpmdError(f"{job.title} ended{how} during {progress.stage}.{job.log_tail()}")
+            raise SpmdError(
+                f"{job.title} ended{how} during {progress.stage}.{job.log_tail()}", code=code
+            )
         hint = (
             f" The nodes must be able to write to {job.folder}; "
             "if they cannot, pass a shared state_dir=."

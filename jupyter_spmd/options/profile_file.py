@@ -50,8 +50,9 @@ def read_profile_file(path: Path) -> ProfileFile:
     try:
         return _interpret(path, _parse(path))
     except SpmdError as error:
-        way_round = " Until then, profile=none ignores the file." * ("=none" not in str(error))
-        raise SpmdError(f"{path}: {error}{way_round}") from None
+        if isinstance(error.__cause__, OSError):
+            raise SpmdError(f"{path}: {error} Correct that, or pass profile=none.") from None
+        raise SpmdError(f"{path}: {error} Until then, profile=none ignores the file.") from None
 
 
 def nearest(word: str, known: Iterable[str], kind: str) -> str:
@@ -66,7 +67,7 @@ def _parse(path: Path) -> dict[str, Any]:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
-        raise SpmdError(f"{error.strerror}. Correct that, or pass profile=none.") from None
+        raise SpmdError(f"{error.strerror}.") from error
     if len(data) > MAX_FILE_BYTES:
         raise SpmdError("it is larger than the limit of 1 MiB. Move long set-up to a script.")
     try:

@@ -62,7 +62,7 @@ class Agreement:
         return frozenset() if part.sequels else part.ranks
 
     def _end(self, event: Finished) -> None:
-        key = event.task, event.state, event.failure, event.sizes
+        key = event.task, event.state, event.failure, event.result
         if not (part := self._endings.get(key)):
             part = self._endings[key] = _Part(event, 0)
             self.size += len(event.failure.traceback) if event.failure else 0

@@ -34,7 +34,7 @@ class Transcript:
         self.failures: dict[int, Failure] = {}
         self.prompts: dict[int, events.Prompted] = {}
         self.stops: dict[int, events.DebuggerOpened] = {}
-        self.sizes: dict[int, tuple[int, ...]] = {}
+        self.results: dict[int, str] = {}
         self.notices: list[str] = []
         self.stuck: list[Row] = []
         self.quiet = ""  # where the ranks are, while they print nothing
@@ -124,7 +124,7 @@ class Transcript:
             case events.Finished():
                 self.prompts.pop(rank, None)
                 self.stops.pop(rank, None)
-                self.states[rank], self.sizes[rank] = event.state, event.sizes
+                self.states[rank], self.results[rank] = event.state, event.result
                 if event.failure:
                     self.failures[rank] = event.failure
 

@@ -14,7 +14,13 @@ from collections.abc import Callable
 from functools import cache, lru_cache, partial
 from typing import Any, ClassVar, NamedTuple, TypeVar, get_args, get_origin, get_type_hints
 
+from .errors import SpmdError
 from .ranks import format_ranks, read_ranks
+
+OLDER_JOB = (
+    "This job was started by an older jupyter_spmd, which has no {}. All else works on. "
+    "To use it, %deallocate and %allocate again."
+)
 
 T = TypeVar("T")
 _Reader = Callable[[Any], Any]
@@ -29,7 +35,16 @@ class Message:
     types: ClassVar[dict[str, type[Message]]] = {}
 
     def __init_subclass__(cls) -> None:
-        Message.types[cls.__name__] = cls
+        known, Message.types[cls.__name__] = Message.types.get(cls.__name__, cls), cls
+        assert known.__module__ == cls.__module__, f"{known} and {cls} would have one name"
+
+
+class Variant(Message):
+    """Base of what a message's field can hold one kind of. It travels with its type."""
+
+
+class UnknownType(SpmdError):
+    """A later release has added this message."""
 
 
 class Frame(NamedTuple):
@@ -46,12 +61,20 @@ def encode(message: Message, number: int = 0, payload: bytes = b"") -> bytes:
 def decode(frame: bytes) -> Frame:
     line, _, payload = frame.partition(b"\n")
     header = _from_json(line.decode())[0]
-    return Frame(from_fields(Message.types[header["type"]], header), header["number"], payload)
+    return Frame(_read_message(header), header["number"], payload)
+
+
+def _read_message(fields: dict[str, Any]) -> Message:
+    if not (cls := Message.types.get(fields["type"])):
+        raise UnknownType(OLDER_JOB.format(fields["type"]))
+    return from_fields(cls, fields)
 
 
 def _plain(value: object) -> object:
     if isinstance(value, frozenset):
         return _format_ranks(value)
+    if isinstance(value, Variant):
+        return {"type": type(value).__name__, **vars(value)}
     return value._value_ if isinstance(value, enum.Enum) else vars(value)
 
 
@@ -93,4 +116,4 @@ def _reader(hint: Any) -> _Reader | None:
         return lru_cache(None)(hint)
     if origin is None and dataclasses.is_dataclass(hint):
         return partial(from_fields, hint)  # type: ignore[arg-type]
-    return None
+    return _read_message if hint in Variant.__subclasses__() else None

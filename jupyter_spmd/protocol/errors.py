@@ -2,9 +2,23 @@
 
 from __future__ import annotations
 
+import enum
+
+
+class Code(enum.Enum):
+    """What a caller may want to know of an error, so that none has to read its text."""
+
+    BUSY = "busy"  # the ranks are running something else
+    NO_MODULE = "no module"  # a value needs one that is not installed where it has arrived
+    NO_START = "no start"  # the job began, but its ranks never answered
+
 
 class SpmdError(Exception):
     """Something could not be done. The message names the cause and the next step."""
+
+    def __init__(self, *args: object, code: Code | None = None) -> None:
+        super().__init__(*args)
+        self.code = code
 
     def _render_traceback_(self) -> list[str]:
         # IPython shows this in place of a traceback through our own code.

@@ -1,15 +1,18 @@
 """What happens on the ranks. Events are journalled, so their names and fields are a stored format.
 
-A task is one piece of work for a set of ranks: a cell, a debugger, a pull or push, or a healing.
+A task is one piece of work for a set of ranks: a cell, a debugger, a call or a healing.
 """
 
 from __future__ import annotations
 
+import contextlib
 import enum
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from .codec import Message
+from .codec import Message, UnknownType, decode
+from .errors import Code
 from .ranks import Ranks
 
 JOURNAL_VERSION = 1
@@ -41,7 +44,7 @@ BLAME = (RankState.DEAD, RankState.FAILED, RankState.INTERRUPTED, RankState.RELE
 class TaskKind(enum.Enum):
     CELL = "cell"
     DEBUG = "debug"
-    PULL = "pull"
+    CALL = "pull"  # any `Call`, such as a step of a push; journals have it by this word
     HEAL = "heal"
 
 
@@ -67,6 +70,7 @@ class Failure:
     lines: tuple[int, ...] = ()  # the line of each frame, to tell tracebacks of one shape apart
     time: float = field(default=0.0, compare=False)
     where: str = ""  # `in backward (cell 7, line 2)`
+    code: Code | None = None
 
 
 @dataclass(frozen=True)
@@ -78,6 +82,14 @@ class JournalHeader(Message):
 class Event(Message):
     task: int = 0
     ranks: Ranks = frozenset()
+
+
+def read_events(lines: Iterable[bytes], tasks: Container[int]) -> Iterator[Event]:
+    """From a journal. Events of a kind that a later release has added are left out."""
+    for line in lines:
+        with contextlib.suppress(UnknownType):
+            if isinstance(event := decode(line).message, Event) and event.task in tasks:
+                yield event
 
 
 _Event = TypeVar("_Event", bound=Event)
@@ -147,7 +159,7 @@ class DebuggerClosed(Event):
 class Finished(Event):
     state: RankState
     failure: Failure | None = None
-    sizes: tuple[int, ...] = ()  # for a pull, the bytes of each packed variable
+    result: str = ""  # of a call, in JSON that only its caller reads
 
 
 @dataclass(frozen=True)

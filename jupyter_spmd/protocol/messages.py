@@ -6,15 +6,13 @@ import enum
 from dataclasses import dataclass
 
 from .codec import Message
-from .events import RankState, TaskKind
+from .errors import Code
+from .events import RankState
 from .ranks import Ranks
 from .streams import SyncFolder
-from .transfers import Transfer
 from .usage import Usage, exact_bands
+from .work import Work
 
-# Counts additions, which a notebook uses only if its hub has them.
-# 1: resuming, files and ports. 2: scripts, pushes and payloads. 3: direct connections.
-REVISION = 3
 # Reasons for a hub's ending, which its folder also stores.
 RELEASED = "it was released"
 TOLD_TO_STOP = "it was told to stop"
@@ -29,7 +27,6 @@ class NodeInfo:
     cwd: str
     devices: str
     activated: str = ""  # an active venv or conda environment that `python` is not part of
-    answers_lookups: bool = False  # an older hub would log each one as an error
 
 
 @dataclass(frozen=True)
@@ -93,17 +90,6 @@ class StageScript(Message):
     env: dict[str, str]
 
 
-@dataclass(frozen=True)
-class Script:
-    """A file or a module, and its arguments, all still to be expanded."""
-
-    target: str
-    arguments: tuple[str, ...]
-    is_module: bool
-    folder: str = ""  # where to find it, if not in the working folder
-    enters: bool = False  # whether that becomes the working folder
-
-
 @dataclass(frozen=True, kw_only=True)
 class SyncCode(SyncFolder):
     """The sync before a script."""
@@ -113,16 +99,12 @@ class SyncCode(SyncFolder):
 
 @dataclass(frozen=True)
 class Run(Message):
-    """Start a task and follow it. `source` is code, variables' names or a healing's plan."""
+    """Start a task and follow it."""
 
-    kind: TaskKind
     ranks: Ranks
-    source: str = ""
-    cell: int | None = None
-    same_python: bool = True  # whether bytecode can travel to the notebook
+    work: Work
+    cell: int | None = None  # the number that the notebook shows beside it
     background: bool = False  # answered by `Begun`, and not followed
-    script: Script | None = None  # in place of code, and `source` then only describes it
-    transfer: Transfer | None = None  # a pull without it wants plain pickles
 
 
 @dataclass(frozen=True)
@@ -195,7 +177,7 @@ class GetStatus(Message):
 
     places: bool = True
     stacks: bool = True
-    pooled: bool = False  # only the usage is wanted, in bands. An older hub sends every rank.
+    pooled: bool = False  # only the usage is wanted, in bands
 
 
 @dataclass(frozen=True)
@@ -246,6 +228,7 @@ class Ending(Message):
 @dataclass(frozen=True)
 class Refused(Message):
     reason: str
+    code: Code | None = None
     failed_task: int = 0  # a background cell whose failure is the reason
 
 
@@ -316,12 +299,6 @@ class Launched(Message):
 @dataclass(frozen=True)
 class NotRestarted(Message):
     problem: str
-
-
-@dataclass(frozen=True)
-class Task(Message):
-    task: int
-    run: Run
 
 
 @dataclass(frozen=True)

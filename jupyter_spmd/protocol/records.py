@@ -9,7 +9,7 @@ from typing import TypeVar
 from .codec import from_fields
 from .errors import SpmdError
 
-PROTOCOL_VERSION = 1  # ends with different ones cannot talk
+PROTOCOL_VERSION = 2  # ends with different ones cannot talk
 RECORD_VERSION = 1
 # A release that knows no steps would cancel the user's whole job, so it has to refuse the record.
 STEP_RECORD_VERSION = 2
@@ -22,6 +22,7 @@ JOURNAL = "journal.jsonl"
 # Start-up reports through small files because NFS holds back a file that is still open, as the
 # log is.
 STAGE = "stage"
+LAST_STAGE = "the start of the ranks"  # what that file says once the set-up lines have run
 NODES = "nodes"
 HUB = "hub.json"
 READY = "ready"
@@ -74,7 +75,6 @@ class HubAddress:
     hosts: tuple[str, ...]  # best first
     port: int
     protocol: int = PROTOCOL_VERSION
-    revision: int = 0
     version: int = RECORD_VERSION
 
 

@@ -2,25 +2,16 @@
 
 from __future__ import annotations
 
-import enum
 import struct
 from dataclasses import dataclass, field
 
 from .codec import Message
 from .ranks import Ranks
+from .work import Procedure
 
 MAX_TRANSFER_BYTES = 16 * 2**30
 PREDEFINED = frozenset({"rank", "local_rank", "world_size", "device"})
 OFFSET = struct.Struct("!Q")
-
-
-class Step(enum.Enum):
-    CHECK = "check"  # does nothing, and is refused if the ranks are not free
-    PACK = "pack"  # or only list the DTensors, if there are any
-    SURVEY = "survey"  # list the DTensors
-    GATHER = "gather"  # make them whole together, and then pack
-    UNPACK = "unpack"  # but assign nothing, since another rank may fail
-    ASSIGN = "assign"
 
 
 @dataclass(frozen=True)
@@ -43,12 +34,54 @@ class Endpoint:
 
 
 @dataclass(frozen=True)
-class Transfer:
-    step: Step
-    keepers: Ranks = frozenset()  # of a gathering: the ranks whose values are wanted
-    path: str = ""  # of the push, which the agent fills in
-    endpoint: Endpoint | None = None  # of a push that is read from the notebook itself
-    identity: Identity | None = None  # for a pull's endpoints
+class Sharded:
+    """A DTensor within a variable."""
+
+    name: str
+    mesh: Ranks
+    layout: str  # equal on all ranks that hold parts of one tensor
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class Packed:
+    size: int = 0  # of the payload that the rank now offers
+    sharded: tuple[Sharded, ...] = ()  # if there are any, it offers none
+
+
+@dataclass(frozen=True)
+class Pack(Procedure[Packed]):
+    """Pickle variables for a pull. If they hold DTensors and there are no keepers, list those."""
+
+    names: tuple[str, ...]
+    same_python: bool  # whether bytecode can travel to the notebook
+    identity: Identity | None = None  # for the payload's endpoint
+    keepers: Ranks = frozenset()  # all ranks gather the DTensors, and only these pack them
+    only_lists: bool = False
+
+
+@dataclass(frozen=True)
+class CheckIdle(Procedure[None]):
+    """Does nothing, and is refused if the ranks are busy. It comes before a long upload."""
+
+
+@dataclass(frozen=True)
+class Unpacked:
+    own_globals: tuple[str, ...]  # the pushed functions will see the rank's values of these
+
+
+@dataclass(frozen=True)
+class Unpack(Procedure[Unpacked]):
+    """Rebuild pushed values, but assign nothing, since another rank may fail."""
+
+    names: tuple[str, ...]
+    endpoint: Endpoint | None = None  # the notebook's, if the node holds no copy
+
+
+@dataclass(frozen=True)
+class Assign(Procedure[None]):
+    is_interruptible = False
+    names: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -63,7 +96,7 @@ class OpenPush(Message):
 
 @dataclass(frozen=True)
 class PushOpened(Message):
-    """It also begins a push's direct connection, with the endpoints to pass it on to."""
+    """The reply to `OpenPush`. It also begins a direct connection, naming whom to forward to."""
 
     endpoints: tuple[Endpoint, ...]  # none if any node has none
     stored: int

@@ -109,20 +109,6 @@ class PushPickler(Pickler):
         return super().reducer_override(value)
 
 
-class PlainPickler(Pickler):
-    """For a notebook of a version that reads nothing but pickles."""
-
-    def _reduce_code(self, code: types.CodeType) -> Any:
-        return NotImplemented
-
-    def _reduce_sharded(self, tensor: Any) -> Any:
-        raise TypeError("it is sharded. Upgrade jupyter_spmd, or pull its full_tensor()")
-
-    def _reduce_storage(self, value: Any, storage: Any) -> Any:
-        stays = storage.device.type in ("cpu", "meta")
-        return NotImplemented if stays else value.cpu().__reduce__()
-
-
 def _is_small_view(tensor: Any, packed: Container[int]) -> bool:
     dense = tensor.layout == sys.modules["torch"].strided and not tensor.is_nested
     if not dense or (storage := tensor.untyped_storage())._cdata in packed:

@@ -1,7 +1,7 @@
 """Variables as one stream of bytes, which refers to their memory rather than copying it.
 
-A line of JSON comes first. Then come the storages of the tensors, and a pickle for each variable.
-The pickles share a memo, so that an optimizer still holds the parameters of its model.
+A line of JSON gives the sizes of the tensors' storages. Then come those, and a pickle for each
+variable. The pickles share a memo, so that an optimizer still holds its model's parameters.
 """
 
 from __future__ import annotations
@@ -15,32 +15,16 @@ import json
 import pickle
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-from ..protocol.codec import from_fields, to_json
-from ..protocol.errors import SpmdError
-from ..protocol.ranks import Ranks
-from .pickling import Pickler, PlainPickler
+from ..protocol.errors import Code, SpmdError
+from ..protocol.transfers import Sharded
+from .pickling import Pickler
 from .unpickling import Arrival, Unpickler
 
 _PIECE_BYTES = 2**20
 _HUGE_PAGE_BYTES = 2**21
 _MADV_HUGEPAGE = 14
-
-
-@dataclass(frozen=True)
-class Sharded:
-    name: str
-    mesh: Ranks
-    layout: str  # equal on all ranks that hold parts of one tensor
-    nbytes: int
-
-
-@dataclass(frozen=True)
-class Header:
-    storages: tuple[tuple[int, ...], ...] = ()  # their sizes, for each variable
-    sharded: tuple[Sharded, ...] = ()  # if there are any, nothing follows
 
 
 class NotRebuilt(SpmdError):
@@ -115,31 +99,17 @@ class Packing:
             for storages, pieces in self._parts
         )
 
-    def survey(self) -> Payload:
-        return Payload([_line(Header(sharded=tuple(sharded for sharded, _ in self.sharded)))])
-
     def payload(self) -> Payload:
         sizes = tuple(tuple(s.nbytes() for s in storages) for storages, _ in self._parts)
         bulk = [_memory_of(storage.cpu()) for storages, _ in self._parts for storage in storages]
         pickles = [piece for _, pieces in self._parts for piece in pieces]
-        return Payload([_line(Header(sizes)), *bulk, *pickles])
-
-
-def pack_plainly(values: Mapping[str, Any], same_python: bool) -> tuple[Payload, tuple[int, ...]]:
-    """Separate pickles, end to end, and the size of each."""
-    collector = _Collector()
-    parts = [collector.take(PlainPickler(collector, same_python), *item) for item in values.items()]
-    return Payload([*itertools.chain(*parts)]), tuple(sum(map(len, part)) for part in parts)
+        return Payload([memoryview(f"{json.dumps(sizes)}\n".encode()), *bulk, *pickles])
 
 
 def _describe(name: str, tensor: Any) -> Sharded:
     mesh = frozenset(tensor.device_mesh.mesh.flatten().tolist())
     layout = f"{tuple(tensor.shape)} {tensor.dtype} {tensor.placements}"
     return Sharded(name, mesh, layout, tensor.numel() * tensor.element_size())
-
-
-def _line(header: Header) -> memoryview:
-    return memoryview(f"{to_json(header)}\n".encode())
 
 
 def _memory_of(storage: Any) -> memoryview:
@@ -149,24 +119,14 @@ def _memory_of(storage: Any) -> memoryview:
     return memoryview(array).cast("B") if len(array) else memoryview(bytearray())
 
 
-def read_header(stream: io.BufferedIOBase) -> Header:
-    return from_fields(Header, json.loads(stream.readline()))
-
-
-def unpack(
-    stream: io.BufferedIOBase,
-    header: Header | None,
-    names: Sequence[str],
-    arrival: Arrival,
-) -> dict[str, Any]:
-    """With no header, of `pack_plainly`."""
+def unpack(stream: io.BufferedIOBase, names: Sequence[str], arrival: Arrival) -> dict[str, Any]:
     unpickler, values = Unpickler(stream, arrival), {}
-    for name, sizes in zip(names, header.storages if header else (), strict=False):
+    for name, sizes in zip(names, json.loads(stream.readline()), strict=True):
         with _rebuilding(name):
             arrival.storages += [_read_storage(stream, size) for size in sizes]
     for name in names:
         with _rebuilding(name):
-            values[name] = unpickler.load() if header else pickle.load(stream)
+            values[name] = unpickler.load()
     return values
 
 
@@ -175,7 +135,9 @@ def _rebuilding(name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the value's own classes may raise anything
-        raise NotRebuilt(f"`{name}` cannot be rebuilt ({type(error).__name__}: {error})") from error
+        text = f"`{name}` cannot be rebuilt ({type(error).__name__}: {error})"
+        code = Code.NO_MODULE if isinstance(error, ModuleNotFoundError) else None
+        raise NotRebuilt(text, code=code) from error
 
 
 def _read_storage(stream: io.BufferedIOBase, size: int) -> Any:

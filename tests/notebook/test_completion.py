@@ -230,18 +230,6 @@ def test_a_failure_is_kept_and_a_dead_rank_is_passed_over(bare):
     assert tab(bare, "%spmd ranks=0 ste") == []
 
 
-def test_an_older_hub_is_not_asked(bare):
-    bare.run("""
-        import dataclasses
-        link = jupyter_spmd.current()._link
-        nodes = link.nodes
-        link.nodes = [dataclasses.replace(node, answers_lookups=False) for node in nodes]
-    """)
-    found = tab(bare, "%%spmd\nw")
-    bare.run("link.nodes = nodes")
-    assert found == ["while", "with"]
-
-
 def test_a_lost_link_is_not_made_again(bare):
     bare.run("link = jupyter_spmd.current()._link; link.detach()")
     assert tab(bare, "%%spmd\nw") == ["while", "with"]

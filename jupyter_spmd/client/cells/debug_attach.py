@@ -7,11 +7,11 @@ import contextlib
 from ...output.transcript import Transcript
 from ...protocol import messages
 from ...protocol.errors import Interrupted, SpmdError
-from ...protocol.events import TaskKind
+from ...protocol.events import TaskKind, read_events
 from ...protocol.ranks import name_ranks
 from ..connection.requests import HubConnection, LinkLost
 from ..ui import frontend
-from .follower import Follower, read_events
+from .follower import Follower
 
 
 class _Session(Follower):
@@ -48,7 +48,7 @@ def debug(connection: HubConnection, rank: int | None) -> None:
             exchange.send(messages.Debug(rank, frontend.active.cell_number()))
             reply, _, summary = exchange.receive()
         assert isinstance(reply, messages.Debugging)
-        for event in read_events(summary, reply.task):
+        for event in read_events(summary.splitlines(), [reply.task]):
             transcript.apply(event)
         session.begin(reply)
     except KeyboardInterrupt:

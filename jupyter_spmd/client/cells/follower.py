@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 
 from ...output.transcript import Transcript
 from ...protocol import messages
-from ...protocol.codec import Frame, Message, decode
+from ...protocol.codec import Frame, Message
 from ...protocol.errors import Interrupted
-from ...protocol.events import Event, Notice, RankState, TaskKind
+from ...protocol.events import Event, Notice, RankState, TaskKind, read_events
 from ..connection.requests import HubConnection, LinkLost
 from ..ui import frontend
 from ..ui.frontend import View
@@ -35,15 +35,10 @@ def replay(connection: HubConnection, task: int) -> Iterator[Event]:
                 exchange.send(messages.Follow(task, page.position))
 
 
-def read_events(lines: bytes, task: int) -> list[Event]:
-    decoded = (decode(line).message for line in lines.splitlines())
-    return [event for event in decoded if isinstance(event, Event) and event.task == task]
-
-
 def _read_page(frame: Frame) -> tuple[messages.Page, list[Event]]:
     page = frame.message
     assert isinstance(page, messages.Page)
-    return page, read_events(frame.payload, page.task)
+    return page, list(read_events(frame.payload.splitlines(), [page.task]))
 
 
 class Follower:

@@ -8,8 +8,7 @@ from pathlib import PurePath
 
 from ...protocol import messages
 from ...protocol.errors import Interrupted, SpmdError
-from ...protocol.events import TaskKind
-from ...protocol.ranks import Ranks
+from ...protocol.work import Script
 from ..connection.requests import HubConnection
 from ..ui import frontend
 
@@ -21,9 +20,7 @@ _NOT_PYTHON = {
 _STARTING = "Starting the script's ranks. The first run imports torch, and later ones reuse that."
 
 
-def describe(
-    script: str | os.PathLike[str], args: Sequence[object], module: bool
-) -> messages.Script:
+def describe(script: str | os.PathLike[str], args: Sequence[object], module: bool) -> Script:
     if isinstance(args, str):
         raise SpmdError('args is a list of words, such as ["--lr", 0.1], and not one string.')
     target = script.as_posix() if isinstance(script, PurePath) else os.fspath(script)
@@ -33,14 +30,7 @@ def describe(
         raise SpmdError(f"{target[-80:]} is not a Python script. {advice}")
     if not target:
         raise SpmdError("The script's name is empty.")
-    return messages.Script(target, tuple(map(str, args)), module)
-
-
-def task(script: messages.Script, ranks: Ranks, wait: bool) -> messages.Run:
-    # Its arguments may hold a token, and this is journalled.
-    source = f"%spmd_run {'-m ' * script.is_module}{script.target}"
-    cell = frontend.active.cell_number()
-    return messages.Run(TaskKind.CELL, ranks, source, cell, background=not wait, script=script)
+    return Script(target, tuple(map(str, args)), module)
 
 
 def stage(connection: HubConnection, request: messages.StageScript, quiet: bool) -> None:

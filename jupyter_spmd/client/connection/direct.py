@@ -23,7 +23,7 @@ class DirectConnector:
     def __init__(self, routes: Routes, is_local: bool) -> None:
         self._routes, self._is_local = routes, is_local
         self.is_nearby = is_local and sys.platform == "linux"
-        self.is_possible = False  # until the hub's revision is known
+        self.is_possible = True
         self._has_got_through = False
 
     def is_worth_it(self, size: int) -> bool:

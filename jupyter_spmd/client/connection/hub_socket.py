@@ -39,10 +39,9 @@ class Listener(Protocol):
 
 
 class HubSocket:
-    def __init__(self, secret: str, resumes: bool, listener: Listener) -> None:
-        """An older hub does not `resume`: frames have no stamps, and a drop closes the line."""
+    def __init__(self, secret: str, listener: Listener) -> None:
         self._secret, self._listener = secret, listener
-        self._conversation = Conversation(secrets.token_bytes(16)) if resumes else None
+        self._conversation = Conversation(secrets.token_bytes(16))
         self.is_closed = self.is_dialled = False
         self._heard_at = time.monotonic()
         self._has_heard = True  # on this connection; the first has the benefit of the doubt
@@ -63,7 +62,7 @@ class HubSocket:
     def is_up(self) -> bool:
         if self.is_closed or not self.is_dialled:
             return False
-        return not self._conversation or (self._has_heard and self._silence < _SILENT_AFTER_S)
+        return self._has_heard and self._silence < _SILENT_AFTER_S
 
     @property
     def _silence(self) -> float:
@@ -111,16 +110,15 @@ class HubSocket:
         if self._socket in readable:
             assert self._socket
             return self._hear(*curve.receive_parts(self._socket))
-        if self._socket and not curve.is_readable(self._socket):
-            is_dead = self._conversation and self._silence > _LOST_AFTER_S
-            if is_dead or self._monitor in readable:
-                return self._drop()
+        is_lost = self._socket and (self._silence > _LOST_AFTER_S or self._monitor in readable)
+        if is_lost and self._socket and not curve.is_readable(self._socket):
+            return self._drop()
         return True
 
     def _obey(self, order: bytes) -> bool:
         kind, content = order[:1], order[1:]
         if kind == _FRAME:
-            self._write(self._conversation.say(content) if self._conversation else [content])
+            self._write(self._conversation.say(content))
         elif kind == _DIAL:
             self._connect()
         elif kind == _HANG_UP:
@@ -131,14 +129,14 @@ class HubSocket:
 
     def _connect(self) -> None:
         self._socket = self._context.socket(zmq.DEALER)
-        patience = curve.NODE_PATIENCE_S if self._conversation else _LOST_AFTER_S
-        self._monitor = curve.connect(self._socket, self._route, self._secret, patience)
+        self._monitor = curve.connect(
+            self._socket, self._route, self._secret, curve.NODE_PATIENCE_S
+        )
         for socket in (self._socket, self._monitor):
             self._poller.register(socket, zmq.POLLIN)
-        if self._conversation:
-            self._conversation.connection += 1
-            for parts in self._conversation.repeat(self._listener.still_means):
-                self._write(parts)
+        self._conversation.connection += 1
+        for parts in self._conversation.repeat(self._listener.still_means):
+            self._write(parts)
 
     def _drop(self) -> bool:
         assert self._socket
@@ -147,18 +145,16 @@ class HubSocket:
             self._poller.unregister(socket)
             socket.close(linger=0)
         self._socket, self._has_heard, self.is_dialled = None, False, False
-        return self._listener.dropped() and self._conversation is not None
+        return self._listener.dropped()
 
     def _hear(self, frame: bytes, *rest: bytes) -> bool:
         self._heard_at, self._has_heard = time.monotonic(), True
-        if self._conversation:
-            if not (stamp := read_stamp(rest)):
-                return False  # the hub has forgotten us
-            if not self._conversation.hear(stamp):
-                if not frame:
-                    self._write(self._conversation.heartbeat())
-                return True
-        self._listener.deliver(frame)
+        if not (stamp := read_stamp(rest)):
+            return False  # the hub has forgotten us
+        if self._conversation.hear(stamp):
+            self._listener.deliver(frame)
+        elif not frame:
+            self._write(self._conversation.heartbeat())
         return True
 
     def _write(self, parts: Parts) -> None:

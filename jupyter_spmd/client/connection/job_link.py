@@ -35,7 +35,6 @@ class JobLink:
         self.procs = job.record.procs
         self.is_attended = False  # whether a notebook was in control when it was last asked
         self._shape_is_stale = False
-        self.revision = 0
         self.state = JobState(Phase.UNKNOWN)
         self.limit = TimeLimit()
         self.routes = Routes(job)
@@ -112,9 +111,7 @@ class JobLink:
                 f"{'upgrade jupyter_spmd here' if newer else 'use that version'}. "
                 "Otherwise, %deallocate and %allocate again."
             )
-        self.revision = self._hub.revision
-        self.connector.is_possible = self.revision >= 3
-        connection = HubConnection(self.routes.address_of(self._hub), key, self.revision >= 1)
+        connection = HubConnection(self.routes.address_of(self._hub), key)
         try:
             self._note_shape(connection.call(self._greeting, messages.Attached))
         except BaseException:
@@ -151,14 +148,6 @@ class JobLink:
     def _note_state(self, state: JobState) -> None:
         self.state = state
         self.limit.note(state)
-
-    def require(self, revision: int, feature: str) -> None:
-        """Call while connected, before sending what an older hub would not know."""
-        if self.revision < revision:
-            raise SpmdError(
-                f"{self.job.title} was started by an older jupyter_spmd, which has no {feature}. "
-                "All else works on. To use it, %deallocate and %allocate again."
-            )
 
     def take_control(self) -> None:
         earlier = self._connection

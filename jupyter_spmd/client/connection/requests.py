@@ -89,7 +89,7 @@ class Exchange:
         if frame and isinstance(refusal := frame.message, Refused):
             if refusal.failed_task:
                 raise EarlierFailure(refusal.reason, refusal.failed_task)
-            raise SpmdError(refusal.reason)
+            raise SpmdError(refusal.reason, code=refusal.code)
         return frame
 
     def wait(self, timeout: float) -> Frame | None:
@@ -115,12 +115,12 @@ class Exchange:
 class HubConnection:
     """While its minder dials again after a drop, replies merely take longer."""
 
-    def __init__(self, route: Route, secret: str, resumes: bool = True) -> None:
+    def __init__(self, route: Route, secret: str) -> None:
         self.ending: str | None = None  # why the hub said that it was ending
         self.minder = Minder()
         self._numbers = itertools.count(1)
         self._exchanges: dict[int, Exchange] = {}
-        self.line = HubSocket(secret, resumes, self)
+        self.line = HubSocket(secret, self)
         self.line.dial(route)
 
     @property

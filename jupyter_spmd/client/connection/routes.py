@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from ...jobs.job import Job
 from ...jobs.srun_relay import relay
+from ...protocol.errors import Code
 from ...protocol.records import HubAddress
 from ...transport.base import Route, TransportError
 
@@ -42,7 +43,8 @@ class Routes:
         self._failures += 1
         raise TransportError(
             f"The first node of {job.title} cannot be reached ({'; '.join(problems)}). "
-            "It may have failed, which SLURM takes some minutes to confirm."
+            "It may have failed, which SLURM takes some minutes to confirm.",
+            code=Code.NO_START,
         )
 
     def _open(self, way: str, port: int) -> Route:

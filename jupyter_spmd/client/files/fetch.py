@@ -45,7 +45,7 @@ def fetch(node_streams: NodeStreams, path: str, dest: str, rank: int, quiet: boo
         raise SpmdError(f"{path!r} is not a path. Name a file or folder to fetch.")
     with ProgressLine(quiet) as progress:
         try:
-            with node_streams.connected("%spmd_fetch") as dispatcher:
+            with node_streams.connected() as dispatcher:
                 node = rank // node_streams.link.procs
                 with dispatcher.open(FetchPath(node=node, path=path, rank=rank)) as stream:
                     talk = Conversation(stream, progress.advance)

@@ -38,7 +38,7 @@ class Forwards:
         link = self._node_streams.link
         with (
             ProgressLine(quiet) as progress,
-            self._node_streams.connected("%spmd_forward") as dispatcher,
+            self._node_streams.connected() as dispatcher,
         ):
             request = DialPort(node=rank // link.procs, port=port)
             name = link.nodes[request.node].name

@@ -14,7 +14,8 @@ from pathlib import Path, PurePosixPath
 
 from ...protocol.errors import Interrupted, SpmdError
 from ...protocol.expansion import expand, literal
-from ...protocol.messages import Script, SyncCode
+from ...protocol.messages import SyncCode
+from ...protocol.work import Script
 from ...transfer import atomic_files
 from ...transfer.file_copy import Entry, EntryKind, FileListing, FilesWanted
 from ...transfer.script_sync import CodeTarget
@@ -43,7 +44,7 @@ def send_code(node_streams: NodeStreams, script: Script, quiet: bool) -> Script:
     with ProgressLine(quiet) as progress:
         try:
             with (
-                node_streams.connected("%spmd_run") as dispatcher,
+                node_streams.connected() as dispatcher,
                 contextlib.ExitStack() as streams,
             ):
                 names = [node.name for node in node_streams.link.nodes]

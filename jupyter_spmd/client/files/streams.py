@@ -63,9 +63,8 @@ class NodeStreams:
         self._lock = threading.Lock()
 
     @contextlib.contextmanager
-    def connected(self, feature: str) -> Iterator[Dispatcher]:
+    def connected(self) -> Iterator[Dispatcher]:
         with self.link.connected() as connection:
-            self.link.require(1, feature)
             try:
                 yield self._on(connection)
             except StreamBroken as error:

@@ -46,7 +46,7 @@ def sync(node_streams: NodeStreams, folder: str, quiet: bool) -> list[str]:
     with ProgressLine(quiet) as progress:
         try:
             with (
-                node_streams.connected("%spmd_sync") as dispatcher,
+                node_streams.connected() as dispatcher,
                 contextlib.ExitStack() as streams,
             ):
                 names = [node.name for node in node_streams.link.nodes]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import psutil
@@ -14,9 +15,8 @@ from ...output.wording import size
 from ...protocol.errors import Interrupted, SpmdError
 from ...protocol.events import RankState
 from ...protocol.ranks import Ranks, name_ranks
-from ...protocol.transfers import MAX_TRANSFER_BYTES, Step, Transfer
+from ...protocol.transfers import MAX_TRANSFER_BYTES, Pack, Sharded
 from ...transfer import serialization
-from ...transfer.serialization import Sharded
 from ...transfer.unpickling import Arrival
 from ..connection.job_link import JobLink
 from ..ui.progress import ProgressLine
@@ -30,7 +30,7 @@ def pull(link: JobLink, names: list[str], ranks: Ranks) -> dict[str, list[Any]]:
     """Each name's values, in the order of the ranks."""
     check_names(names, "Assign it to one on the ranks, and pull that.")
     with link.connected() as connection, ProgressLine(quiet=False) as progress:
-        steps = Steps(connection, "pull", names, is_same_python(link.nodes))
+        steps = Steps(connection, "pull", tuple(names), is_same_python(link.nodes))
         try:
             by_rank = _Pull(link, steps, progress).values(ranks)
         except KeyboardInterrupt as interrupt:
@@ -43,19 +43,16 @@ def pull(link: JobLink, names: list[str], ranks: Ranks) -> dict[str, list[Any]]:
 class _Pull:
     def __init__(self, link: JobLink, steps: Steps, progress: ProgressLine) -> None:
         self._steps, self._progress, self._connector = steps, progress, link.connector
-        self._has_payloads = link.revision >= 2
-
-    def _packing(self, step: Step, keepers: Ranks = frozenset()) -> Transfer:
-        return Transfer(step, keepers, identity=self._connector.identity)
+        self._pack = Pack(steps.names, steps.same_python, link.connector.identity)
 
     def values(self, ranks: Ranks) -> dict[int, dict[str, Any]]:
         steps = self._steps
-        packed = steps.run(ranks, self._packing(Step.PACK) if self._has_payloads else None)
+        packed = steps.run(ranks, self._pack)
         done = packed.ranks_in(RankState.DONE)
         steps.check(packed, f"To pull from one rank, add rank={min(done)}." if done else "")
-        values, survey = self._receive(packed)
-        if survey:
-            values |= self._receive(self._gather(survey))[0]
+        values = self._receive(packed)
+        if survey := {rank: listed for rank, listed in _survey(packed).items() if listed}:
+            values |= self._receive(self._gather(survey))
         return values
 
     def _gather(self, wanted: Survey) -> Transcript:
@@ -67,12 +64,12 @@ class _Pull:
         why = f"{steps.quoted} is sharded over {name_ranks(holders)}, which must all take part."
         if others := holders - keepers:
             try:
-                listed = steps.run(others, Transfer(Step.SURVEY))
+                listed = steps.run(others, replace(self._pack, only_lists=True))
             except SpmdError as refusal:
                 raise SpmdError(f"{refusal}\n{why}") from None
-            survey |= self._receive(steps.check(listed, why))[1]
+            survey |= _survey(steps.check(listed, why))
         _check_agreement(survey, keepers)
-        return steps.check(steps.run(holders, self._packing(Step.GATHER, keepers)))
+        return steps.check(steps.run(holders, replace(self._pack, keepers=keepers)))
 
     def _check_size(self, total: int, ranks: Ranks) -> None:
         if total > MAX_TRANSFER_BYTES:
@@ -87,8 +84,10 @@ class _Pull:
             f"{size(total)}, and {bound}. {remedy} it to a file."
         )
 
-    def _receive(self, packed: Transcript) -> tuple[dict[int, dict[str, Any]], Survey]:
-        sizes = {rank: sum(each) for rank, each in sorted(packed.sizes.items()) if each}
+    def _receive(self, packed: Transcript) -> dict[int, dict[str, Any]]:
+        results = sorted(Pack.read_results(packed.results).items())
+        if not (sizes := {rank: result.size for rank, result in results if result.size}):
+            return {}
         self._check_size(sum(sizes.values()), frozenset(sizes))
         self._progress.begin(f"Pulling {self._steps.quoted}", sum(sizes.values()))
         each = sources(
@@ -97,19 +96,13 @@ class _Pull:
         with contextlib.closing(each):
             return self._unpack(each)
 
-    def _unpack(
-        self, each: Iterator[tuple[int, Source]]
-    ) -> tuple[dict[int, dict[str, Any]], Survey]:
-        values, survey, arrivals = {}, {}, []
+    def _unpack(self, each: Iterator[tuple[int, Source]]) -> dict[int, dict[str, Any]]:
+        values, arrivals = {}, []
         for rank, source in each:
             stream = io.BufferedReader(source)
-            header = serialization.read_header(stream) if self._has_payloads else None
-            if header and not header.storages:
-                survey[rank] = header.sharded
-                continue
             arrivals.append(Arrival({}, {}))
             try:
-                values[rank] = serialization.unpack(stream, header, self._steps.names, arrivals[-1])
+                values[rank] = serialization.unpack(stream, self._steps.names, arrivals[-1])
             except serialization.NotRebuilt as error:
                 raise source.failure or SpmdError(
                     f"Nothing was pulled: in the notebook, {error}. "
@@ -117,7 +110,11 @@ class _Pull:
                 ) from error.__cause__
         for arrival in arrivals:
             arrival.commit()
-        return values, survey
+        return values
+
+
+def _survey(packed: Transcript) -> Survey:
+    return {rank: result.sharded for rank, result in Pack.read_results(packed.results).items()}
 
 
 def _check_agreement(survey: Survey, keepers: Ranks) -> None:

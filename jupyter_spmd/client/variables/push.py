@@ -9,16 +9,15 @@ from typing import Any
 
 from ...output.transcript import Transcript
 from ...output.wording import size
-from ...protocol.errors import Interrupted, SpmdError
-from ...protocol.messages import ReadChunk
+from ...protocol.errors import Code, Interrupted, SpmdError
 from ...protocol.ranks import Ranks
-from ...protocol.transfers import MAX_TRANSFER_BYTES, PREDEFINED, DropPush, Step, Transfer
+from ...protocol.transfers import MAX_TRANSFER_BYTES, PREDEFINED, Assign, DropPush, Unpack
 from ...transfer.pickling import PushPickler
 from ...transfer.serialization import Packing, Payload
 from ..connection.job_link import JobLink
 from ..connection.requests import LinkLost
 from ..ui.progress import ProgressLine
-from .steps import CHUNK_BYTES, Steps, check_names, describe_problems, is_same_python
+from .steps import Steps, check_names, describe_problems, is_same_python
 from .upload import Upload
 
 _NO_MODULE = (
@@ -37,8 +36,7 @@ def push(link: JobLink, values: Mapping[str, Any], ranks: Ranks) -> None:
             "Leave that out, or push it under another name."
         )
     with link.connected() as connection, ProgressLine(quiet=False) as progress:
-        link.require(2, "%spmd_push")
-        steps = Steps(connection, "push", list(values), is_same_python(link.nodes))
+        steps = Steps(connection, "push", tuple(values), is_same_python(link.nodes))
         try:
             with contextlib.closing(_pack(steps, values)) as payload:
                 unpacked = Upload(link, steps, payload, ranks, progress).unpack()
@@ -51,19 +49,17 @@ def push(link: JobLink, values: Mapping[str, Any], ranks: Ranks) -> None:
         finally:
             with contextlib.suppress(LinkLost):
                 connection.send(DropPush())
-        steps.check(unpacked, _NO_MODULE * ("ModuleNotFound" in describe_problems(unpacked)))
-        note = _note_on_globals(steps, unpacked)
-        if problems := describe_problems(steps.run(ranks, Transfer(Step.ASSIGN))):
+        lacks_module = any(each.code is Code.NO_MODULE for each in unpacked.failures.values())
+        steps.check(unpacked, _NO_MODULE if lacks_module else "")
+        if problems := describe_problems(steps.run(ranks, Assign(steps.names))):
             raise SpmdError(f"{steps.quoted} did not reach every rank. {problems}")
-        progress.result = note
+        progress.result = _note_on_globals(unpacked)
 
 
-def _note_on_globals(steps: Steps, unpacked: Transcript) -> str:
-    if not (noting := [rank for rank, sizes in unpacked.sizes.items() if any(sizes)]):
+def _note_on_globals(unpacked: Transcript) -> str:
+    results = sorted(Unpack.read_results(unpacked.results).items())
+    if not (names := next((result.own_globals for _, result in results if result.own_globals), ())):
         return ""
-    with steps.connection.exchange() as exchange:
-        exchange.send(ReadChunk(min(noting), unpacked.task, 0, CHUNK_BYTES))
-        names = exchange.receive().payload.decode().split()
     return (
         f"The pushed code uses the ranks' own `{'`, `'.join(names)}`. "
         "Name a variable in the push to replace it."

@@ -6,13 +6,14 @@ import keyword
 import platform
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from ...output.transcript import Transcript
 from ...protocol import messages
 from ...protocol.errors import SpmdError
-from ...protocol.events import RankState, TaskKind
+from ...protocol.events import RankState
 from ...protocol.ranks import Ranks, name_ranks
-from ...protocol.transfers import Step, Transfer
+from ...protocol.work import Procedure
 from ..cells.follower import Follower
 from ..cells.results import CellInterrupted
 from ..connection.requests import HubConnection
@@ -40,23 +41,19 @@ class Steps:
 
     connection: HubConnection
     verb: str
-    names: list[str]
+    names: tuple[str, ...]
     same_python: bool
 
     @property
     def quoted(self) -> str:
         return f"`{'`, `'.join(self.names)}`"
 
-    def run(self, ranks: Ranks, transfer: Transfer | None, view: View | None = None) -> Transcript:
-        source = " ".join(self.names)
-        run = messages.Run(
-            TaskKind.PULL, ranks, source, same_python=self.same_python, transfer=transfer
-        )
+    def run(self, ranks: Ranks, step: Procedure[Any], view: View | None = None) -> Transcript:
         follower = Follower(self.connection, view or View())
-        transcript = follower.follow(run)
+        transcript = follower.follow(messages.Run(ranks, step.as_call()))
         # The step may have ended before the interrupt reached it. The next one must not begin.
         if follower.interrupts and transcript.ranks_in(RankState.DONE) == ranks:
-            if transfer and transfer.step is Step.ASSIGN:
+            if not step.is_interruptible:
                 raise CellInterrupted(
                     f"The ranks had already been given {self.quoted}.", transcript
                 )

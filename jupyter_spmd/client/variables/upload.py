@@ -13,7 +13,7 @@ from ...output.transcript import Transcript
 from ...protocol.codec import encode
 from ...protocol.errors import SpmdError
 from ...protocol.ranks import Ranks
-from ...protocol.transfers import OFFSET, OpenPush, PushChunk, PushOpened, Step, Transfer
+from ...protocol.transfers import OFFSET, CheckIdle, OpenPush, PushChunk, PushOpened, Unpack
 from ...transfer.direct import DirectConnection, Listener
 from ...transfer.serialization import Payload
 from ..connection.job_link import JobLink
@@ -36,14 +36,14 @@ class Upload:
         steps, size = self._steps, self._payload.size
         if size <= self._length:
             return self._at_once()
-        steps.check(steps.run(self._ranks, Transfer(Step.CHECK)))
+        steps.check(steps.run(self._ranks, CheckIdle()))
         self._progress.begin(f"Pushing {steps.quoted}", size)
         directly = self._connector.is_worth_it(size)
         if directly and self._connector.is_nearby:
             return self._to_each_rank()
         if not (directly and self._to_the_nodes()):
             self._in_chunks()
-        return steps.run(self._ranks, Transfer(Step.UNPACK))
+        return steps.run(self._ranks, Unpack(self._steps.names))
 
     @contextlib.contextmanager
     def _refusals(self) -> Iterator[None]:
@@ -60,7 +60,7 @@ class Upload:
         """The task follows the chunk on its way, so it need not wait a round trip for it."""
         with self._steps.connection.exchange() as exchange:
             exchange.send(*self._chunk(0))
-            unpacked = self._steps.run(self._ranks, Transfer(Step.UNPACK))
+            unpacked = self._steps.run(self._ranks, Unpack(self._steps.names))
             if unpacked.ended:
                 with self._refusals():
                     exchange.receive()
@@ -94,7 +94,7 @@ class Upload:
 
         with contextlib.closing(Listener(serve)) as listener:
             return self._steps.run(
-                self._ranks, Transfer(Step.UNPACK, endpoint=listener.endpoint), progress
+                self._ranks, Unpack(self._steps.names, listener.endpoint), progress
             )
 
     def _to_the_nodes(self) -> bool:

@@ -17,7 +17,7 @@ from ...client import session
 from ...client.cells.results import CellError
 from ...client.quick_queries import Holding, holding
 from ...options import values
-from ...protocol.errors import SpmdError
+from ...protocol.errors import Code, SpmdError
 from ...protocol.ranks import name_ranks
 from ..parsing.words import split_words
 from . import classify_cell
@@ -84,7 +84,7 @@ class AutoMagics(Magics):
         try:
             self.shell.run_cell_magic("spmd", "", cell)
         except SpmdError as error:
-            refused = holding() is Holding.ENDED or "is still running on" in str(error)
+            refused = holding() is Holding.ENDED or error.code is Code.BUSY
             if isinstance(error, CellError) or not refused:
                 raise
             raise SpmdError(

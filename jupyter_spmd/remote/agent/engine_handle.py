@@ -11,13 +11,13 @@ from collections.abc import Callable
 
 from ...protocol.codec import Frame, Message
 from ...protocol.events import Died, Event, Finished, Text, altered
-from ...protocol.messages import Interrupt, Task
+from ...protocol.messages import Interrupt
 from ..common.async_tools import wait_at_most
 from ..common.file_limit import allow_open_files
 from ..common.processes import send_signal
 from ..common.socketpair import AsyncChannel
 from ..common.stacks import DUMP_SIGNAL, Stack, describe_place
-from ..messages.node import EngineReady, Published
+from ..messages.node import EngineReady, Published, Task
 from ..messages.recovery import Probe, ProbeResult
 
 _PIPE_BYTES = 2**20  # no pipe holds more, so one read empties it

@@ -10,10 +10,9 @@ from dataclasses import replace
 from ...protocol.codec import Frame
 from ...protocol.events import Died, Failure, Finished, RankState
 from ...protocol.expansion import expand
-from ...protocol.messages import Task
 from ..common.environment import READ_ON_IMPORT, NodeEnvironment
 from ..common.processes import describe_exit, send_signal
-from ..messages.node import ForkEngine, Warm
+from ..messages.node import ForkEngine, Task, Warm
 from ..messages.recovery import Probe, ProbeResult, RankCounters, Report
 from ..messages.scripts import PrepareScript
 from .engine_handle import EngineHandle

@@ -34,7 +34,7 @@ from ..common.async_tools import running_until
 from ..common.environment import NodeEnvironment, other_active_environment
 from ..common.working_folder import WorkingFolder
 from ..common.zmq_socket import ZmqSocket
-from ..messages.node import ForkEngine
+from ..messages.node import ForkEngine, Task
 from ..messages.recovery import CloseConnections, Probe, ProbeResults
 from ..messages.scripts import EndScript, KillScript, LaunchScript, PrepareScript, ScriptPrepared
 from . import placement
@@ -171,7 +171,6 @@ class Agent:
             str(self._working_folder.path),
             self._plan_gpus(self._record).description,
             other_active_environment(),
-            answers_lookups=True,
         )
         reachable = await self._connecting
         return messages.Join(self._node, info, reachable, self._start_store(self._pool))
@@ -264,10 +263,10 @@ class Agent:
             return
         message, number, payload = frame
         match message:
-            case messages.Task() if self._scripts.is_on_stage:
+            case Task() if self._scripts.is_on_stage:
                 for rank in message.run.ranks & self._on_stage.keys():
                     self._on_stage[rank].start(message)
-            case messages.Task():
+            case Task():
                 message = self._push_store.addressed(message)
                 for rank in message.run.ranks & self._engines.keys():
                     self._engines[rank].start(self._streams.noting_syncs(rank, message))

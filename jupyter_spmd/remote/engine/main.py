@@ -16,15 +16,16 @@ from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
 
-from ...protocol.codec import Message, from_fields
+from ...protocol.codec import Message
 from ...protocol.completion import Lookup
 from ...protocol.errors import SpmdError
-from ...protocol.events import Display, Event, Failure, Finished, RankState, TaskKind
-from ...protocol.messages import Answer, Chunk, Halt, Interrupt, ReadChunk, Refused, Run, Task
+from ...protocol.events import Display, Event, Failure, Finished, RankState
+from ...protocol.messages import Answer, Chunk, Halt, Interrupt, ReadChunk, Refused
+from ...protocol.work import Call, Cell, PostMortem, Procedure, Work
 from ..common import processes
 from ..common.socketpair import DONE, Channel
 from ..common.stacks import Stack, dump_stacks_to
-from ..messages.node import EngineReady, Published, TaskAfterSync
+from ..messages.node import EngineReady, Published, Task
 from ..messages.recovery import (
     Arm,
     CloseConnections,
@@ -34,6 +35,7 @@ from ..messages.recovery import (
     RankCounters,
     Report,
 )
+from .calls import Payloads, Procedures
 from .completion.server import Answerer
 from .debugger.entry_points import Stops
 from .distributed.store import Rendezvous
@@ -96,7 +98,10 @@ class Engine:
             device=device,
         )
         self._late_settings = LateSettings()
-        self._variables = Variables(self._rank, self._shell.user_ns)
+        self._procedures, self._payloads = Procedures(), Payloads()
+        self._variables = Variables(
+            self._rank, self._shell.user_ns, self._procedures, self._payloads
+        )
         self._answerer = Answerer(self._shell, side.send)
         self._prompts = Prompts(self._publish)
         self._stops = Stops(
@@ -154,21 +159,24 @@ class Engine:
         stdio.reopen_closed()
         self._rendezvous.begin_task(task.task)
         self._recovery.begin_task(task.task)
+        self._payloads.begin_task(task)
         try:
-            if isinstance(task, TaskAfterSync):
+            if task.after_sync:
                 self._shell.expect_edits()
-            if self._variables.begin_task(task.run):
-                return DONE
-            if task.run.kind is TaskKind.HEAL:  # which no interrupt may leave half done
-                plan = from_fields(HealPlan, json.loads(task.run.source))
-                self._tasks.send(self._recovery.heal(self._rank, plan, self._shell.user_ns))
+            work = task.run.work
+            procedure = self._procedures.read(work) if isinstance(work, Call) else None
+            self._variables.begin_task(procedure)
+            if procedure and not procedure.is_interruptible:
+                return self._perform(task, procedure)
+            if isinstance(work, HealPlan):  # which no interrupt may leave half done
+                self._tasks.send(self._recovery.heal(self._rank, work, self._shell.user_ns))
                 return DONE
             try:
                 self._gate.open()
                 # A signal sent before the gate opened is lost, but its message is not.
                 if self._tasks.wait(0) and isinstance(self._tasks.receive().message, Interrupt):
                     self._gate.fire()
-                finished = self._perform(task.task, task.run)
+                finished = self._perform(task, procedure or work)
                 if finished.state is RankState.DONE:
                     return self._wait_for_gpu() or finished
                 return finished
@@ -179,7 +187,7 @@ class Engine:
             self._gate.close()
             return Finished(RankState.INTERRUPTED)
         except SpmdError as error:
-            return Finished(RankState.FAILED, Failure(str(error)))
+            return Finished(RankState.FAILED, Failure(str(error), code=error.code))
         except Exception as error:  # noqa: BLE001 - reported; it must not cost the variables
             return Finished(RankState.FAILED, self._shell.failure(error))
 
@@ -193,14 +201,15 @@ class Engine:
             return Finished(RankState.FAILED, self._shell.failure(error))
         return None
 
-    def _perform(self, task: int, run: Run) -> Finished:
-        if run.kind is TaskKind.CELL:
-            return self._run_cell(run.source, run.cell or task)
-        if run.kind is TaskKind.DEBUG:
-            assert self._error is not None
-            self._stops.post_mortem(self._error)
-            return DONE
-        return Finished(RankState.DONE, sizes=self._variables.perform(task, run))
+    def _perform(self, task: Task, work: Work | Procedure[Any]) -> Finished:
+        if isinstance(work, Procedure):
+            return Finished(RankState.DONE, result=self._procedures.perform(work))
+        if isinstance(work, Cell):
+            return self._run_cell(work.code, task.run.cell or task.task)
+        assert isinstance(work, PostMortem)
+        assert self._error is not None
+        self._stops.post_mortem(self._error)
+        return DONE
 
     def _run_cell(self, code: str, cell: int) -> Finished:
         if self._error is not None:
@@ -287,7 +296,7 @@ class Engine:
         return self._recovery.look(seen, busy, in_detail)
 
     def _send_chunk(self, request: ReadChunk, number: int) -> None:
-        if (data := self._variables.read(request.task, request.start, request.size)) is None:
+        if (data := self._payloads.read(request.task, request.start, request.size)) is None:
             refusal = Refused(f"Rank {self._rank} has run other work since. Pull again.")
             self._side.send(refusal, number)
         else:

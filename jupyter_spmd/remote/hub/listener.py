@@ -6,7 +6,7 @@ import zmq
 import zmq.asyncio
 from zmq.auth.asyncio import AsyncioAuthenticator
 
-from ...protocol import curve, messages, records
+from ...protocol import curve, records
 from ...protocol.codec import to_json
 from ..common import network
 from ..common.allocation_folder import Folder
@@ -42,6 +42,5 @@ def listen(context: zmq.asyncio.Context, folder: Folder) -> zmq.Socket[bytes]:
     socket.bind(f"tcp://{network.LOOPBACK if record.local else '*'}:*")
     port = int(socket.last_endpoint.rpartition(b":")[2])  # type: ignore[union-attr,arg-type]
     hosts = [network.LOOPBACK] if record.local else network.own_addresses()
-    address = records.HubAddress(tuple(hosts), port, revision=messages.REVISION)
-    folder.write(records.HUB, to_json(address))
+    folder.write(records.HUB, to_json(records.HubAddress(tuple(hosts), port)))
     return socket

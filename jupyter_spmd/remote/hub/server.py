@@ -25,8 +25,10 @@ from ...protocol.errors import SpmdError
 from ...protocol.events import TaskKind
 from ...protocol.records import Record
 from ...protocol.streams import StreamMessage
+from ...protocol.work import Script
 from ..common.allocation_folder import Folder
 from ..common.async_tools import running_until
+from ..messages.node import Task
 from ..messages.recovery_grouped import Reports
 from .agents import Agents
 from .controlling_client import Control
@@ -268,7 +270,7 @@ class Hub:
             case Lookup():
                 found = ask_a_rank(message, self._world, self._agents)
                 self._spawn(self._reply(peer, number, found))
-            case messages.Run(script=None) if self._stage.is_in_use:
+            case messages.Run() if not isinstance(message.work, Script) and self._stage.is_in_use:
                 self._spawn(self._change_stage(peer, number, message))
             case messages.Run():
                 self._run(peer, number, message)
@@ -287,7 +289,7 @@ class Hub:
     def _refuse_for_unseen_failure(self, peer: bytes, number: int) -> bool:
         if failed := self._world.take_unseen_failure():
             reason = f"Nothing was run, because {failed.title} went wrong in the background."
-            self._send(peer, messages.Refused(reason, failed.number), number)
+            self._send(peer, messages.Refused(reason, failed_task=failed.number), number)
         return bool(failed)
 
     async def _change_stage(
@@ -311,12 +313,12 @@ class Hub:
             self._refuse(peer, number, error)
 
     def _run(self, peer: bytes, number: int, run: messages.Run) -> None:
-        if run.kind is TaskKind.CELL and self._refuse_for_unseen_failure(peer, number):
+        if run.work.kind is TaskKind.CELL and self._refuse_for_unseen_failure(peer, number):
             return
-        if run.script and not self._stage.is_ready:
+        if isinstance(run.work, Script) and not self._stage.is_ready:
             raise SpmdError("Other work took the place of the script's ranks. Run it again.")
         task = self._start_task(run)
-        if run.script:
+        if isinstance(run.work, Script):
             self._stage.begin(task)
             self._spawn(self._stage.oversee(task))
         if run.background:
@@ -348,12 +350,12 @@ class Hub:
         if not isinstance(error, SpmdError):
             traceback.print_exception(error)
             reason = f"The hub failed with {error!r}. See {self._folder.path / records.LOG}."
-        self._send(peer, messages.Refused(reason), number)
+        self._send(peer, messages.Refused(reason, getattr(error, "code", None)), number)
 
     def _start_task(self, run: messages.Run) -> TaskRecord:
         task, run = self._world.begin(run)
-        self._agents.send(run.ranks, messages.Task(task.number, run))
-        what = run.kind, task.cell, run.source, run.script is not None
+        self._agents.send(run.ranks, Task(task.number, run))
+        what = run.work.kind, task.cell, run.work.source, isinstance(run.work, Script)
         self._on_event(events.Started(*what, task=task.number, ranks=run.ranks))
         self._coordinator.nudge()
         return task

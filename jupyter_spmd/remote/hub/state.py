@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from ...output.late import LateOutput
 from ...output.wording import CHECKING_GROUPS
 from ...protocol import events
-from ...protocol.errors import SpmdError
+from ...protocol.errors import Code, SpmdError
 from ...protocol.events import BLAME, Failure, Finished, RankState, TaskKind
 from ...protocol.messages import Run
 from ...protocol.ranks import Ranks, format_ranks, name_ranks, ranks_by_value
@@ -99,7 +99,7 @@ class HubState:
     def begin(self, run: Run) -> tuple[TaskRecord, Run]:
         """Start a task on all of the ranks that it asks for, or refuse it."""
         self._check(run)
-        task = self.tasks.add(run.kind, run.cell, run.ranks)
+        task = self.tasks.add(run.work.kind, run.cell, run.ranks)
         self._running[task.number] = task
         for rank in run.ranks:
             self.ranks[rank].task = task
@@ -139,7 +139,7 @@ class HubState:
             raise SpmdError(f"Nothing was run: {self.explain_death(dead)}")
 
     def _check(self, run: Run) -> None:
-        if run.kind is not TaskKind.HEAL:
+        if run.work.kind is not TaskKind.HEAL:
             self._check_not_recovering()
         self.check_alive(run.ranks)
         self._check_free(run.ranks)
@@ -158,7 +158,8 @@ class HubState:
             assert task is not None
             raise SpmdError(
                 f"Nothing was run: {task.title} is still running on {name_ranks(task.busy)}. "
-                f"{self._way_out(task)}"
+                f"{self._way_out(task)}",
+                code=Code.BUSY,
             )
 
     def _way_out(self, task: TaskRecord) -> str:
@@ -231,7 +232,7 @@ class HubState:
             task.heard_at, task.silence_explained = time.monotonic(), 0.0
         match event:
             case events.Text() | events.Display() if task and (
-                task.kind is TaskKind.PULL or not task.is_open
+                task.kind is TaskKind.CALL or not task.is_open
             ):
                 return self._between_cells(event, task)
             case events.Started(kind=TaskKind.CELL) if late := self._late.take():

@@ -14,7 +14,7 @@ from ...protocol.ranks import Ranks
 
 _KEPT_WHOLE = 100
 _KEPT = 10_000
-_NOT_CELLS = (TaskKind.DEBUG, TaskKind.PULL, TaskKind.HEAL)
+_NOT_CELLS = (TaskKind.DEBUG, TaskKind.CALL, TaskKind.HEAL)
 
 
 @dataclass
@@ -62,7 +62,7 @@ class TaskRecord:
     def title(self) -> str:
         others = {
             TaskKind.DEBUG: "a debugger",
-            TaskKind.PULL: "a pull or push",
+            TaskKind.CALL: "a pull or push",
             TaskKind.HEAL: "healing",
         }
         return others.get(self.kind, f"cell {self.cell}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ...protocol.codec import Message
-from ...protocol.messages import Task
+from ...protocol.messages import Run
 
 
 @dataclass(frozen=True)
@@ -54,5 +54,10 @@ class Published(Message):
 
 
 @dataclass(frozen=True)
-class TaskAfterSync(Task):
-    """To an engine, whose import caches may not know the files that came since its last task."""
+class Task(Message):
+    """From the hub. The agent fills in the last two fields."""
+
+    task: int
+    run: Run
+    pushed: str = ""  # for a call, the path of the payload that the notebook has sent ahead
+    after_sync: bool = False  # files have come that the engine's import caches may not know

@@ -6,7 +6,9 @@ import math
 from dataclasses import dataclass
 
 from ...protocol.codec import Message
+from ...protocol.events import TaskKind
 from ...protocol.ranks import Ranks
+from ...protocol.work import Work
 
 Counts = tuple[tuple[int, int], ...]  # pairs of a peer and a number
 
@@ -137,7 +139,8 @@ class CloseConnections(Message):
 
 
 @dataclass(frozen=True)
-class HealPlan:
+class HealPlan(Work):
+    kind = TaskKind.HEAL
     rebuild: bool = False  # the groups
     reset: bool = False  # the models
     drop: tuple[str, ...] = ()  # groups that only some of their members have

@@ -192,7 +192,7 @@ trap - ERR
 def before_tasks(plan: Plan, program: node.Program) -> str:
     request = plan.request
     lines = [
-        'spmd_stage "the start of the ranks"',
+        f'spmd_stage "{records.LAST_STAGE}"',
         *_require_variables(request.python, request.container, *request.mounts, *request.wrap),
         *["cwd=${spmd_cwd:-$PWD}"] * node.is_contained(request),
         choose_python(plan),

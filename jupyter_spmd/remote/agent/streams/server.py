@@ -8,14 +8,14 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from ....protocol.codec import Message
 from ....protocol.errors import SpmdError
-from ....protocol.messages import Task
 from ....protocol.streams import DialPort, FetchPath, StreamMessage, StreamOpened, SyncFolder
 from ....transfer.streams import Stream, StreamBroken, Streams
-from ...messages.node import TaskAfterSync
+from ...messages.node import Task
 from . import fetch, port_forward, sync
 from .backups import Backups
 from .fetch import Viewpoint
@@ -56,7 +56,7 @@ class StreamServer:
 
     def noting_syncs(self, rank: int, task: Task) -> Task:
         seen, self._syncs_seen[rank] = self._syncs_seen.get(rank, 0), self._syncs
-        return task if seen == self._syncs_seen[rank] else TaskAfterSync(task.task, task.run)
+        return task if seen == self._syncs_seen[rank] else replace(task, after_sync=True)
 
     def stop(self) -> None:
         """Gives the threads a moment to remove their drafts."""

@@ -13,10 +13,11 @@ from ....output.wording import size
 from ....protocol.codec import Message
 from ....protocol.errors import SpmdError
 from ....protocol.events import TaskKind
-from ....protocol.messages import Refused, Task
-from ....protocol.transfers import OpenPush, PushChunk, PushOpened, PushStored, Step
+from ....protocol.messages import Refused
+from ....protocol.transfers import OpenPush, PushChunk, PushOpened, PushStored
 from ....transfer.direct import Listener
 from ...common import network
+from ...messages.node import Task
 from .push_tree import receive
 
 _ALWAYS_FITS = 64 * 2**20
@@ -106,12 +107,10 @@ class PushStore:
             self._held.close()
 
     def addressed(self, task: Task) -> Task:
-        """With the path, if it needs that. A cell means that the push has been given up."""
-        if task.run.kind is TaskKind.CELL:
+        """Add the path, for a call. A cell means that the push has been given up."""
+        if task.run.work.kind is TaskKind.CELL:
             self.drop()
-        if not ((transfer := task.run.transfer) and transfer.step is Step.UNPACK):
-            return task
-        return replace(task, run=replace(task.run, transfer=replace(transfer, path=self._path)))
+        return replace(task, pushed=self._path) if self._path else task
 
 
 def _room() -> int:

@@ -13,11 +13,12 @@ import sys
 import threading
 import traceback
 from dataclasses import replace
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from ....protocol.events import Finished, RankState
-from ....protocol.messages import Run, Script, Task
+from ....protocol.work import Procedure, Script, Work
 from ...common import stacks
+from ...messages.node import Task
 from ...messages.recovery import ProbeResult, RankCounters, Report
 from .. import main as engine
 from ..hooks import torch_import
@@ -62,8 +63,8 @@ class ScriptEngine(engine.Engine):
         self._task = task.task
         return super()._run_task(task)
 
-    def _perform(self, task: int, run: Run) -> Finished:
-        return self._run_script(run.script) if run.script else super()._perform(task, run)
+    def _perform(self, task: Task, work: Work | Procedure[Any]) -> Finished:
+        return self._run_script(work) if isinstance(work, Script) else super()._perform(task, work)
 
     def _run_script(self, script: Script) -> Finished:
         start = run_as_main.prepare(script)

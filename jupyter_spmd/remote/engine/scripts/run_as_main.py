@@ -25,7 +25,7 @@ from typing import Any
 
 from ....protocol.errors import SpmdError
 from ....protocol.expansion import expand, unset_in
-from ....protocol.messages import Script
+from ....protocol.work import Script
 from ...paths import BUNDLE
 
 RUNPY = runpy.run_path.__code__.co_filename

@@ -11,6 +11,7 @@ from ....protocol.codec import encode
 from ....protocol.errors import SpmdError
 from ....protocol.events import TaskKind
 from ....protocol.messages import Debug, Debugging, Halt, Run
+from ....protocol.work import PostMortem
 from ...common.async_tools import wait_at_most
 from ...common.stacks import describe_place
 from ..agents import Agents
@@ -80,7 +81,7 @@ class DebuggerOpener:
 
     async def _post_mortem(self, peer: bytes, rank: int, cell: int | None) -> TaskRecord:
         ranks = self._world.post_mortem_ranks(rank)
-        task = self._start_task(Run(TaskKind.DEBUG, ranks, cell=cell))
+        task = self._start_task(Run(ranks, PostMortem(), cell))
         self._owners.hold(peer, ranks)
         if (failed := self._world.tasks.get(self._world.ranks[rank].last_task)) and not failed.busy:
             self._world.acknowledge(failed.number)

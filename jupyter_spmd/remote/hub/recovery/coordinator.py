@@ -19,7 +19,6 @@ from dataclasses import dataclass, field, replace
 
 from ....output.wording import duration
 from ....protocol import events
-from ....protocol.codec import to_json
 from ....protocol.events import RankState, TaskKind
 from ....protocol.messages import Run
 from ....protocol.ranks import Ranks, format_ranks
@@ -353,7 +352,7 @@ class Coordinator:
         self._watch.inspections = {}
         if not task.recovering or not self._world.alive:
             return ""
-        healing = self._start_task(Run(TaskKind.HEAL, self._world.alive, to_json(plan)))
+        healing = self._start_task(Run(self._world.alive, plan))
         await wait_at_most(
             _HEAL_TIMEOUT_S, self._changed, lambda: not healing.busy or healing.problem
         )

@@ -1,6 +1,5 @@
-"""Other Pythons, older hubs, and nodes with GPUs."""
+"""Other Pythons, and nodes with GPUs."""
 
-import json
 import shutil
 import subprocess
 
@@ -51,9 +50,3 @@ def test_gpus_that_are_in_use_and_then_an_older_hub(open_notebook, tmp_path):
     assert "The script shares its GPUs, and up to 6.0 GiB of each is in use." in shown
     assert "[0-1] [] 0,1 None" in shown
     assert "[0-1] [] 1 None" in notebook.run("%spmd_run CUDA_VISIBLE_DEVICES=1 s.py").text
-
-    notebook.kill()
-    (file,) = tmp_path.rglob("hub.json")
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"revision": 1}))
-    (notebook := open_notebook()).run(allocate)
-    assert "older jupyter_spmd, which has no %spmd_run" in notebook.refuse("%spmd_run s.py")

@@ -7,6 +7,7 @@ import asyncio
 import os
 import random
 import time
+from functools import partial
 
 from jupyter_spmd.protocol.codec import Frame
 from jupyter_spmd.protocol.events import Failure, Finished, RankState, TaskKind, Text
@@ -14,7 +15,8 @@ from jupyter_spmd.protocol.messages import Interrupt
 from jupyter_spmd.protocol.ranks import read_ranks
 from jupyter_spmd.remote.agent.engine_handle import EngineHandle
 from jupyter_spmd.remote.agent.engine_pool import EnginePool
-from jupyter_spmd.remote.messages.node import Task, Warm
+from jupyter_spmd.remote.messages.agents import Task
+from jupyter_spmd.remote.messages.node import Warm
 from jupyter_spmd.remote.messages.recovery import (
     GroupCounters,
     Inspection,
@@ -155,11 +157,15 @@ class SimulatedPool(EnginePool):
         self._close_engines()
         return Warm(None, False, 0)
 
-    async def launch(self, requests):
+    async def launch(self, launch, requests):
+        self.rank_set = launch.rank_set
+        emit, relay = (
+            partial(f, launch.incarnation) for f in (self._sender.add, self._sender.relay)
+        )
         for request in requests:
             size = int(request.env["WORLD_SIZE"])
             if size not in self.worlds:
                 self.worlds[size] = read_ranks(f"0-{size - 1}")
-            handle = SimulatedHandle(request.rank, self._emit, self._relay, self._changed.set)
+            handle = SimulatedHandle(request.rank, emit, relay, self._changed.set)
             handle.connect(self.worlds[size])
             self.engines[request.rank] = handle

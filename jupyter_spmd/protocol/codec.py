@@ -46,6 +46,10 @@ class Variant(Message):
 class UnknownType(SpmdError):
     """A later release has added this message."""
 
+    def __init__(self, fields: dict[str, Any]) -> None:
+        super().__init__(OLDER_JOB.format(fields["type"]))
+        self.number: int = fields.get("number", 0)
+
 
 class Frame(NamedTuple):
     message: Message
@@ -66,7 +70,7 @@ def decode(frame: bytes) -> Frame:
 
 def _read_message(fields: dict[str, Any]) -> Message:
     if not (cls := Message.types.get(fields["type"])):
-        raise UnknownType(OLDER_JOB.format(fields["type"]))
+        raise UnknownType(fields)
     return from_fields(cls, fields)
 
 

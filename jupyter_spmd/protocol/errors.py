@@ -25,6 +25,14 @@ class SpmdError(Exception):
         return [f"\x1b[31mSpmdError\x1b[0m: {self}"]
 
 
+class EarlierFailure(SpmdError):
+    """A cell was refused because of this task, which ran in the background."""
+
+    def __init__(self, reason: str, task: int) -> None:
+        super().__init__(reason)
+        self.task = task
+
+
 class Interrupted(KeyboardInterrupt):
     """The user's interrupt, with what became of the work."""
 

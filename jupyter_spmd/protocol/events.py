@@ -200,6 +200,7 @@ class Recovering(Event):
 @dataclass(frozen=True)
 class Recovered(Event):
     notes: tuple[str, ...]
+    is_alarming: bool = False  # the user has to read them, even after interrupting the cell
 
 
 @dataclass(frozen=True)

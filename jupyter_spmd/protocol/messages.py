@@ -1,4 +1,4 @@
-"""Requests and replies between the notebook, the hub and the agents."""
+"""Requests and replies between a notebook and the hub, which passes some on to the agents."""
 
 from __future__ import annotations
 
@@ -46,12 +46,12 @@ class RankStatus:
     gpu_memory: int | None = None
 
 
-@dataclass(frozen=True)
-class Ping(Message):
-    """From the hub, which learns by sending it that a peer has gone. Agents echo it."""
-
-
 # Notebook to hub, each followed by its reply.
+
+
+@dataclass(frozen=True)
+class Done(Message):
+    """The reply to a request that has nothing else to say."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class Attached(Message):
 
 @dataclass(frozen=True)
 class Restart(Message):
-    """Answered by `Attached`. The hub also passes it on to the agents, who then join again."""
+    """Answered by `Attached`. The hub passes it on to the agents, which then join again."""
 
     cold: bool
     nodes: int | None = None
@@ -82,7 +82,7 @@ class Restart(Message):
 
 @dataclass(frozen=True)
 class StageScript(Message):
-    """Start fresh ranks for the `Run` of a script. Answered by `Launched`."""
+    """Start fresh ranks for the `Run` of a script. Answered by `Done`."""
 
     nodes: int | None
     procs: int | None
@@ -272,53 +272,9 @@ class Acknowledge(Message):
     task: int
 
 
-# Between hub and agents. Events, and requests that the hub passes on, travel here too.
-
-
-@dataclass(frozen=True)
-class Join(Message):
-    node: int
-    info: NodeInfo
-    reachable: tuple[str, ...]  # which of the first node's addresses this node can connect to
-    store_port: int
-
-
-@dataclass(frozen=True)
-class Launch(Message):
-    master_addr: str
-    master_port: int
-    nodes: int
-    procs: int
-
-
-@dataclass(frozen=True)
-class Launched(Message):
-    pass
-
-
-@dataclass(frozen=True)
-class NotRestarted(Message):
-    problem: str
-
-
 @dataclass(frozen=True)
 class Halt(Message):
     """Open the debugger where these ranks are. `abandon` ends a command that one is running."""
 
     ranks: Ranks
     abandon: bool = False
-
-
-@dataclass(frozen=True)
-class Credit(Message):
-    """An agent asks to send more output, and the hub echoes this when it may."""
-
-
-@dataclass(frozen=True)
-class Stop(Message):
-    pass
-
-
-@dataclass(frozen=True)
-class Stopped(Message):
-    pass

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 
 from ...output.transcript import Transcript
 from ...protocol import messages
-from ...protocol.errors import Interrupted
+from ...protocol.errors import EarlierFailure, Interrupted
 from ...protocol.events import RankState
 from ...protocol.ranks import Ranks, name_ranks
-from ..connection.requests import EarlierFailure, HubConnection
+from ..connection.requests import HubConnection
 from ..ui.frontend import View
 from .follower import Follower, replay
 from .results import CellError, CellInterrupted, CellResult, conclude, failure_so_far

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 from ...protocol.codec import Frame, Message, decode, encode
-from ...protocol.errors import Interrupted, SpmdError
+from ...protocol.errors import EarlierFailure, Interrupted, SpmdError
 from ...protocol.events import Event
 from ...protocol.messages import Attached, Ending, GetShape, Refused, Release, Restart, Run
 from ...transport.base import Route
@@ -29,14 +29,6 @@ Reply = TypeVar("Reply", bound=Message)
 
 class LinkLost(Exception):
     """For good. Callers find out why, and tell the user."""
-
-
-class EarlierFailure(SpmdError):
-    """A cell was refused because of this task, which ran in the background."""
-
-    def __init__(self, reason: str, task: int) -> None:
-        super().__init__(reason)
-        self.task = task
 
 
 class Minder:

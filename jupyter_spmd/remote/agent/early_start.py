@@ -13,7 +13,7 @@ from ..common.allocation_folder import Folder
 from ..common.environment import NodeEnvironment
 
 
-class EarlyForkServer(NamedTuple):
+class ForkServerProcess(NamedTuple):
     process: subprocess.Popen[bytes]
     channel: socket.socket
     handover: socket.socket
@@ -25,15 +25,15 @@ def environment_of(folder: Folder, node: int) -> NodeEnvironment:
     )
 
 
-def start_fork_server(env: dict[str, str]) -> EarlyForkServer:
+def start_fork_server(env: dict[str, str], role: str = "fork-server") -> ForkServerProcess:
     (channel, its_channel), (handover, its_handover) = socket.socketpair(), socket.socketpair()
     with its_channel, its_handover:
         fds = (its_channel.fileno(), its_handover.fileno())
         process = subprocess.Popen(
-            processes.command("fork-server", *fds),
+            processes.command(role, *fds),
             stdin=subprocess.DEVNULL,
             env=env,
             pass_fds=fds,
             start_new_session=True,
         )
-    return EarlyForkServer(process, channel, handover)
+    return ForkServerProcess(process, channel, handover)

@@ -17,7 +17,8 @@ from ..common.file_limit import allow_open_files
 from ..common.processes import send_signal
 from ..common.socketpair import AsyncChannel
 from ..common.stacks import DUMP_SIGNAL, Stack, describe_place
-from ..messages.node import EngineReady, Published, Task
+from ..messages.agents import Task
+from ..messages.node import EngineReady, Published
 from ..messages.recovery import Probe, ProbeResult
 
 _PIPE_BYTES = 2**20  # no pipe holds more, so one read empties it
@@ -30,6 +31,8 @@ _NOT_ANSWERING = "not answering: probably in C code that holds the GIL"
 
 
 class EngineHandle:
+    """Owns one engine's descriptors, and knows which task it runs. On the agent's loop."""
+
     def __init__(
         self,
         rank: int,
@@ -85,7 +88,7 @@ class EngineHandle:
             self._tasks.send(Interrupt(task))
             send_signal(self.pid, signal.SIGINT)  # not its group, or DataLoader workers die
 
-    def send_aside(self, request: Message, number: int = 0) -> None:
+    def send_to_side_thread(self, request: Message, number: int = 0) -> None:
         self._side.send(request, number)
 
     async def probe_if_alive(self, probe: Probe) -> ProbeResult | None:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import os
 import signal
 import socket
 import subprocess
 import sys
+import threading
 from collections.abc import Callable, Iterable
+from functools import partial
 
 from ...protocol.codec import Frame, Message
 from ...protocol.errors import SpmdError
@@ -16,25 +19,32 @@ from ...protocol.events import Event, Text
 from ..common import processes
 from ..common.async_tools import Spawn
 from ..common.socketpair import AsyncChannel
+from ..messages.agents import Launch
 from ..messages.node import EndChildren, EngineExited, ForkEngine, ForkStore, Warm
+from .early_start import ForkServerProcess, start_fork_server
 from .engine_handle import EngineHandle
+from .hub_sender import HubSender
 
 
 class EnginePool:
+    """Owns a fork server and the engines of one rank set on this node. On the agent's loop."""
+
     fork_server_role = "fork-server"
     handle_class: Callable[..., EngineHandle] = EngineHandle
 
     def __init__(
         self,
         node_name: str,
-        engines: dict[int, EngineHandle],
-        emit: Callable[[int, Event], None],
-        relay: Callable[[Frame], None],
+        sender: HubSender,
         spawn: Spawn,
+        started: ForkServerProcess | None = None,
     ) -> None:
-        self._node_name, self.engines = node_name, engines
-        self._emit, self._relay, self._spawn = emit, relay, spawn
-        self._fork_server: asyncio.subprocess.Process | None = None
+        """It takes over a fork server that was `started` before there was a loop."""
+        self._node_name, self._sender, self._spawn = node_name, sender, spawn
+        self._started = started
+        self.rank_set = 0  # the id of the one that `engines` belong to
+        self.engines: dict[int, EngineHandle] = {}
+        self._fork_server: subprocess.Popen[bytes] | None = None
         self._warm: Warm | None = None
         self._launched = False
         self._problem = ""
@@ -58,9 +68,12 @@ class EnginePool:
     def start_store(self, listener: int) -> None:
         self._fork(ForkStore(), [listener])
 
-    async def launch(self, requests: Iterable[ForkEngine]) -> None:
+    async def launch(self, launch: Launch, requests: Iterable[ForkEngine]) -> None:
+        self.rank_set = launch.rank_set
+        emit = partial(self._on_event, launch.incarnation)
+        relay = partial(self._sender.relay, launch.incarnation)
         for request in requests:
-            engine = self.handle_class(request.rank, self._on_event, self._relay, self._changed.set)
+            engine = self.handle_class(request.rank, emit, relay, self._changed.set)
             self._fork(request, await engine.open())
             self.engines[request.rank] = engine
         await self._until(lambda: all(engine.pid for engine in self.engines.values()))
@@ -72,7 +85,7 @@ class EnginePool:
             self._let_go_of_fork_server()
             if self._warm is None:  # it is still importing, and would not notice
                 processes.send_signal(fork_server.pid, signal.SIGTERM)
-            await fork_server.wait()
+            await self._exited.wait()
 
     def _let_go_of_fork_server(self) -> None:
         self._fork_server = None
@@ -84,7 +97,7 @@ class EnginePool:
             self.engines.popitem()[1].close()
 
     def _dismiss_engines(self) -> None:
-        self._launched = False
+        self._launched, self.rank_set = False, 0
         for engine in self.engines.values():
             engine.stop()
 
@@ -96,22 +109,26 @@ class EnginePool:
             await self._changed.wait()
 
     async def _start_fork_server(self, env: dict[str, str]) -> None:
-        self._channel = AsyncChannel(self._on_fork_server_frame)
-        channel = await self._channel.open()
-        self._handover, theirs = socket.socketpair()
-        with channel, theirs:
-            fds = (channel.fileno(), theirs.fileno())
-            self._fork_server = await asyncio.create_subprocess_exec(
-                *processes.command(self.fork_server_role, *fds),
-                stdin=subprocess.DEVNULL,
-                env=env,
-                pass_fds=fds,
-                start_new_session=True,
-            )
-        self._spawn(self._watch(self._fork_server))
+        started, self._started = (
+            self._started or start_fork_server(env, self.fork_server_role),
+            None,
+        )
+        self._fork_server, self._handover = started.process, started.handover
+        self._channel, self._exited = AsyncChannel(self._on_fork_server_frame), asyncio.Event()
+        await self._channel.adopt(started.channel)
+        loop, exited = asyncio.get_running_loop(), self._exited
 
-    async def _watch(self, fork_server: asyncio.subprocess.Process) -> None:
-        how = processes.describe_exit(await fork_server.wait())
+        def wait() -> None:
+            started.process.wait()
+            with contextlib.suppress(RuntimeError):  # the loop has ended
+                loop.call_soon_threadsafe(exited.set)
+
+        threading.Thread(target=wait, daemon=True).start()
+        self._spawn(self._watch(started.process, exited))
+
+    async def _watch(self, fork_server: subprocess.Popen[bytes], exited: asyncio.Event) -> None:
+        await exited.wait()
+        how = processes.describe_exit(fork_server.returncode)
         if fork_server is not self._fork_server:
             return
         # Its engines could carry on, but nothing would report their exits any more.
@@ -140,8 +157,8 @@ class EnginePool:
         for fd in fds:
             os.close(fd)
 
-    def _on_event(self, rank: int, event: Event) -> None:
+    def _on_event(self, incarnation: int, rank: int, event: Event) -> None:
         if self._launched:
-            self._emit(rank, event)
+            self._sender.add(incarnation, rank, event)
         elif isinstance(event, Text):
             print(event.text, end="", flush=True)  # to the job's log

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Iterable
-from typing import Protocol
 
 from ...output.agreement import Output
 from ...output.batching import Batch
 from ...protocol.codec import Frame, Message, encode
 from ...protocol.events import Event, Finished
-from ...protocol.messages import Credit
+from ..common.zmq_socket import ZmqSocket
+from ..messages.agents import Credit, FromRanks
 from ..messages.recovery import Inspection, ProbeResults, RankCounters, Report
 from ..messages.recovery_grouped import GroupedResults, Reports
 from .engine_handle import EngineHandle
@@ -20,13 +20,17 @@ _CREDIT_BYTES = 2**17
 _CREDITS = 2
 
 
-class Sender(Protocol):
-    def send(self, frame: bytes) -> object: ...
-
-
 class HubSender:
-    def __init__(self, socket: Sender, engines: Callable[[], Iterable[EngineHandle]]) -> None:
-        self._socket, self._engines = socket, engines
+    """Owns the events that wait to be merged, and the credit to send them. On the agent's loop."""
+
+    def __init__(
+        self,
+        socket: ZmqSocket,
+        engines: Callable[[], Iterable[EngineHandle]],
+        stopping: asyncio.Event,
+    ) -> None:
+        self._socket, self._engines, self._stopping = socket, engines, stopping
+        self._incarnation = 0  # of the engines whose events and reports are waiting
         self._batch = Batch()
         self._all_counters: dict[int, RankCounters] = {}
         self._inspections: dict[int, Inspection] = {}
@@ -40,10 +44,19 @@ class HubSender:
             message = GroupedResults.of(message)
         frame = encode(message, number, payload)
         if self.connected:
-            self._socket.send(frame)
+            self._socket.send([frame])
         return len(frame)
 
-    def relay(self, frame: Frame) -> None:
+    def _collect_for(self, incarnation: int) -> None:
+        if incarnation != self._incarnation:
+            self.flush()
+            self._incarnation = incarnation
+
+    def _send_collected(self, message: Message) -> int:
+        return self.send(FromRanks(self._incarnation), 0, encode(message))
+
+    def relay(self, incarnation: int, frame: Frame) -> None:
+        self._collect_for(incarnation)
         match message := frame.message:
             case Report():  # which goes with its rank's finish, as does the next
                 self._all_counters[message.rank] = message.counters
@@ -52,7 +65,10 @@ class HubSender:
             case _:
                 self.send(*frame)
 
-    def add(self, rank: int, event: Event) -> None:
+    def add(self, incarnation: int, rank: int, event: Event) -> None:
+        if self._stopping.is_set():  # the job is ending, which is not the ranks' fault
+            return
+        self._collect_for(incarnation)
         self._batch.add(rank, event)
         # Waiting lets the other ranks say the same, which is pointless once all have finished.
         can_wait = isinstance(event, Output) or (
@@ -68,10 +84,10 @@ class HubSender:
             self._timer.cancel()
             self._timer = None
         if self._all_counters or self._inspections:
-            self.send(Reports.of(self._all_counters, self._inspections))
+            self._send_collected(Reports.of(self._all_counters, self._inspections))
             self._all_counters, self._inspections = {}, {}
         printed = self._batch.characters  # more than is sent, if ranks agree
-        self._uncredited_bytes += max(printed, sum(map(self.send, self._batch.take())))
+        self._uncredited_bytes += max(printed, sum(map(self._send_collected, self._batch.take())))
         if self._uncredited_bytes > _CREDIT_BYTES:
             self._uncredited_bytes = 0
             self._credits -= 1

@@ -12,9 +12,9 @@ from ...protocol.events import Died, Failure, Finished, RankState
 from ...protocol.expansion import expand
 from ..common.environment import READ_ON_IMPORT, NodeEnvironment
 from ..common.processes import describe_exit, send_signal
-from ..messages.node import ForkEngine, Task, Warm
+from ..messages.agents import Launch, PrepareScript, Task
+from ..messages.node import ForkEngine, Warm
 from ..messages.recovery import Probe, ProbeResult, RankCounters, Report
-from ..messages.scripts import PrepareScript
 from .engine_handle import EngineHandle
 from .engine_pool import EnginePool
 
@@ -32,7 +32,7 @@ _VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
 class ScriptHandle(EngineHandle):
-    """Its exit ends a task, and is no death: the hub takes those to be of the notebook's ranks."""
+    """A script ends by exiting, so here an exit is how the task finished, and not a death."""
 
     _counters = RankCounters()
     _interrupted = _killed = False
@@ -77,15 +77,16 @@ class ScriptHandle(EngineHandle):
         return Finished(RankState.INTERRUPTED if is_obeying else RankState.FAILED, failure)
 
     def _on_frame(self, frame: Frame) -> None:
-        if isinstance(frame.message, Report):  # the hub's counters are the notebook's
+        if isinstance(frame.message, Report):  # kept for probes that come after its exit
             self._counters = frame.message.counters
         else:
             super()._on_frame(frame)
 
 
 class ScriptPool(EnginePool):
+    """Its fork server is its own, so that replacing it costs the notebook's ranks nothing."""
+
     handle_class: Callable[..., EngineHandle] = ScriptHandle
-    is_on_stage = False
     _warm_env: dict[str, str] | None = None
 
     async def prepare(self, order: PrepareScript, notebooks: NodeEnvironment) -> Warm:
@@ -103,8 +104,8 @@ class ScriptPool(EnginePool):
         self.fork_server_role = "cold-fork-server" if order.cold else "script-fork-server"
         return await self.warm_up(env, is_stale)
 
-    async def launch(self, requests: Iterable[ForkEngine]) -> None:
-        await super().launch(map(self._as_torchrun_would, requests))
+    async def launch(self, launch: Launch, requests: Iterable[ForkEngine]) -> None:
+        await super().launch(launch, map(self._as_torchrun_would, requests))
 
     def _as_torchrun_would(self, request: ForkEngine) -> ForkEngine:
         own = {} if self._visible is None else {_VISIBLE: expand(self._visible, request.env)}
@@ -116,7 +117,6 @@ class ScriptPool(EnginePool):
             engine.kill()
 
     async def end(self, cold: bool = False) -> None:
-        self.is_on_stage = False
         if cold or not self._fork_server:
             await self.stop()
             self._close_engines()

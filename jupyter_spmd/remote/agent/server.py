@@ -14,7 +14,6 @@ import subprocess
 import sys
 from collections.abc import Coroutine, Iterator
 from dataclasses import replace
-from functools import partial
 from typing import Any, cast
 
 import zmq
@@ -24,7 +23,6 @@ from ...protocol import curve, messages, records
 from ...protocol.codec import Frame, Message, decode
 from ...protocol.completion import Lookup
 from ...protocol.errors import SpmdError
-from ...protocol.events import Event
 from ...protocol.records import HubAddress, Record
 from ...protocol.streams import StreamMessage
 from ...protocol.transfers import DropPush, OpenPush, PushChunk
@@ -34,12 +32,25 @@ from ..common.async_tools import running_until
 from ..common.environment import NodeEnvironment, other_active_environment
 from ..common.working_folder import WorkingFolder
 from ..common.zmq_socket import ZmqSocket
-from ..messages.node import ForkEngine, Task
+from ..messages.agents import (
+    Credit,
+    EndScript,
+    Join,
+    KillScript,
+    Launch,
+    NotStarted,
+    Ping,
+    PrepareScript,
+    ScriptPrepared,
+    Stop,
+    Stopped,
+    Task,
+    ToRanks,
+)
+from ..messages.node import ForkEngine
 from ..messages.recovery import CloseConnections, Probe, ProbeResults
-from ..messages.scripts import EndScript, KillScript, LaunchScript, PrepareScript, ScriptPrepared
 from . import placement
-from .early_pool import EarlyPool
-from .early_start import EarlyForkServer, environment_of
+from .early_start import ForkServerProcess, environment_of
 from .engine_handle import EngineHandle
 from .engine_pool import EnginePool
 from .hub_sender import HubSender
@@ -53,7 +64,7 @@ _HUB_POLL_S = 0.05  # the shared folder is the only meeting point, and NFS has n
 _HUB_EXIT_GRACE_S = 10
 
 
-def run(folder: Folder, node: int, fork_server: EarlyForkServer | None) -> None:
+def run(folder: Folder, node: int, fork_server: ForkServerProcess | None) -> None:
     hub = None
     if node == 0:  # no sooner, as it would take a core from the fork server
         hub = subprocess.Popen(processes.command("hub", folder.path), start_new_session=True)
@@ -65,27 +76,20 @@ def run(folder: Folder, node: int, fork_server: EarlyForkServer | None) -> None:
                 hub.wait(_HUB_EXIT_GRACE_S)
 
 
-class _Sender:
-    def __init__(self, wire: ZmqSocket) -> None:
-        self._wire = wire
-
-    def send(self, frame: bytes) -> None:
-        self._wire.send([frame])
-
-
 class Agent:
+    """Owns the node's two engine pools, its streams and its copy of a push. On the agent's loop."""
+
     def __init__(self, folder: Folder, node: int, hub: subprocess.Popen[bytes] | None) -> None:
         self._folder, self._record, self._node, self._hub = folder, folder.record, node, hub
         self._name = folder.node_names[node]
         self._environment = environment_of(folder, node)
-        self._engines: dict[int, EngineHandle] = {}
         self._has_launched = False
         self._rank_envs: dict[int, dict[str, str]] = {}
         self._usage = UsageMeter(self._name)
         self._push_store = PushStore(self._name)
         self._working_folder = WorkingFolder()
 
-    async def run(self, fork_server: EarlyForkServer | None = None) -> None:
+    async def run(self, fork_server: ForkServerProcess | None = None) -> None:
         self._stopping, self._changing = asyncio.Event(), asyncio.Lock()
         for number in (signal.SIGTERM, signal.SIGHUP):
             asyncio.get_running_loop().add_signal_handler(number, self._stopping.set)
@@ -94,30 +98,25 @@ class Agent:
         wire = ZmqSocket(
             cast(Any, self._socket), lambda parts: self._on_hub_frame(decode(parts[0]))
         )
-        self._sender = sender = HubSender(cast(Any, _Sender(wire)), self._all_engines)
+        self._sender = sender = HubSender(wire, self._all_engines, self._stopping)
         self._streams = StreamServer(
             self._name, self._folder.path, self._working_folder.path, sender.send, self._viewpoint
         )
         async with running_until(self._stopping) as self._spawn:
-            kind = partial(EarlyPool, fork_server) if fork_server else EnginePool
-            self._pool = kind(self._name, self._engines, self._on_event, sender.relay, self._spawn)
-            self._scripts = ScriptPool(self._name, {}, self._on_event, sender.relay, self._spawn)
+            self._pool = EnginePool(self._name, sender, self._spawn, fork_server)
+            self._scripts = ScriptPool(self._name, sender, self._spawn)
             self._connecting = asyncio.ensure_future(self._connect())
             self._spawn(self._change(self._join(cold=False), 0))
         self._streams.stop()
         await asyncio.gather(self._pool.stop(), self._scripts.stop())
         if sender.connected:
             sender.flush()
-            sender.send(messages.Stopped())
+            sender.send(Stopped())
         wire.close()
         context.destroy()
 
     def _all_engines(self) -> list[EngineHandle]:
-        return [*self._engines.values(), *self._scripts.engines.values()]
-
-    @property
-    def _on_stage(self) -> dict[int, EngineHandle]:
-        return self._scripts.engines if self._scripts.is_on_stage else self._engines
+        return [*self._pool.engines.values(), *self._scripts.engines.values()]
 
     async def _change(self, step: Coroutine[Any, Any, Message], number: int) -> None:
         """One step of a start or a restart. Only a first start that fails costs the allocation."""
@@ -126,7 +125,7 @@ class Agent:
                 self._sender.send(await step, number)
             except (SpmdError, OSError, RuntimeError) as error:  # out of files or threads, say
                 if self._has_launched:
-                    self._sender.send(messages.NotRestarted(f"{self._name}: {error}"), number)
+                    self._sender.send(NotStarted(f"{self._name}: {error}"), number)
                 else:
                     self._folder.report_error(self._name, f"{self._name}: {error}")
                     self._stopping.set()
@@ -157,7 +156,7 @@ class Agent:
         self._spawn(self._stop_when_lost(monitor))
         return tuple([wanted] if wanted else routes)
 
-    async def _join(self, cold: bool) -> messages.Join:
+    async def _join(self, cold: bool) -> Join:
         env = self._environment.for_fork_server()
         self._working_folder.enter()
         await self._scripts.end(cold)
@@ -173,7 +172,7 @@ class Agent:
             other_active_environment(),
         )
         reachable = await self._connecting
-        return messages.Join(self._node, info, reachable, self._start_store(self._pool))
+        return Join(self._node, info, reachable, self._start_store(self._pool))
 
     def _plan_gpus(self, record: Record) -> placement.GpuPlan:
         visible = self._environment.for_fork_server().get("CUDA_VISIBLE_DEVICES")
@@ -205,14 +204,16 @@ class Agent:
                 pool.start_store(listener.detach())
         return port
 
-    async def _launch(self, launch: messages.Launch) -> messages.Launched:
-        if self._node < launch.nodes:
+    async def _launch(self, launch: Launch) -> messages.Done:
+        if self._node < launch.nodes and launch.is_script:
+            await self._scripts.launch(launch, self._plan_ranks(launch, self._scripts.environment))
+        elif self._node < launch.nodes:
             requests = list(self._plan_ranks(launch, self._environment))
             self._rank_envs |= {request.rank: request.env for request in requests}
             self._usage.note_gpus(requests)
-            await self._pool.launch(requests)
+            await self._pool.launch(launch, requests)
         self._has_launched = True
-        return messages.Launched()
+        return messages.Done()
 
     async def _prepare_script(self, order: PrepareScript) -> ScriptPrepared:
         if self._node >= order.nodes:
@@ -223,18 +224,11 @@ class Agent:
         port = self._start_store(self._scripts)
         return ScriptPrepared(port, await self._usage.most_gpu_memory())
 
-    async def _launch_script(self, launch: LaunchScript) -> messages.Launched:
-        if self._node < launch.nodes:
-            await self._scripts.launch(self._plan_ranks(launch, self._scripts.environment))
-        return messages.Launched()
-
-    async def _end_script(self) -> messages.Launched:
+    async def _end_script(self) -> messages.Done:
         await self._scripts.end()
-        return messages.Launched()
+        return messages.Done()
 
-    def _plan_ranks(
-        self, launch: messages.Launch, environment: NodeEnvironment
-    ) -> Iterator[ForkEngine]:
+    def _plan_ranks(self, launch: Launch, environment: NodeEnvironment) -> Iterator[ForkEngine]:
         record = replace(self._record, nodes=launch.nodes, procs=launch.procs)
         environment, gpus = replace(environment, record=record), self._plan_gpus(self._record)
         master, has_store = (launch.master_addr, launch.master_port), bool(self._warm.torch_version)
@@ -250,76 +244,73 @@ class Agent:
             yield ForkEngine(rank, env, share, gpus.gpu_of(local_rank))
 
     def _viewpoint(self, rank: int) -> Viewpoint:
-        engine = self._engines.get(rank)
+        engine = self._pool.engines.get(rank)
         env = self._rank_envs.get(rank) or self._environment.for_fork_server()
         return Viewpoint(env, engine.pid if engine else None)
-
-    def _on_event(self, rank: int, event: Event) -> None:
-        if not self._stopping.is_set():
-            self._sender.add(rank, event)
 
     def _on_hub_frame(self, frame: Frame) -> None:
         if self._stopping.is_set():
             return
         message, number, payload = frame
         match message:
-            case Task() if self._scripts.is_on_stage:
-                for rank in message.run.ranks & self._on_stage.keys():
-                    self._on_stage[rank].start(message)
-            case Task():
-                message = self._push_store.addressed(message)
-                for rank in message.run.ranks & self._engines.keys():
-                    self._engines[rank].start(self._streams.noting_syncs(rank, message))
-            case messages.Interrupt():
-                for engine in self._on_stage.values():
-                    engine.interrupt(message.task)
-            case messages.Answer() | messages.Halt() | Lookup():
-                engines = self._engines if isinstance(message, Lookup) else self._on_stage
-                for rank in message.ranks & engines.keys():
-                    engines[rank].send_aside(message, number)
-            case messages.ReadChunk():
-                self._engines[message.rank].send_aside(message, number)
+            case ToRanks():
+                self._to_ranks(message.rank_set, decode(payload))
             case PushChunk():
-                ranks_here = len(message.ranks & self._engines.keys())
+                ranks_here = len(message.ranks & self._pool.engines.keys())
                 self._sender.send(self._push_store.store(message, payload, ranks_here), number)
             case OpenPush():
-                ranks_here = len(message.ranks & self._engines.keys())
+                ranks_here = len(message.ranks & self._pool.engines.keys())
                 self._sender.send(self._push_store.open_endpoint(message, ranks_here), number)
             case DropPush():
                 self._push_store.drop()
             case StreamMessage():
                 self._streams.receive(message, payload)
-            case CloseConnections():
-                for engine in self._on_stage.values():
-                    engine.send_aside(message)
-            case Probe():
-                self._spawn(self._report_results(message, number))
-            case messages.GetStatus():
-                self._sender.send(self._usage.report(self._on_stage, message.pooled), number)
-            case messages.Ping():
+            case Ping():
                 self._sender.send(message)
-            case messages.Credit():
+            case Credit():
                 self._sender.credit()
             case messages.Restart():
                 self._spawn(self._change(self._join(message.cold), number))
             case PrepareScript():
-                self._scripts.is_on_stage = False
                 self._spawn(self._change(self._prepare_script(message), number))
-            case LaunchScript():
-                self._scripts.is_on_stage = True
-                self._spawn(self._change(self._launch_script(message), number))
-            case KillScript():
-                self._scripts.kill()
             case EndScript():
-                self._scripts.is_on_stage = False
                 self._spawn(self._change(self._end_script(), number))
-            case messages.Launch():
+            case Launch():
                 self._spawn(self._change(self._launch(message), number))
-            case messages.Stop():
+            case Stop():
                 self._stopping.set()
 
-    async def _report_results(self, probe: Probe, number: int) -> None:
-        seen = await asyncio.gather(
-            *(engine.probe_if_alive(probe) for engine in self._on_stage.values())
-        )
+    def _to_ranks(self, rank_set: int, frame: Frame) -> None:
+        """A rank set that is not here has no engines, but a question still gets its answer."""
+        pools = (pool for pool in (self._pool, self._scripts) if pool.rank_set == rank_set)
+        engines = pool.engines if (pool := next(pools, None)) else {}
+        message, number, _ = frame
+        match message:
+            case Task():
+                message = self._push_store.addressed(message)
+                for rank in message.run.ranks & engines.keys():
+                    is_kept = pool is self._pool  # a script's ranks are newer than any sync
+                    engines[rank].start(
+                        self._streams.noting_syncs(rank, message) if is_kept else message
+                    )
+            case messages.Interrupt():
+                for engine in engines.values():
+                    engine.interrupt(message.task)
+            case messages.Answer() | messages.Halt() | Lookup():
+                for rank in message.ranks & engines.keys():
+                    engines[rank].send_to_side_thread(message, number)
+            case messages.ReadChunk() if message.rank in engines:
+                engines[message.rank].send_to_side_thread(message, number)
+            case CloseConnections():
+                for engine in engines.values():
+                    engine.send_to_side_thread(message)
+            case Probe():
+                self._spawn(self._probe(list(engines.values()), message, number))
+            case messages.GetStatus():
+                self._sender.send(self._usage.report(engines, message.pooled), number)
+            case KillScript() if pool:
+                self._scripts.kill()
+
+    async def _probe(self, engines: list[EngineHandle], probe: Probe, number: int) -> None:
+        seen = await asyncio.gather(*(engine.probe_if_alive(probe) for engine in engines))
         self._sender.send(ProbeResults(tuple(filter(None, seen))), number)

@@ -15,7 +15,7 @@ from ...protocol.work import Call, Procedure
 from ...transfer.direct import DirectConnection, Listener, enter_nearby
 from ...transfer.serialization import Payload
 from ..common import network
-from ..messages.node import Task
+from ..messages.agents import Task
 
 AnyProcedure = TypeVar("AnyProcedure", bound=Procedure[Any])
 

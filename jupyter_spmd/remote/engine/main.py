@@ -25,7 +25,8 @@ from ...protocol.work import Call, Cell, PostMortem, Procedure, Work
 from ..common import processes
 from ..common.socketpair import DONE, Channel
 from ..common.stacks import Stack, dump_stacks_to
-from ..messages.node import EngineReady, Published, Task
+from ..messages.agents import Task
+from ..messages.node import EngineReady, Published
 from ..messages.recovery import (
     Arm,
     CloseConnections,

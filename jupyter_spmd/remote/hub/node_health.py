@@ -14,6 +14,8 @@ _MAX_NAMED = 8
 
 
 class NodeHealth:
+    """Owns the time of each agent's oldest unanswered ping. On the hub's loop."""
+
     def __init__(self, agents: Mapping[bytes, int], names: Sequence[str]) -> None:
         self._agents, self._names = agents, names
         self._unanswered: dict[bytes, float] = {}  # since when

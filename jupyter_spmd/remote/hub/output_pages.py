@@ -58,6 +58,8 @@ class _Starter(NamedTuple):
 
 
 class OutputPager:
+    """Owns the events that are held back for merging, and each task's span. On the hub's loop."""
+
     def __init__(self, journal: Journal, nodes: int = 1) -> None:
         self._journal = journal
         self._held = Agreement()
@@ -101,13 +103,16 @@ class OutputPager:
         if not self._starter:
             return
         (task, send, follow, timer), self._starter = self._starter, None
-        length = task.end - task.start
-        if task.is_open or length > _PAGE_BYTES or task.start < self._journal.memory_start:
+        length = task.span.end - task.span.start
+        if task.is_open or length > _PAGE_BYTES or task.span.start < self._journal.memory_start:
             follow()
         else:
-            self._read_to = task.end
+            self._read_to = task.span.end
             self._copies.clear()
-            send(Page(task.number, task.end, True, True), self._journal.recall(task.start, length))
+            send(
+                Page(task.number, task.span.end, True, True),
+                self._journal.recall(task.span.start, length),
+            )
         timer.cancel()
 
     def _merge(self, event: Output | Finished, task: TaskRecord) -> None:
@@ -152,26 +157,26 @@ class OutputPager:
             self._copies.append((start, len(event.text) * (len(event.ranks) - 1)))
         if task:
             if isinstance(event, Started):
-                task.start = start
+                task.span.start = start
                 self._journal.trim()
             if isinstance(event, Started | Finished | Recovering | Recovered):
-                task.milestones.append(line)
-            task.end = self._journal.end
+                task.span.milestones.append(line)
+            task.span.end = self._journal.end
             task.grown.set()
 
     async def send(self, task: TaskRecord, position: int, send: SendPage) -> None:
         """Send pages until the task has ended, the window is used up or the reader has gone."""
-        position = max(position, task.start)
+        position = max(position, task.span.start)
         budget = _LIVE_WINDOW_BYTES if task.busy else _WINDOW_BYTES
         while True:
-            while position >= task.end and task.is_open:
+            while position >= task.span.end and task.is_open:
                 task.grown.clear()
                 await task.grown.wait()
             lines = await self._journal.read(
-                position, min(_PAGE_BYTES, max(1, task.end - position))
+                position, min(_PAGE_BYTES, max(1, task.span.end - position))
             )
             if lines is None:
-                lines = self._bridge_gap(task, first=position == task.start)
+                lines = self._bridge_gap(task, first=position == task.span.start)
                 position = self._journal.memory_start
             else:
                 position += len(lines)
@@ -179,7 +184,7 @@ class OutputPager:
             while self._copies and self._copies[0][0] < position:
                 start, copied = self._copies.popleft()
                 budget -= copied if start >= position - len(lines) else 0
-            caught_up = position >= task.end
+            caught_up = position >= task.span.end
             last = budget <= 0 or (caught_up and not task.is_open)
             patience = _BUSY_READER_PATIENCE_S if last and task.busy else _READER_PATIENCE_S
             self._read_to, self._reader_due = position, time.monotonic() + patience
@@ -190,10 +195,10 @@ class OutputPager:
     def _bridge_gap(self, task: TaskRecord, first: bool) -> bytes:
         """Text may be lost, but how the task ended never is."""
         cause = self._journal.problem or "the journal cannot be read"
-        if not task.milestones:  # it is too old for that
+        if not task.span.milestones:  # it is too old for that
             raise SpmdError(f"The output of {task.title} was not kept: {cause}.")
         notice = Notice(f"Some output was not kept: {cause}.", task=task.number)
-        return b"".join([*task.milestones[0 if first else 1 :], encode(notice)])
+        return b"".join([*task.span.milestones[0 if first else 1 :], encode(notice)])
 
     async def wait_for_reader(self) -> None:
         """So that what a notebook shows is never far behind the ranks."""

@@ -1,7 +1,7 @@
 """The hub's socket, and who is at the other end of each connection.
 
-A notebook is known by its conversation, which outlasts a connection. Agents, and notebooks of a
-version that cannot resume, are known by their connection alone.
+A notebook is known by its conversation, which outlasts a connection. An agent is known by its
+connection alone.
 """
 
 from __future__ import annotations
@@ -27,6 +27,8 @@ class _Caller:
 
 
 class Peers:
+    """Owns the socket and the notebooks' conversations. On the hub's loop."""
+
     def __init__(
         self,
         socket: zmq.Socket[bytes],

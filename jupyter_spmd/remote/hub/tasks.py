@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import time
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -18,29 +17,36 @@ _NOT_CELLS = (TaskKind.DEBUG, TaskKind.CALL, TaskKind.HEAL)
 
 
 @dataclass
+class Span:
+    """Where a task's events are in the journal. `OutputPager` writes it."""
+
+    start: int = 0
+    end: int = 0
+    milestones: list[bytes] = field(default_factory=list)  # its start and finishes, as journalled
+
+
+@dataclass
 class TaskRecord:
+    """One task. Apart from `span` and `grown`, only `HubState` changes it."""
+
     number: int
     kind: TaskKind
     cell: int
     ranks: Ranks
-    start: int = 0  # the span of the journal that holds its events
-    end: int = 0
-    milestones: list[bytes] = field(default_factory=list)  # its start and finishes, as journalled
-    grown: asyncio.Event = field(default_factory=asyncio.Event)
+    span: Span = field(default_factory=Span)
+    grown: asyncio.Event = field(default_factory=asyncio.Event)  # set by each journalled event
     interrupts: int = 0  # from the user
     stopped: bool = False  # it was sent an interrupt of the hub's own
     troubled: bool = False  # it did not end well on some rank
     problem: str = ""  # the first failure
     alarming: bool = False  # more went wrong than the user's own interrupt
-    reported: bool = False
-    muted: bool = False  # the user has quit the debugger at a breakpoint
+    reported: bool = False  # a later cell has been refused because of that
     recovering: bool = False
-    began_at: float = field(default_factory=time.monotonic)
-    silence_explained: float = 0.0
+    began_at: float = 0.0
+    heard_at: float = 0.0  # when it last printed, or a prompt of its was answered
 
     def __post_init__(self) -> None:
         self.busy = set(self.ranks)
-        self.heard_at = self.began_at
 
     @property
     def is_open(self) -> bool:
@@ -69,6 +75,8 @@ class TaskRecord:
 
 
 class Tasks:
+    """The records by number. Thousands of old cells cost three numbers each, and no object."""
+
     def __init__(self) -> None:
         self.latest = 0
         self._whole: dict[int, TaskRecord] = {}
@@ -90,7 +98,7 @@ class Tasks:
                 del self._whole[task.number]
                 if self._is_kept(task.number):
                     at = task.number % _KEPT
-                    self._starts[at], self._ends[at] = task.start, task.end
+                    self._starts[at], self._ends[at] = task.span.start, task.span.end
 
     def _is_kept(self, number: int) -> bool:
         return max(0, self.latest - _KEPT) < number <= self.latest
@@ -98,9 +106,9 @@ class Tasks:
     def get(self, number: int) -> TaskRecord | None:
         if number not in self._whole and self._is_kept(number):
             at = number % _KEPT
-            cell, span = self._cells[at], (self._starts[at], self._ends[at])
+            cell, span = self._cells[at], Span(self._starts[at], self._ends[at])
             kind = _NOT_CELLS[~cell] if cell < 0 else TaskKind.CELL
-            self._whole[number] = TaskRecord(number, kind, max(cell, 0), frozenset(), *span)
+            self._whole[number] = TaskRecord(number, kind, max(cell, 0), frozenset(), span)
         return self._whole.get(number)
 
     def __getitem__(self, number: int) -> TaskRecord:

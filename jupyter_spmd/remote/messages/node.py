@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ...protocol.codec import Message
-from ...protocol.messages import Run
 
 
 @dataclass(frozen=True)
@@ -51,13 +50,3 @@ class EngineReady(Message):
 @dataclass(frozen=True)
 class Published(Message):
     """The agent has put an event in its place among the rank's text."""
-
-
-@dataclass(frozen=True)
-class Task(Message):
-    """From the hub. The agent fills in the last two fields."""
-
-    task: int
-    run: Run
-    pushed: str = ""  # for a call, the path of the payload that the notebook has sent ahead
-    after_sync: bool = False  # files have come that the engine's import caches may not know

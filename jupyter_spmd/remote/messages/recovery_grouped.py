@@ -27,6 +27,11 @@ class Reports(Message):
     all_counters: tuple[SharedCounters, ...]
     inspections: tuple[SharedInspection, ...]
 
+    @property
+    def ranks(self) -> Ranks:
+        parts = (*(each.ranks for each in self.all_counters), *(x.ranks for x in self.inspections))
+        return frozenset[int]().union(*parts)
+
     @classmethod
     def of(
         cls, all_counters: Mapping[int, RankCounters], inspections: Mapping[int, Inspection]

@@ -64,11 +64,15 @@ def test_an_old_cell_is_still_found_in_the_journal_until_ten_thousand_have_follo
     tasks = Tasks()
     for cell in range(1, 10_201):
         task = tasks.add(TaskKind.CELL if cell != 301 else TaskKind.CALL, cell, frozenset({0}))
-        task.start, task.end = 10 * cell, 10 * cell + 5
+        task.span.start, task.span.end = 10 * cell, 10 * cell + 5
         if cell != 7:  # which runs on in the background
             task.busy.clear()
     (number,) = tasks.of_cell(300)
-    assert (tasks[number].title, tasks[number].start, tasks[number].end) == ("cell 300", 3000, 3005)
+    assert (tasks[number].title, tasks[number].span.start, tasks[number].span.end) == (
+        "cell 300",
+        3000,
+        3005,
+    )
     assert tasks[301].kind is TaskKind.CALL
     assert tasks.of_cell(None) == (10_200,)
     assert [tasks[number] for number in tasks.of_cell(7)] == tasks.open()

@@ -15,7 +15,7 @@ from ....protocol.codec import Message
 from ....protocol.errors import SpmdError
 from ....protocol.streams import DialPort, FetchPath, StreamMessage, StreamOpened, SyncFolder
 from ....transfer.streams import Stream, StreamBroken, Streams
-from ...messages.node import Task
+from ...messages.agents import Task
 from . import fetch, port_forward, sync
 from .backups import Backups
 from .fetch import Viewpoint

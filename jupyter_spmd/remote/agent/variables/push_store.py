@@ -17,7 +17,7 @@ from ....protocol.messages import Refused
 from ....protocol.transfers import OpenPush, PushChunk, PushOpened, PushStored
 from ....transfer.direct import Listener
 from ...common import network
-from ...messages.node import Task
+from ...messages.agents import Task
 from .push_tree import receive
 
 _ALWAYS_FITS = 64 * 2**20

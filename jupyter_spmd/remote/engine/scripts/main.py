@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 from ....protocol.events import Finished, RankState
 from ....protocol.work import Procedure, Script, Work
 from ...common import stacks
-from ...messages.node import Task
+from ...messages.agents import Task
 from ...messages.recovery import ProbeResult, RankCounters, Report
 from .. import main as engine
 from ..hooks import torch_import

@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
-import sys
+import logging
 from dataclasses import replace
 
 from ....protocol.completion import Found, Lookup
-from ....protocol.events import RankState
-from ..agents import Agents
-from ..state import HubState
+from ..core import Core
+from ..requests import Caller
+
+_log = logging.getLogger(__name__)
 
 
-async def ask_a_rank(lookup: Lookup, world: HubState, agents: Agents) -> Found:
+async def ask_a_rank(core: Core, lookup: Lookup, _: Caller) -> Found:
+    notebook = core.state.notebook  # the code is for these ranks, and never for a script's
     # Healing swaps every reference to a group, and a look-up could be holding one.
-    ranks = world.aside or world.ranks  # the code is for the notebook's, and never for a script's
-    alive = {at for at, rank in enumerate(ranks) if rank.state is not RankState.DEAD}
-    if world.recovering or not (living := lookup.ranks & alive):
+    if notebook.recovering or not (living := lookup.ranks & notebook.alive):
         return Found()
-    rank = min(living, key=lambda rank: (ranks[rank].task is not None, rank))
-    found = await agents.ask_one(rank, replace(lookup, ranks=frozenset({rank})))
-    if not isinstance(found, Found):
-        return Found()
-    if found.problem:
-        print(f"A look-up failed on rank {rank}:\n{found.problem}", file=sys.stderr, flush=True)
-    return found
+    rank = min(living, key=lambda rank: (notebook.ranks[rank].task is not None, rank))
+    for found in await core.agents.ask(
+        notebook, replace(lookup, ranks=frozenset({rank})), Found, [rank]
+    ):
+        if found.problem:
+            _log.error("A look-up failed on rank %d:\n%s", rank, found.problem)
+        return found
+    return Found()

@@ -4,29 +4,40 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from ....protocol.codec import Frame, Message
+from ....protocol.codec import Message
 from ....protocol.messages import Refused
-from ....protocol.transfers import OpenPush, PushChunk, PushOpened, PushStored
-from ..agents import Agents
+from ....protocol.transfers import DropPush, OpenPush, PushChunk, PushOpened, PushStored
+from ..core import Core
+from ..requests import Caller
 
 
 class PushFanout:
-    def __init__(self, agents: Agents, send: Callable[[bytes, Message, int, bytes], bool]) -> None:
-        self._agents, self._send = agents, send
+    """Owns the chunks of the latest push that some node has yet to confirm."""
+
+    def __init__(self, core: Core, send: Callable[[bytes, Message, int, bytes], bool]) -> None:
+        self._core, self._send = core, send
         self._pusher, self._number = b"", 0
         self._awaited: dict[int, set[bytes]] = {}  # the agents, by the chunk's start
         self._opened: list[PushOpened] = []
 
-    def spread(self, pusher: bytes, chunk: PushChunk | OpenPush, frame: Frame) -> None:
+    def spread(self, chunk: PushChunk | OpenPush, caller: Caller) -> None:
         if (start := chunk.start if isinstance(chunk, PushChunk) else 0) == 0:
-            self._pusher, self._number, self._awaited, self._opened = pusher, frame.number, {}, []
-        nodes = {rank // self._agents.shape.procs for rank in chunk.ranks}
-        agents = {peer for peer, node in self._agents.nodes.items() if node in nodes}
+            self._pusher, self._number, self._awaited, self._opened = (
+                caller.peer,
+                caller.number,
+                {},
+                [],
+            )
+        nodes = set(map(self._core.state.notebook.node_of, chunk.ranks))
+        agents = {peer for peer, node in self._core.agents.nodes.items() if node in nodes}
         self._awaited[start] = agents
         for agent in list(agents):
-            self._send(agent, *frame)
+            self._send(agent, chunk, caller.number, caller.payload)
         if len(agents) < len(nodes):
             self._refuse()
+
+    def drop(self, request: DropPush, _: Caller) -> None:
+        self._core.agents.broadcast(request)
 
     def note_stored(self, agent: bytes, reply: PushStored | PushOpened, number: int) -> None:
         start = reply.start if isinstance(reply, PushStored) else 0

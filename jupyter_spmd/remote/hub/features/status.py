@@ -9,25 +9,30 @@ from ....protocol.events import RankState
 from ....protocol.messages import GetStatus, RankStatus, StatusReport
 from ....protocol.usage import pool
 from ...common.stacks import describe_place
-from ..agents import Agents
-from ..recovery.coordinator import Coordinator
-from ..state import HubState
+from ..core import Core
+from ..rank_set import Life
+from ..recovery.coordinator import Recovery
+from ..refusals import explain_pause
+from ..requests import Caller
 
 
 async def gather_status(
-    request: GetStatus, world: HubState, agents: Agents, coordinator: Coordinator
+    core: Core, recovery: Recovery, request: GetStatus, _: Caller
 ) -> StatusReport:
+    rank_set, agents = core.state.current, core.agents
+    coordinator = recovery.of(rank_set)
     if request.pooled:
-        by_node = await agents.ask(request, StatusReport)
+        by_node = await agents.ask(rank_set, request, StatusReport)
         return StatusReport((), pooled=pool([report.usage() for report in by_node]))
-    wanted = world.busy and request.places
+    wanted = rank_set.running and request.places
     looking = coordinator.look(in_detail=request.stacks) if wanted else asyncio.sleep(0, {})
-    reports, seen = await asyncio.gather(agents.ask(GetStatus(), StatusReport), looking)
+    reports, seen = await asyncio.gather(agents.ask(rank_set, GetStatus(), StatusReport), looking)
     reported = {status.rank: status for report in reports for status in report.ranks}
+    silence = "its node is not answering" if rank_set.life is Life.READY else "starting"
     ranks = []
-    for at, rank in enumerate(world.ranks):
+    for at, rank in enumerate(rank_set.ranks):
         status = reported.get(at) or RankStatus(
-            at, agents.node_of(at), rank.state, detail="its node is not answering"
+            at, agents.names[rank_set.node_of(at)], rank.state, detail=silence
         )
         if rank.stop:
             post_mortem = rank.failure if rank.task and not rank.task.is_cell else None
@@ -45,11 +50,11 @@ async def gather_status(
     if not request.stacks:
         sources = (seen[at].source if at in seen else "" for at in range(len(ranks)))
         return StatusReport(tuple(ranks), sources=tuple(sources) if seen else ())
-    moving = frozenset(at for at, rank in enumerate(world.ranks) if rank.task and not rank.stop)
+    moving = frozenset(at for at, rank in enumerate(rank_set.ranks) if rank.task and not rank.stop)
     notes = [coordinator.describe(seen, moving) if seen else ""]
-    if world.aside:
+    if rank_set.is_script:
         notes.append("These are the script's ranks. The notebook's are back with its next cell.")
-    notes += map(world.explain_pause, world.running_tasks())
+    notes += (explain_pause(rank_set, task) for task in rank_set.running_tasks())
     return StatusReport(tuple(ranks), "\n".join(filter(None, notes)))
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ....protocol.codec import Frame, Message
 from ....protocol.streams import StreamClosed, StreamMessage, StreamOpened
+from ..requests import Caller
 
 Send = Callable[[bytes, Message, int, bytes], bool]
 
@@ -21,19 +22,19 @@ class _Route(NamedTuple):
 
 
 class StreamRouter:
+    """Owns the two ends of each open stream. On the hub's loop."""
+
     def __init__(self, agents: dict[bytes, int], send: Send) -> None:
         """`agents` has the node of each agent that is connected, and is kept up to date."""
         self._agents, self._send = agents, send
         self._routes: dict[str, _Route] = {}  # by stream
         self._lost: dict[int, str] = {}  # names, by node
 
-    def from_notebook(self, peer: bytes, frame: Frame) -> None:
-        message, number, payload = frame
-        assert isinstance(message, StreamMessage)
+    def from_notebook(self, message: StreamMessage, caller: Caller) -> None:
         if isinstance(message, StreamOpened):
-            self._open(peer, number, message)
+            self._open(caller.peer, caller.number, message)
         if route := self._route(message):
-            self._send(route.agent, message, 0, payload)
+            self._send(route.agent, message, 0, caller.payload)
 
     def from_agent(self, frame: Frame) -> None:
         message, _, payload = frame

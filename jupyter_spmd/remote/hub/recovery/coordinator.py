@@ -15,18 +15,18 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from ....output.wording import duration
 from ....protocol import events
 from ....protocol.events import RankState, TaskKind
 from ....protocol.messages import Run
 from ....protocol.ranks import Ranks, format_ranks
-from ...common.async_tools import Spawn, wait_at_most
+from ...common.async_tools import wait_at_most
 from ...messages.recovery import Arm, CloseConnections, HealPlan, Inspection, Probe, RankCounters
 from ...messages.recovery_grouped import GroupedResults, Reports
-from ..agents import Agents
-from ..state import HubState
+from ..core import Core
+from ..rank_set import RankSet
 from ..tasks import TaskRecord
 from . import advice, detector, diagnosis, outcome
 from .detector import AtRest, Decision, Hold, LookCloser, Situation, Unblock
@@ -52,66 +52,75 @@ class Phase(enum.Enum):
     HEALING = "healing"
 
 
-@dataclass
-class _Watch:
-    """What is known of one set of ranks. A restart or a script has a new one."""
+class Recovery:
+    """Owns a coordinator for each rank set, and hands each its events. On the hub's loop."""
 
-    phase: Phase = Phase.WATCHING
-    all_counters: dict[int, RankCounters] = field(default_factory=dict)
-    is_checked: bool = True  # no counters have changed since they were last found in step
-    uses_gpus: bool = False
-    idle_times: IdleTimes = field(default_factory=IdleTimes)
-    inspections: dict[int, Inspection] = field(default_factory=dict)
-    unblocking: Unblock = field(default_factory=lambda: Unblock("", {}))  # since the last healing
-    last_logged: str = ""
+    def __init__(self, core: Core) -> None:
+        self._core = core
+        self._coordinators: dict[RankSet, Coordinator] = {}
+        core.listeners.append(lambda event, rank_set: self.of(rank_set).after(event))
+
+    def of(self, rank_set: RankSet) -> Coordinator:
+        if rank_set not in self._coordinators:
+            live = self._core.state.rank_sets
+            self._coordinators = {s: each for s, each in self._coordinators.items() if s in live}
+            self._coordinators[rank_set] = Coordinator(self._core, rank_set)
+        return self._coordinators[rank_set]
+
+    def receive(self, reports: Reports, incarnation: int) -> None:
+        """Only the notebook's ranks send any."""
+        if (notebook := self._core.state.notebook).of_incarnation(reports.ranks, incarnation):
+            self.of(notebook).receive(reports)
 
 
 class Coordinator:
-    """Frees ranks that are stuck, and has their groups healed. It owns the phase of recovery."""
+    """Unblocks the stuck ranks of one rank set, and has their groups healed.
 
-    def __init__(
-        self,
-        world: HubState,
-        agents: Agents,
-        emit: Callable[[events.Event], None],
-        start_task: Callable[[Run], TaskRecord],
-        spawn: Spawn,
-    ) -> None:
-        self._world, self._agents, self._spawn = world, agents, spawn
-        self._emit, self._start_task = emit, start_task
+    It owns the phase of their recovery, and the latest of what they have reported.
+    """
+
+    def __init__(self, core: Core, rank_set: RankSet) -> None:
+        self._core, self._ranks = core, rank_set
+        self._phase = Phase.WATCHING
+        self._counters: dict[int, RankCounters] = {}
+        self._inspections: dict[int, Inspection] = {}
+        self._is_checked = True  # no counters have changed since they were last found in step
+        self._uses_gpus = self._is_watching = False
+        self._idle_times = IdleTimes()
+        self._unblocking = Unblock("", {})  # the first since the last healing
+        self._explained: dict[tuple[int, float], float] = {}  # silences, by task and their start
+        self._last_logged = ""
         self._changed = asyncio.Event()
         self._changed_at = self._probe_at = self._paused_at = 0.0
-        self._watch = self._aside = _Watch()
-
-    def forget(self) -> None:
-        """The ranks have been restarted."""
-        self._watch = _Watch()
-
-    def set_aside(self) -> None:
-        """Save the state of the notebook's ranks while a script runs, whose are never healed."""
-        self._aside, self._watch = self._watch, _Watch()
-
-    def take_back(self) -> None:
-        self._watch = self._aside
 
     def receive(self, reports: Reports) -> None:
-        watch = self._watch
         for shared in reports.all_counters:
-            watch.all_counters |= dict.fromkeys(shared.ranks, shared.counters)
-            watch.is_checked = False
-            watch.uses_gpus |= shared.counters.has_queues
+            self._counters |= dict.fromkeys(shared.ranks, shared.counters)
+            self._is_checked = False
+            self._uses_gpus |= shared.counters.has_queues
         for found in reports.inspections:
-            watch.inspections |= dict.fromkeys(found.ranks, found.inspection)
+            self._inspections |= dict.fromkeys(found.ranks, found.inspection)
+
+    def after(self, event: events.Event) -> None:
+        match event:
+            case events.Started() | events.Finished() | events.Prompted() | events.Answered():
+                self.nudge()
+            case events.DebuggerClosed():  # those that waited for that rank may not any more
+                self.nudge()
+                self._show_waiting(frozenset())
+            case events.Recovering():
+                self._core.spawn(self._recover(self._core.state.tasks[event.task]))
 
     def nudge(self) -> None:
         """A task has started, was interrupted, or has prompted or ended on some rank."""
         self._changed_at = self._probe_at = time.monotonic()
         self._changed.set()
+        if self._ranks.running and not self._is_watching:
+            self._is_watching = True
+            self._core.spawn(self._keep_watch())
 
-    def note_resumed(self) -> None:
-        """A rank has left the debugger, so those that waited for it may not any more."""
-        self.nudge()
-        self._show_waiting(frozenset())
+    def _emit(self, event: events.Event) -> None:
+        self._core.emit(event, self._ranks)
 
     async def waiters(self) -> Ranks:
         """The ranks that have started an operation which a peer has not matched yet."""
@@ -121,40 +130,38 @@ class Coordinator:
         return await self._ask(Probe(in_detail))
 
     async def _ask(self, probe: Probe) -> Seen:
-        watch, replies = self._watch, await self._agents.ask(probe, GroupedResults)
+        replies = await self._core.agents.ask(self._ranks, probe, GroupedResults)
         groups = [group for reply in replies for group in reply.groups]
-        watch.uses_gpus |= any(g.shared.counters and g.shared.counters.has_queues for g in groups)
+        self._uses_gpus |= any(g.shared.counters and g.shared.counters.has_queues for g in groups)
         return {result.rank: result for group in groups for result in group.results()}
 
     def describe(self, seen: Seen, ranks: Ranks) -> str:
-        return outcome.describe_stacks(seen, ranks, self._watch.uses_gpus)
+        return outcome.describe_stacks(seen, ranks, self._uses_gpus)
 
-    async def watch(self) -> None:
-        while True:
-            while not self._world.busy:
-                self._changed.clear()
-                await self._changed.wait()
+    async def _keep_watch(self) -> None:
+        while self._ranks.running:
             await asyncio.sleep(_TICK_S)
-            if self._world.paused:
+            if self._ranks.paused:
                 self._paused_at = time.monotonic()
-            if self._world.busy and not self._world.recovering:
+            if self._ranks.running and not self._ranks.recovering:
                 with _logging_errors():
                     if time.monotonic() >= self._probe_at and self._is_worth_a_look():
                         await self._examine()
                     await self._explain_silence()
+        self._is_watching, self._explained = False, {}
 
     def _is_worth_a_look(self) -> bool:
         """Not if every task is going well and may be about to end, as a probe would slow it."""
         now = time.monotonic()
         return now - self._changed_at >= self._shortest_gap / 4 and any(
             now - task.began_at >= _TICK_S or task.troubled or task.interrupted
-            for task in self._world.running_tasks()
+            for task in self._ranks.running_tasks()
         )
 
     @property
     def _shortest_gap(self) -> float:
         """Less than a tick on a few nodes. On hundreds, probes must not crowd out all else."""
-        return _GAP_PER_NODE_S * len(self._agents.nodes)
+        return _GAP_PER_NODE_S * self._ranks.nodes
 
     async def _examine(self) -> None:
         if not (decided := await self._decide(detector.decide)):
@@ -171,29 +178,29 @@ class Coordinator:
         self, decide: Callable[[Situation], Decision]
     ) -> tuple[Decision, Situation] | None:
         """Probe the ranks, and ask the detector. None if their tasks changed meanwhile."""
-        watch, changed_at = self._watch, self._changed_at
-        watch.idle_times.note(seen := await self.look(), time.monotonic())
-        if watch is not self._watch or changed_at != self._changed_at:
+        changed_at = self._changed_at
+        self._idle_times.note(seen := await self.look(), time.monotonic())
+        if changed_at != self._changed_at:
             return None
         if isinstance(decision := decide(situation := self._situation(seen)), LookCloser):
             seen = await self.look(in_detail=True)
-            if watch is not self._watch or changed_at != self._changed_at:
+            if changed_at != self._changed_at:
                 return None
-            watch.idle_times.note_detail(seen, time.monotonic())
+            self._idle_times.note_detail(seen, time.monotonic())
             decision = decide(situation := replace(self._situation(seen), in_detail=True))
-        if isinstance(decision, Hold) and (decision.waiting or watch.phase is Phase.SETTLING):
+        if isinstance(decision, Hold) and (decision.waiting or self._phase is Phase.SETTLING):
             self._log_once(f"hold, as {decision.why}; waiting: [{format_ranks(decision.waiting)}]")
         return decision, situation
 
     def _situation(self, seen: Seen) -> Situation:
-        world, idle_times, now = self._world, self._watch.idle_times, time.monotonic()
-        tasks = [*world.running_tasks(), *filter(None, [world.recovering])]
+        idle_times, now = self._idle_times, time.monotonic()
+        tasks = [*self._ranks.running_tasks(), *filter(None, [self._ranks.recovering])]
         return Situation(
             seen,
-            world.alive,
-            frozenset(at for at, rank in enumerate(world.ranks) if rank.task is None),
+            self._ranks.alive,
+            frozenset(at for at, rank in enumerate(self._ranks.ranks) if rank.task is None),
             idle_times.durations(now),
-            world.prompting,
+            frozenset(self._ranks.prompting),
             traffic_is_still=idle_times.traffic_is_still,
             unpaused_for=now - self._paused_at,
             compared_at=idle_times.compared_at,
@@ -203,114 +210,103 @@ class Coordinator:
                 if task.interrupts or task.stopped
                 for rank in task.busy or task.ranks
             },
-            is_unblocked=self._watch.phase is Phase.UNBLOCKED,
+            is_unblocked=self._phase is Phase.UNBLOCKED,
         )
 
     def _enter(self, phase: Phase, why: str) -> None:
-        self._watch.phase = phase
+        self._phase = phase
         self._log_once(why)
 
     def _log_once(self, text: str) -> None:
-        line = f"task {self._world.tasks.latest}, {self._watch.phase.value}: {text}"
-        if line != self._watch.last_logged:
-            self._watch.last_logged = line
+        line = f"task {self._core.state.tasks.latest}, {self._phase.value}: {text}"
+        if line != self._last_logged:
+            self._last_logged = line
             _log.info("%s", line)
 
     def _show_waiting(self, waiting: Ranks) -> None:
-        if waiting != self._world.ranks_in(RankState.WAITING):
-            for task in self._world.running_tasks():
+        if waiting != self._ranks.ranks_in(RankState.WAITING):
+            for task in self._ranks.running_tasks():
                 self._emit(events.Waiting(task=task.number, ranks=waiting & task.busy))
 
     async def _unblock(self, decision: Unblock, situation: Situation) -> None:
-        world, watch = self._world, self._watch
         lines: dict[tuple[int, str], set[int]] = defaultdict(set)
         for rank, wait in decision.stuck.items():
-            if task := world.recovering or world.ranks[rank].task:
-                task.troubled = True
+            if task := self._ranks.recovering or self._ranks.ranks[rank].task:
                 text = diagnosis.explain(wait, situation.seen[rank], situation.gone)
                 lines[task.number, text].add(rank)
         for (number, text), ranks in sorted(lines.items(), key=lambda line: min(line[1])):
             self._emit(events.Stuck(text, task=number, ranks=frozenset(ranks)))
-        watch.is_checked = False
-        if watch.phase is not Phase.UNBLOCKED:
-            watch.unblocking = decision
+        self._is_checked = False
+        if self._phase is not Phase.UNBLOCKED:
+            self._unblocking = decision
         stuck, affected = format_ranks(decision.stuck), format_ranks(decision.affected)
         self._enter(Phase.UNBLOCKED, f"{decision.why}; stuck: [{stuck}], queued: [{affected}]")
-        latest = world.tasks.latest
-        if watch.uses_gpus:
+        latest = self._core.state.tasks.latest
+        if self._uses_gpus:
             with _logging_errors():  # a rank that was not armed arms itself
                 await self._ask(Arm(latest_task=latest, affected=decision.affected))
-        if watch is self._watch:
-            self._agents.broadcast(CloseConnections(latest))
+        self._core.agents.send(self._ranks, CloseConnections(latest))
 
     async def _explain_silence(self) -> None:
-        for task in self._world.running_tasks():
+        for task in self._ranks.running_tasks():
             silence = time.monotonic() - max(task.heard_at, self._paused_at)
-            if silence > max(_QUIET_S, 2 * task.silence_explained):
-                task.silence_explained = silence
+            if silence > max(_QUIET_S, 2 * self._explained.get((task.number, task.heard_at), 0)):
+                self._explained[task.number, task.heard_at] = silence
                 stacks = self.describe(await self.look(in_detail=True), frozenset(task.busy))
                 text = f"No output for {duration(silence)}. Nothing was stopped.\n{stacks}"
                 if task.busy:
                     self._emit(events.Quiet(text, task=task.number))
 
-    def end_of(self, task: TaskRecord) -> None:
-        """Called before a task's last finish is journalled. May keep it open, to recover."""
-        world, watch = self._world, self._watch
-        if task.kind is TaskKind.HEAL or world.busy or world.recovering or world.aside:
-            return
-        if not watch.is_checked and watch.phase is Phase.WATCHING:
+    def is_needed(self, task: TaskRecord) -> bool:
+        """Whether a task that has left all ranks idle has to stay open for their recovery."""
+        if not self._is_checked and self._phase is Phase.WATCHING:
             all_counters = self._living_counters()
             is_busy = any(counters.gpu_busy for counters in all_counters.values())
-            watch.is_checked = not is_busy and diagnosis.in_step(all_counters)
+            self._is_checked = not is_busy and diagnosis.in_step(all_counters)
         failed = task.troubled and task.kind is TaskKind.CELL
-        if not watch.is_checked or (
-            failed and any(each.per_group or each.gpu_error for each in watch.all_counters.values())
-        ):
-            self._emit(events.Recovering(task=task.number))
-            self._spawn(self._recover(task))
+        in_groups = (each.per_group or each.gpu_error for each in self._counters.values())
+        return not self._is_checked or (failed and any(in_groups))
 
     def _living_counters(self) -> dict[int, RankCounters]:
-        empty, known = RankCounters(), self._watch.all_counters
-        return {rank: known.get(rank, empty) for rank in self._world.alive}
+        empty, known = RankCounters(), self._counters
+        return {rank: known.get(rank, empty) for rank in self._ranks.alive}
 
     async def _recover(self, task: TaskRecord) -> None:
-        watch, notes = self._watch, [outcome.FAILED]
+        notes = [outcome.FAILED]
         with _logging_errors():
             notes = await self._heal(task) if await self._settle(task) else []
-        if watch is self._watch:
-            self._enter(Phase.WATCHING, " ".join(notes).partition("\n")[0] or "nothing to say")
-        task.alarming |= not outcome.is_reassuring(notes)
         if task.recovering:  # unless the ranks were restarted meanwhile
-            self._emit(events.Recovered(tuple(notes), task=task.number))
+            self._enter(Phase.WATCHING, " ".join(notes).partition("\n")[0] or "nothing to say")
+            is_alarming = not outcome.is_reassuring(notes)
+            self._emit(events.Recovered(tuple(notes), is_alarming, task=task.number))
 
     async def _settle(self, task: TaskRecord) -> bool:
         """Unblock what the task has left unmatched. False if threads are still communicating."""
-        watch = self._watch
-        if watch.phase is Phase.UNBLOCKED or watch.is_checked:
+        if self._phase is Phase.UNBLOCKED or self._is_checked:
             return True
         self._enter(Phase.SETTLING, "the ranks may be out of step")
-        watch.idle_times.note(await self.look(), time.monotonic())
+        self._idle_times.note(await self.look(), time.monotonic())
         while task.recovering:
             await asyncio.sleep(_TICK_S)
             if not (decided := await self._decide(detector.decide_after_task)):
                 continue
             decision, situation = decided
             if isinstance(decision, AtRest | Unblock):
-                watch.all_counters |= counters_of(situation.seen)
+                self._counters |= counters_of(situation.seen)
                 if isinstance(decision, Unblock):
                     await self._unblock(decision, situation)
                 return True
             # After a failure, the next cell must not meet the groups as they are.
-            if watch.idle_times.is_at_work and not task.troubled:
+            if self._idle_times.is_at_work and not task.troubled:
                 break
         return False
 
     async def _drain(self, task: TaskRecord) -> None:
         """Healing would wait behind an abort that has not returned, where nothing could end it."""
-        watch, deadline = self._watch, time.monotonic() + _ABORT_PATIENCE_S
+        deadline = time.monotonic() + _ABORT_PATIENCE_S
         self._enter(Phase.DRAINING, "waiting for the aborts and the GPUs")
         while task.recovering:
-            watch.all_counters |= (all_counters := counters_of(await self.look()))
+            self._counters |= (all_counters := counters_of(await self.look()))
             is_over = time.monotonic() > deadline or any(
                 x.unhealable for x in all_counters.values()
             )
@@ -319,45 +315,44 @@ class Coordinator:
             await asyncio.sleep(_TICK_S / 2)
 
     async def _heal(self, task: TaskRecord) -> list[str]:
-        watch = self._watch
-        if rebuild := watch.phase is Phase.UNBLOCKED:
+        if rebuild := self._phase is Phase.UNBLOCKED:
             await self._drain(task)
         if not task.recovering:
             return []
         before = self._living_counters()
-        plan = outcome.plan_healing(before, self._world.ranks_in(RankState.DEAD), rebuild)
+        plan = outcome.plan_healing(before, self._ranks.ranks_in(RankState.DEAD), rebuild)
         self._enter(Phase.HEALING, repr(plan))
         problem = await self._carry_out(plan, task)
-        if not (problem or plan.hopeless) and watch.unblocking.affected:
+        if not (problem or plan.hopeless) and self._unblocking.affected:
             problem = await self._sync_buffers(task)
-        if problem and not self._world.busy:
+        if problem and not self._ranks.running:
             await self._carry_out(HealPlan(hopeless=problem), task)
-        unblocking, watch.unblocking, watch.is_checked = watch.unblocking, Unblock("", {}), True
-        has_groups = any(counters.per_group for counters in watch.all_counters.values())
+        unblocking, self._unblocking, self._is_checked = self._unblocking, Unblock("", {}), True
+        has_groups = any(counters.per_group for counters in self._counters.values())
         ran = task.ranks if task.troubled else frozenset()
         plan = replace(plan, hopeless=problem or plan.hopeless)
-        return outcome.notes(plan, before, has_groups, watch.inspections, unblocking, ran)
+        return outcome.notes(plan, before, has_groups, self._inspections, unblocking, ran)
 
     async def _sync_buffers(self, task: TaskRecord) -> str:
         """It takes a collective, so only now is it known that every rank will take part."""
-        found = self._watch.inspections
+        found = self._inspections
         if not (models := advice.buffers_to_sync(found)):
             return ""
         problem = await self._carry_out(HealPlan(sync_buffers=models), task)
-        self._watch.inspections = found  # from before the models were reset
+        self._inspections = found  # from before the models were reset
         return problem
 
     async def _carry_out(self, plan: HealPlan, task: TaskRecord) -> str:
         """Returns what went wrong, if anything."""
-        self._watch.inspections = {}
-        if not task.recovering or not self._world.alive:
+        self._inspections = {}
+        if not task.recovering or not self._ranks.alive:
             return ""
-        healing = self._start_task(Run(self._world.alive, plan))
+        healing = self._core.start_task(self._ranks, Run(self._ranks.alive, plan))
         await wait_at_most(
             _HEAL_TIMEOUT_S, self._changed, lambda: not healing.busy or healing.problem
         )
         if healing.busy:  # they may be waiting for the rank that failed
-            self._agents.broadcast(CloseConnections(self._world.tasks.latest))
+            self._core.agents.send(self._ranks, CloseConnections(self._core.state.tasks.latest))
             await wait_at_most(_GAP_S, self._changed, lambda: not healing.busy)
         return healing.problem or outcome.got_stuck(frozenset(healing.busy))
 

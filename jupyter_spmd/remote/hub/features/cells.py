@@ -1,0 +1,88 @@
+"""Running a task for the notebook, following it, and interrupting it."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+from ....protocol import messages
+from ....protocol.events import InterruptSent, TaskKind
+from ....protocol.work import Script
+from ..core import Core
+from ..prompt_owners import PromptOwners
+from ..recovery.coordinator import Recovery
+from ..refusals import check_idle
+from ..requests import Caller
+from .scripts import ScriptRuns
+
+
+class Cells:
+    """The handlers of those requests. `finish` does the rest of one in the background."""
+
+    def __init__(
+        self,
+        core: Core,
+        scripts: ScriptRuns,
+        owners: PromptOwners,
+        recovery: Recovery,
+        finish: Callable[[Caller, Awaitable[None]], None],
+    ) -> None:
+        self._core, self._state, self._scripts = core, core.state, scripts
+        self._owners, self._recovery, self._finish = owners, recovery, finish
+
+    def run(self, run: messages.Run, caller: Caller) -> Awaitable[None] | None:
+        if self._scripts.is_in_use and not isinstance(run.work, Script):
+            return self._run_after_script(run, caller)
+        self._start(run, caller)
+        return None
+
+    async def _run_after_script(self, run: messages.Run, caller: Caller) -> None:
+        async with self._scripts.changing():
+            self._state.check_nothing_unseen()  # whose frames would go
+            if self._state.script:
+                check_idle(self._state.script)
+            await self._scripts.clear()
+            self._start(run, caller)
+
+    def _start(self, run: messages.Run, caller: Caller) -> None:
+        if run.work.kind is TaskKind.CELL:
+            self._state.check_nothing_unseen()
+        if isinstance(run.work, Script):
+            task = self._scripts.begin(run)
+        else:
+            task = self._core.start_task(self._state.notebook, run)
+        if run.background:
+            caller.reply(messages.Begun(task.cell))
+            return
+        pages = partial(self._core.pager.send, task, task.span.start, caller.reply)
+        self._core.pager.expect_quick(task, caller.reply, lambda: self._finish(caller, pages()))
+
+    def follow(self, request: messages.Follow, caller: Caller) -> Awaitable[None]:
+        if not request.position:  # who asks for all of it wants the very latest too
+            self._core.pager.flush()
+        task = self._state.tasks[request.task]
+        return self._core.pager.send(task, request.position, caller.reply)
+
+    def find(self, request: messages.FindCell, _: Caller) -> messages.CellFound:
+        tasks = self._state.tasks.of_cell(request.cell)
+        return messages.CellFound(tasks, any(self._state.tasks[task].is_open for task in tasks))
+
+    def find_running(self, *_: object) -> messages.CellFound:
+        tasks = tuple(task.number for task in self._state.tasks.open() if task.is_cell)
+        return messages.CellFound(tasks, bool(tasks))
+
+    def interrupt(self, request: messages.Interrupt, _: Caller) -> None:
+        rank_set = self._state.current
+        self._core.agents.send(rank_set, request)
+        for task in [*rank_set.running_tasks(), *filter(None, [rank_set.recovering])]:
+            if request.task in (None, task.number):
+                self._core.emit(InterruptSent(task=task.number), rank_set)
+                self._owners.end_prompts(task)
+        self._recovery.of(rank_set).nudge()
+
+    def leave(self, request: messages.Leave, caller: Caller) -> None:
+        self._owners.let_go(caller.peer, vanished=False)
+        self._state.leave_unwatched(request.task)
+
+    def acknowledge(self, request: messages.Acknowledge, _: Caller) -> None:
+        self._state.acknowledge(request.task)

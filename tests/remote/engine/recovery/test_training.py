@@ -207,7 +207,7 @@ def test_a_second_interrupt_does_not(trainer, gate):
     interrupt_a_step(trainer, gate.wait)
     trainer.interrupt()
     trainer.give_back()
-    eventually(lambda: "running" not in trainer.run("%spmd_status").text)
+    eventually(lambda: not trainer.start("%spmd pass").finish().error_name)
     assert trainer.by_rank("len(run.optimizer.state)") == [0] * 4
 
 

@@ -7,10 +7,10 @@ import contextlib
 import sys
 from collections.abc import Iterator
 
+from .client import session
 from .client.allocation import Allocation
 from .client.connection.job_link import JobLink
 from .client.doctor import Finding, Verdict, examine
-from .client.ui.login_prompts import USER
 from .jobs import read_journal
 from .jobs.batch import run as batch
 from .jobs.find import held_jobs, is_called, recent_job
@@ -33,7 +33,9 @@ def main(argv: list[str] | None = None) -> int:
     try:
         if arguments.command == "doctor":
             return _doctor(arguments)
-        with contextlib.closing(open_site(_request(arguments, place_only=True), USER)) as site:
+        with contextlib.closing(
+            open_site(_request(arguments, place_only=True), session.default.ui)
+        ) as site:
             _carry_out(arguments, site)
     except (SpmdError, KeyboardInterrupt) as error:
         print(error, file=sys.stderr)
@@ -161,7 +163,7 @@ def _find(jobs: list[Job], wanted: str | None) -> Job:
 
 
 def _debug(job: Job, rank: int | None) -> None:
-    link = JobLink(job, in_control=False)
+    link = JobLink(job, session.default.ui, in_control=False)
     try:
         with link.connected(), prompt_with_history():  # which learns the number of ranks
             Allocation(link).debug(rank)

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from jupyter_core.paths import jupyter_data_dir
 
+from .client import session
 from .client.ui import frontend
 
 _HISTORY_LINES = 1000
@@ -24,7 +25,7 @@ class _Terminal(frontend.Frontend):
 
 @contextlib.contextmanager
 def prompt_with_history() -> Iterator[None]:
-    frontend.active = _Terminal()
+    session.default.ui.frontend = _Terminal()
     try:
         import readline
     except ImportError:  # Windows, whose console keeps a history of its own

@@ -6,13 +6,15 @@ import random
 import secrets
 import socket
 import subprocess
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
+from types import SimpleNamespace
 
 import psutil
 import pytest
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
+from jupyter_spmd.client.connection.link_state import LinkMachine
 from jupyter_spmd.client.connection.requests import HubConnection, LinkLost
 from jupyter_spmd.protocol import curve, messages
 from jupyter_spmd.protocol.codec import decode, encode
@@ -42,11 +44,14 @@ def secret(folder):
 
 
 def test_the_secret_opens_the_hub_and_another_does_not(address, secret):
-    connection = HubConnection(Route(address), secret)
-    assert len(connection.call(messages.GetStatus(), messages.StatusReport).ranks) == 8
-    connection.close()
+    def ask(secret):
+        waiter = SimpleNamespace(ui=None, attend=lambda: False)
+        with closing(HubConnection(Route(address), secret, LinkMachine(), None, waiter)) as hub:
+            return hub.call(messages.GetStatus(), messages.StatusReport)
+
+    assert len(ask(secret).ranks) == 8
     with pytest.raises(LinkLost):
-        HubConnection(Route(address), "0" * 64).call(messages.GetStatus(), messages.StatusReport)
+        ask("0" * 64)
 
 
 @pytest.mark.parametrize("knows_the_hubs_key", [False, True])

@@ -94,7 +94,7 @@ class Allocation:
                 f"The cell has {len(code):,} characters, and the limit is {MAX_CELL_CHARS:,}. "
                 "Put its data in a file that the ranks read."
             )
-        chosen, cell = self._select(ranks), frontend.active.cell_number()
+        chosen, cell = self._select(ranks), self._link.ui.frontend.cell_number()
         apart = self._shown_apart(view, chosen, wait)
         run = messages.Run(chosen, Cell(code), cell, background=not wait)
         with self._link.connected() as connection, running.earlier_failures(connection):
@@ -132,7 +132,9 @@ class Allocation:
                 connection, messages.StageScript(nodes, procs, cold, dict(asked.env)), quiet
             )
             sent = script_sync.send_code(self._node_streams, found, quiet)
-            run = messages.Run(chosen, sent, frontend.active.cell_number(), background=not wait)
+            run = messages.Run(
+                chosen, sent, self._link.ui.frontend.cell_number(), background=not wait
+            )
             if not wait:
                 running.begin(connection, run, quiet)
                 return None
@@ -250,10 +252,10 @@ class Allocation:
         )
 
     def status(self) -> Status:
-        self._link.refresh_state()
+        self._link.monitor.refresh_state()
         with self._link.connected() as connection:
             report = connection.call(messages.GetStatus(), messages.StatusReport)
-        left, title = self._link.time_left, heading(self._link)
+        left, title = self._link.monitor.limit.left, heading(self._link)
         return Status(self.job, left, report.ranks, title, report.stacks)
 
     def release(self) -> None:
@@ -288,7 +290,7 @@ class Allocation:
         names = [node.name for node in self._link.nodes]
         usage = UsageWatch(connection, self._link.world_size)
         setting = frontend.Setting(procs or self._link.procs, names, usage.latest, apart)
-        return frontend.View() if quiet else frontend.active.view(setting)
+        return frontend.View() if quiet else self._link.ui.frontend.view(setting)
 
     def _shown_apart(
         self, view: str | int, chosen: Ranks, wait: bool, procs: int = 0

@@ -32,7 +32,7 @@ from ..schedulers.job_script.node import is_contained
 from ..schedulers.slurm.sbatch import CLEAN_ENVIRONMENT
 from ..transport.base import TransportError
 from ..transport.remote_files import write_files
-from .ui.login_prompts import USER
+from .ui.user_interface import UserInterface
 
 _OLDEST_SLURM = (20, 11)  # the first with `srun --overlap`
 _NODE_LOCAL = ("/tmp/", "/var/tmp/", "/dev/shm/", "/run/")
@@ -70,7 +70,7 @@ _Outcome = tuple[Verdict, str]  # a check that fails raises SpmdError, whose mes
 
 def examine(request: Request) -> Iterator[Finding]:
     try:
-        site = open_site(request, USER)
+        site = open_site(request, UserInterface())
     except SpmdError as error:
         at_home = not request.host or request.host.lower() == "local"
         yield Finding("SLURM" if at_home else "Login", Verdict.FAILED, str(error))

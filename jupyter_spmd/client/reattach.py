@@ -15,10 +15,10 @@ from ..protocol.errors import SpmdError
 from ..protocol.records import NewerRecord
 from .connection.job_link import JobLink
 from .owner import kernel_id, vanished_notebook
-from .ui.login_prompts import USER
+from .ui.user_interface import UserInterface
 
 
-def find(site: Site, request: Request, owner: str | None) -> Job | None:
+def find(site: Site, request: Request, owner: str | None, ui: UserInterface) -> Job | None:
     found = held_jobs(site, with_id=request.job) if request.job else []
     found = found or (held_jobs(site, owner) if owner else [])
     if found or not owner or request.name or request.job:
@@ -32,7 +32,7 @@ def find(site: Site, request: Request, owner: str | None) -> Job | None:
         return renamed[0]
     for job in strays:
         if job.record.options == request.fingerprint():
-            USER.tell(
+            ui.tell(
                 f"{job.title} is still held for {vanished_notebook(job.record)}, which is gone. "
                 f"If that was this notebook, %deallocate and then {line_for(job, request)}."
             )
@@ -48,22 +48,21 @@ def _place_of(request: Request) -> list[str]:
     return [f"{name}={shlex.quote(request.typed[name])}" for name in given]
 
 
-def tell_of_ending(job: Job, request: Request) -> None:
+def describe_ending(job: Job, request: Request) -> str:
     cause, _ = how_it_ended(job, job.state(), job.progress().reason)
     places = (word.partition("=") for word in _place_of(request))
     flags = "".join(f" --{name.replace('_', '-')}={value}" for name, _, value in places)
-    USER.tell(
+    return (
         f"{job.title} has ended since it was last used{cause and ': '}{cause}. These will be new "
         f"ranks. `jupyter spmd output {job.id}{flags}` shows its last cell."
     )
-    job.forget()
 
 
-def check_not_anothers(job: Job, request: Request) -> None:
+def check_not_anothers(job: Job, request: Request, ui: UserInterface) -> None:
     """Or the advice to %deallocate would end ranks that another notebook is working with."""
     if not ((changes := differences(job.record, request, request)) and job.progress().ready):
         return
-    onlooker = JobLink(job, in_control=False)
+    onlooker = JobLink(job, ui, in_control=False)
     with contextlib.suppress(SpmdError), onlooker.connected() as connection:
         connection.close()
     if onlooker.is_attended:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import enum
 import os
 import uuid
 from collections.abc import Iterator, Mapping
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, TypedDict
 
 from ..jobs.find import ended_unnoticed, held_jobs
 from ..jobs.job import Job, describe_plan, plan_job
-from ..jobs.site import open_site
+from ..jobs.site import Site, open_site
 from ..jobs.wait_for_start import wait_until_ready
 from ..options.compare import differences, profile_edits
 from ..options.profiles import with_profile
@@ -24,8 +25,7 @@ from .allocation import Allocation
 from .connection.job_link import JobLink
 from .owner import kernel_id, lasting_owner
 from .status import banner
-from .ui import frontend
-from .ui.login_prompts import USER
+from .ui.user_interface import UserInterface
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -72,7 +72,181 @@ _WHAT_WRAP_MUST_DO = (
     "Check wrap=. It has to run the words after it as a command, and to share the node's network."
 )
 
-_held: _Held | None = None
+
+class Holding(enum.Enum):
+    NOTHING = "nothing"  # yet, or since the user gave it back
+    RANKS = "ranks"
+    ENDED = "ended"  # without the user's asking
+
+
+class Session:
+    """Owns the allocation that is held, the logins for batch jobs, and the way to the user.
+
+    The user's thread calls it. The side panel's threads read `link`.
+    """
+
+    def __init__(self) -> None:
+        self.ui = UserInterface()
+        self.batch_sites: dict[tuple[object, ...], Site] = {}  # by the options that name a place
+        self.impatient_until = 0.0  # until then, a completion hardly waits for a silent hub
+        self._held: _Held | None = None
+        self._is_given_up = False  # the user has run %deallocate since it ended by itself
+
+    @property
+    def holding(self) -> Holding:
+        if not self.link or self.link.released or self._is_given_up:
+            return Holding.NOTHING
+        return Holding.ENDED if self.link.ended else Holding.RANKS
+
+    def current(self) -> Allocation:
+        if self._held is None or self._held.link.ended:
+            raise SpmdError(
+                (self._held and self._held.link.ended)
+                or "There are no ranks yet. Run %allocate first, for example `%allocate gpus=4`. "
+                "After a kernel restart, the same %allocate line re-attaches."
+            )
+        return self._held.allocation
+
+    def latest(self) -> Allocation:
+        """Also one that has ended by itself, whose output can still be read."""
+        return (
+            self._held.allocation if self._held and not self._held.link.released else self.current()
+        )
+
+    @property
+    def link(self) -> JobLink | None:
+        """That of the current allocation, or of the last one if it has ended."""
+        return self._held.link if self._held else None
+
+    @property
+    def request(self) -> Request | None:
+        """What the latest allocation on a cluster was asked for with, also once it has ended."""
+        return self._held.request if self._held and not self._held.link.job.record.local else None
+
+    def release(self) -> str:
+        """Returns what happened, as a sentence."""
+        if self._held is None or self._held.link.ended:
+            if self._held:
+                self._held.link.detach()
+                self._is_given_up = True
+            return (
+                "Nothing is held by this kernel. To end an allocation from before a restart, run "
+                "its %allocate line first, or use `jupyter spmd list` and `jupyter spmd cancel`."
+            )
+        self._held.allocation.release()
+        job = self._held.link.job
+        return f"{job.title} was released.{' The job itself goes on.' if job.record.step else ''}"
+
+    def dry_run(self, request: Request) -> str:
+        request = with_profile(request, self.ui.tell)
+        with naming_the_profile(request), contextlib.closing(open_site(request, self.ui)) as site:
+            if request.job and (found := held_jobs(site, with_id=request.job)):
+                return f"{found[0].title} has ranks already, so this would re-attach to them."
+            return describe_plan(*plan_job(site, request, "dry run"))
+
+    def allocate(self, request: Request) -> Allocation:
+        request = with_profile(request, self.ui.tell)
+        if self._held:
+            self._held.link.monitor.check_alive()
+        text = ""
+        try:
+            with naming_the_profile(request):
+                if self._held and not self._held.link.ended:
+                    held, reattached = self._reattach(self._held, request)
+                else:
+                    held, reattached = self._acquire(request)
+            status = held.allocation.status() if reattached else None
+            edits = profile_edits(held.link.job.record, request)
+            text = banner(held.link, status, edits)
+        finally:
+            self.ui.frontend.progress(text, final=True)
+        return held.allocation
+
+    def _acquire(self, request: Request) -> tuple[_Held, bool]:
+        owner = lasting_owner(request.name)
+        if request.host and request.host.lower() != "local":
+            self.ui.frontend.progress(f"Connecting to {request.host}…")
+        with contextlib.ExitStack() as on_failure:
+            site = on_failure.enter_context(contextlib.closing(open_site(request, self.ui)))
+            if found := reattach.find(site, request, owner, self.ui):
+                reattach.check_not_anothers(found, request, self.ui)
+                on_failure.pop_all()
+                # Held before it is compared, so that %deallocate can end one that is not wanted.
+                return self._reattach(self._hold(found, request), request)
+            job, plan = plan_job(site, request, owner or f"process {uuid.uuid4().hex}")
+            if not request.name:
+                job.record = replace(job.record, kernel=kernel_id())
+            if owner and (last := ended_unnoticed(site, owner)):
+                self.ui.tell(reattach.describe_ending(last, request))
+                last.forget()
+            with self._ended_on_failure(job, can_be_found=owner is not None):
+                job.submit(plan)
+                wait_until_ready(job, self.ui.frontend.progress)
+            on_failure.pop_all()
+        held = self._hold(job, request)
+        if owner is None:  # nothing could ever re-attach to it
+            atexit.register(_release_at_exit, held.allocation, os.getpid())
+        with self._ended_on_failure(job, held.link):
+            self._take_control(held.link)
+        return held, False
+
+    def _take_control(self, link: JobLink) -> None:
+        """There is no link yet that could be resumed, so a drop means starting over."""
+        for _ in range(_FURTHER_TRIES):
+            try:
+                return link.take_control()
+            except TransportError:
+                wait_until_ready(link.job, self.ui.frontend.progress)  # which outwaits a cut
+        return link.take_control()
+
+    def _reattach(self, held: _Held, request: Request) -> tuple[_Held, bool]:
+        job = held.link.job
+        _check_same(held, request)
+        if started := bool(held.link.nodes) or job.progress().ready:
+            self._take_control(held.link)
+        else:
+            with self._ended_on_failure(job, held.link):
+                wait_until_ready(job, self.ui.frontend.progress)
+                self._take_control(held.link)
+        return held, started
+
+    def _hold(self, job: Job, request: Request) -> _Held:
+        if self._held:  # it has ended, and kept its login for the sake of its output
+            self._held.link.detach()
+        link, self._is_given_up = JobLink(job, self.ui), False
+        self._held = _Held(Allocation(link), link, request)
+        return self._held
+
+    @contextlib.contextmanager
+    def _ended_on_failure(
+        self, job: Job, link: JobLink | None = None, can_be_found: bool = True
+    ) -> Iterator[None]:
+        """A job that nobody is waiting for any more must not stay in the queue."""
+        try:
+            yield
+        except BaseException as error:
+            if can_be_found and job.id:
+                keeps = f"{job.title} is still held. Run the same %allocate again to carry on."
+                if isinstance(error, TransportError):
+                    raise SpmdError(f"{error}\n{keeps}") from error
+                if isinstance(error, KeyboardInterrupt) and self.ui.frontend.is_restarting():
+                    raise Interrupted(keeps) from None
+            try:
+                link.release() if link else job.end()
+            except SpmdError as failure:
+                if job.record.job:
+                    # scancel with a job's id would end all of a job that is the user's own.
+                    advice = f"`jupyter spmd cancel {job.id}`" if job.record.step else ""
+                    raise SpmdError(
+                        f"{error}\n{job.title} could not be cancelled: {failure}\n"
+                        f"Run {advice or f'`scancel {job.id}` on the cluster'}.".lstrip()
+                    ) from error
+            if isinstance(error, KeyboardInterrupt):
+                raise Interrupted(f"{job.title if job.id else 'The job'} was cancelled.") from None
+            raise
+
+
+default = Session()  # of the magics and the functions below
 
 
 def allocate(**options: Unpack[Options]) -> Allocation:
@@ -83,74 +257,12 @@ def allocate(**options: Unpack[Options]) -> Allocation:
     request = make_request(options)
     if request.dry_run:
         raise SpmdError("dry_run is an option of the %allocate magic only.")
-    return allocate_request(request)
+    return default.allocate(request)
 
 
 def current() -> Allocation:
     """The allocation that the magics use. Raises `SpmdError` if there is none."""
-    if _held is None or _held.link.ended:
-        raise SpmdError(
-            (_held and _held.link.ended)
-            or "There are no ranks yet. Run %allocate first, for example `%allocate gpus=4`. "
-            "After a kernel restart, the same %allocate line re-attaches."
-        )
-    return _held.allocation
-
-
-def latest() -> Allocation:
-    """Also one that has ended by itself, whose output can still be read."""
-    return _held.allocation if _held and not _held.link.released else current()
-
-
-def latest_link() -> JobLink | None:
-    """That of the current allocation, or of the last one if it has ended."""
-    return _held.link if _held else None
-
-
-def latest_request() -> Request | None:
-    """What the latest allocation was asked for with, also once it has ended, if SLURM gave it."""
-    return _held.request if _held and not _held.link.job.record.local else None
-
-
-def release_current() -> str:
-    """Returns what happened, as a sentence."""
-    if _held is None or _held.link.ended:
-        if _held:
-            _held.link.detach()
-        return (
-            "Nothing is held by this kernel. To end an allocation from before a restart, run its "
-            "%allocate line first, or use `jupyter spmd list` and `jupyter spmd cancel`."
-        )
-    _held.allocation.release()
-    job = _held.link.job
-    return f"{job.title} was released." + " The job itself goes on." * job.record.step
-
-
-def dry_run(request: Request) -> str:
-    request = with_profile(request, USER.tell)
-    with naming_the_profile(request), contextlib.closing(open_site(request, USER)) as site:
-        if request.job and (found := held_jobs(site, with_id=request.job)):
-            return f"{found[0].title} has ranks already, so this would re-attach to them."
-        return describe_plan(*plan_job(site, request, "dry run"))
-
-
-def allocate_request(request: Request) -> Allocation:
-    request = with_profile(request, USER.tell)
-    if _held:
-        _held.link.check_alive()
-    text = ""
-    try:
-        with naming_the_profile(request):
-            if _held and not _held.link.ended:
-                held, reattached = _reattach(_held, request)
-            else:
-                held, reattached = _acquire(request)
-        status = held.allocation.status() if reattached else None
-        edits = profile_edits(held.link.job.record, request)
-        text = banner(held.link, status, edits)
-    finally:
-        frontend.active.progress(text, final=True)
-    return held.allocation
+    return default.current()
 
 
 @contextlib.contextmanager
@@ -166,65 +278,6 @@ def naming_the_profile(request: Request) -> Iterator[None]:
         raise
 
 
-def _acquire(request: Request) -> tuple[_Held, bool]:
-    owner = lasting_owner(request.name)
-    if request.host and request.host.lower() != "local":
-        frontend.active.progress(f"Connecting to {request.host}…")
-    with contextlib.ExitStack() as on_failure:
-        site = on_failure.enter_context(contextlib.closing(open_site(request, USER)))
-        if found := reattach.find(site, request, owner):
-            reattach.check_not_anothers(found, request)
-            on_failure.pop_all()
-            # Held before it is compared, so that %deallocate can end one that is not wanted.
-            return _reattach(_hold(found, request), request)
-        job, plan = plan_job(site, request, owner or f"process {uuid.uuid4().hex}")
-        if not request.name:
-            job.record = replace(job.record, kernel=kernel_id())
-        if owner and (last := ended_unnoticed(site, owner)):
-            reattach.tell_of_ending(last, request)
-        with _ended_on_failure(job, can_be_found=owner is not None):
-            job.submit(plan)
-            wait_until_ready(job, frontend.active.progress)
-        on_failure.pop_all()
-    held = _hold(job, request)
-    if owner is None:  # nothing could ever re-attach to it
-        atexit.register(_release_at_exit, held.allocation, os.getpid())
-    with _ended_on_failure(job, held.link):
-        _take_control(held.link)
-    return held, False
-
-
-def _take_control(link: JobLink) -> None:
-    """There is no link yet that could be resumed, so a drop means starting over."""
-    for _ in range(_FURTHER_TRIES):
-        try:
-            return link.take_control()
-        except TransportError:
-            wait_until_ready(link.job, frontend.active.progress)  # which outwaits a cut
-    return link.take_control()
-
-
-def _reattach(held: _Held, request: Request) -> tuple[_Held, bool]:
-    job = held.link.job
-    _check_same(held, request)
-    if started := bool(held.link.nodes) or job.progress().ready:
-        _take_control(held.link)
-    else:
-        with _ended_on_failure(job, held.link):
-            wait_until_ready(job, frontend.active.progress)
-            _take_control(held.link)
-    return held, started
-
-
-def _hold(job: Job, request: Request) -> _Held:
-    global _held
-    if _held:  # it has ended, and kept its login for the sake of its output
-        _held.link.detach()
-    link = JobLink(job)
-    _held = _Held(Allocation(link), link, request)
-    return _held
-
-
 def _check_same(held: _Held, request: Request) -> None:
     job = held.link.job
     if changes := differences(job.record, held.request, request):
@@ -233,35 +286,6 @@ def _check_same(held: _Held, request: Request) -> None:
             f"{job.title} is still held, and this request differs: {'; '.join(changes)}. "
             f"Nothing was changed. To replace it, run %deallocate first.{keep}"
         )
-
-
-@contextlib.contextmanager
-def _ended_on_failure(
-    job: Job, link: JobLink | None = None, can_be_found: bool = True
-) -> Iterator[None]:
-    """A job that nobody is waiting for any more must not stay in the queue."""
-    try:
-        yield
-    except BaseException as error:
-        if can_be_found and job.id:
-            keeps = f"{job.title} is still held. Run the same %allocate again to carry on."
-            if isinstance(error, TransportError):
-                raise SpmdError(f"{error}\n{keeps}") from error
-            if isinstance(error, KeyboardInterrupt) and frontend.active.is_restarting():
-                raise Interrupted(keeps) from None
-        try:
-            link.release() if link else job.end()
-        except SpmdError as failure:
-            if job.record.job:
-                # scancel with a job's id would end all of a job that is the user's own.
-                advice = f"`jupyter spmd cancel {job.id}`" if job.record.step else ""
-                raise SpmdError(
-                    f"{error}\n{job.title} could not be cancelled: {failure}\n"
-                    f"Run {advice or f'`scancel {job.id}` on the cluster'}.".lstrip()
-                ) from error
-        if isinstance(error, KeyboardInterrupt):
-            raise Interrupted(f"{job.title if job.id else 'The job'} was cancelled.") from None
-        raise
 
 
 def _release_at_exit(allocation: Allocation, pid: int) -> None:

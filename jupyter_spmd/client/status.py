@@ -56,7 +56,7 @@ def heading(link: JobLink) -> str:
     ranks, nodes = count(link.world_size, "rank"), count(used, "node")
     if record.local:
         return f"This machine: {ranks}" + f" on {used} simulated nodes" * (used > 1)
-    names = link.state.nodes or link.nodes[0].name
+    names = link.monitor.state.nodes or link.nodes[0].name
     part = f" of the {record.nodes} held" * (used < record.nodes)
     return f"{job.title}: {ranks} on {nodes}{part} ({names})"
 
@@ -64,7 +64,7 @@ def heading(link: JobLink) -> str:
 def banner(link: JobLink, found: Status | None, edits: Sequence[str] = ()) -> str:
     """`found` is the state of ranks that were there already, and `edits` their profile's since."""
     record, nodes = link.job.record, link.nodes
-    limit, left = link.state.limit, link.time_left
+    limit, left = link.monitor.state.limit, link.monitor.limit.left
     granted = "no time limit" if limit is None else f"{duration(limit)} granted"
     if (found or record.step) and left is not None:
         granted += f", {duration(left)} left"

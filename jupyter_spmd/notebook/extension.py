@@ -79,4 +79,6 @@ def load(shell: InteractiveShell) -> None:
     completer.install(shell)
     auto.install(shell)
     server.install(shell)
-    frontend.active = (NotebookFrontend if hasattr(shell, "kernel") else TerminalFrontend)(shell)
+    session.default.ui.frontend = (
+        NotebookFrontend if hasattr(shell, "kernel") else TerminalFrontend
+    )(shell)

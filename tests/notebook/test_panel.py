@@ -171,7 +171,7 @@ def test_an_allocation_is_announced_once_and_can_be_released_during_a_cell(noteb
 
 
 def test_a_lost_connection_is_reported_and_not_made_again(bare, page):
-    bare.run("_link = jupyter_spmd.client.session.latest_link(); _link.detach()")
+    bare.run("_link = jupyter_spmd.client.session.default.link; _link.detach()")
     page.send(action="watch", ranks=True)
     page.news("state", lambda state: not state["allocation"]["connected"] and not state["ranks"])
     assert bare.value("_link.last_connection.lost")

@@ -88,7 +88,7 @@ def test_an_interrupt_in_mid_login_hangs_up(kernel, write_config, client, ssh_pr
 def test_ssh_does_not_outlive_a_killed_kernel(notebook, scripted, ssh_processes, at_prompt):
     server = scripted("password")
     cell = notebook.start(f"""
-        from jupyter_spmd.client.ui.login_prompts import USER
+        USER = jupyter_spmd.client.session.default.ui
         from jupyter_spmd.transport.factory import make_transport
         transport = make_transport("login", "{server.config}", "openssh", USER)
         transport.log_in()

@@ -14,7 +14,7 @@ from ...jobs.batch.status import BatchState, BatchStatus
 from ...jobs.site import Site
 from ...protocol.errors import Interrupted, SpmdError
 from ...transport.base import TransportError
-from ..ui import frontend
+from ..ui.user_interface import UserInterface
 
 _FIRST_GAP_S = 0.5
 _LONGEST_GAP_S = 30.0  # squeue costs the whole cluster
@@ -31,8 +31,8 @@ class _Log(str):
 class BatchJob:
     """A script in the queue. `submit` and `submitted` return these."""
 
-    def __init__(self, run: Run) -> None:
-        self._run = run
+    def __init__(self, run: Run, ui: UserInterface) -> None:
+        self._run, self._ui = run, ui
 
     def __repr__(self) -> str:
         return f"<BatchJob {self.job} on {self._run.site.name}: {self._run.record.title}>"
@@ -69,7 +69,7 @@ class BatchJob:
         except KeyboardInterrupt:
             raise Interrupted(f"Job {self.job} goes on. Its cancel() ends it.") from None
         finally:
-            frontend.active.progress("", final=True)
+            self._ui.frontend.progress("", final=True)
         if status.state is not BatchState.COMPLETED:
             log = self.logs(_LINES_OF_A_FAILURE)
             raise SpmdError(f"{status}" + f"\nThe end of its log:\n{log}" * bool(log))
@@ -82,11 +82,11 @@ class BatchJob:
                 with contextlib.closing(site.shell):
                     ((status, row),) = run_folder.look_at(site, [self._run])
             except TransportError as error:
-                frontend.active.progress(f"Job {self.job}: reconnecting. {error}")
+                self._ui.frontend.progress(f"Job {self.job}: reconnecting. {error}")
             else:
                 if status.state.has_ended or row.remedy:
                     return status
-                frontend.active.progress(f"{status} An interrupt leaves it running.")
+                self._ui.frontend.progress(f"{status} An interrupt leaves it running.")
             time.sleep(min(_FIRST_GAP_S + (time.monotonic() - began) / 5, _LONGEST_GAP_S))
 
 

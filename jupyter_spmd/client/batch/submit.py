@@ -19,7 +19,6 @@ from ...options.request import MAX_VALUE_CHARS, PLACE_OPTIONS, Request, make_req
 from ...output.wording import count
 from ...protocol.errors import Interrupted, SpmdError
 from .. import session
-from ..ui.login_prompts import USER
 from ..ui.progress import ProgressLine
 from .choose_code import Frozen, as_typed, freeze
 from .job import BatchJob
@@ -35,7 +34,6 @@ class BatchOptions(session.Options, total=False):
 
 
 # Logins are kept, so that a sweep asks for one code and not for one with each job.
-_sites: dict[tuple[object, ...], Site] = {}
 
 
 def submit(
@@ -67,21 +65,24 @@ def submitted(
     """Your batch jobs with that name or job id, or all, ended ones too. The oldest is first."""
     place = {"host": host, "ssh_config": ssh_config, "ssh": ssh, "state_dir": state_dir}
     typed = make_request(place | {"profile": profile}).typed
-    request = make_request({**inherit(typed, session.latest_request()), **typed})
-    with _visiting(with_profile(request, USER.tell, True, without=("job",))) as site:
+    request = make_request({**inherit(typed, session.default.request), **typed})
+    with _visiting(with_profile(request, session.default.ui.tell, True, without=("job",))) as site:
         wanted = None if name is None else str(name)
-        return [BatchJob(run) for run in find_runs(site, wanted, ended=True)]
+        return [BatchJob(run, session.default.ui) for run in find_runs(site, wanted, ended=True)]
 
 
 def read_request(options: Mapping[str, Any]) -> BatchRequest:
-    return make_batch_request(options, session.latest_request(), USER.tell)
+    return make_batch_request(options, session.default.request, session.default.ui.tell)
 
 
 def dry_run(batch: BatchRequest, script: str, is_module: bool, arguments: Sequence[str]) -> str:
     _check_words(script, arguments)
     with _visiting(batch.request) as site:
         frozen = freeze(
-            site, batch.request, as_typed(script, is_module, arguments), ProgressLine(True)
+            site,
+            batch.request,
+            as_typed(script, is_module, arguments),
+            ProgressLine(session.default.ui, True),
         )
         run, plan = plan_run(site, batch, frozen.command)
         return describe_run(run, plan, batch, _notes(batch, frozen))
@@ -91,7 +92,7 @@ def submit_request(
     batch: BatchRequest, script: str, is_module: bool, arguments: Sequence[str], quiet: bool = False
 ) -> BatchJob:
     _check_words(script, arguments)
-    with ProgressLine(quiet) as progress, _visiting(batch.request) as site:
+    with ProgressLine(session.default.ui, quiet) as progress, _visiting(batch.request) as site:
         try:
             frozen = freeze(site, batch.request, as_typed(script, is_module, arguments), progress)
             run, plan = plan_run(site, batch, frozen.command)
@@ -99,7 +100,7 @@ def submit_request(
         except KeyboardInterrupt:
             raise Interrupted("This job was not submitted.") from None
         progress.result = "\n".join(_banner(batch, run, status, frozen))
-    return BatchJob(run)
+    return BatchJob(run, session.default.ui)
 
 
 def _text(script: str | os.PathLike[str]) -> str:
@@ -118,14 +119,14 @@ def _visiting(request: Request) -> Iterator[Site]:
     """Afterwards no shell stays on the login node."""
     place = tuple(getattr(request, name) for name in PLACE_OPTIONS)
     with session.naming_the_profile(request):
-        if not (site := _sites.get(place)):
-            if (site := open_site(request, USER)).local:
+        if not (site := session.default.batch_sites.get(place)):
+            if (site := open_site(request, session.default.ui)).local:
                 site.close()
                 raise SpmdError(
                     "Batch jobs need SLURM, which is not in use on this machine. Pass host= a "
                     "cluster's login node, or run the script here with %spmd_run."
                 )
-            _sites[place] = site
+            session.default.batch_sites[place] = site
             atexit.register(_close_at_exit, site, os.getpid())
         with contextlib.closing(site.shell):
             yield site

@@ -45,7 +45,7 @@ def debug(connection: HubConnection, rank: int | None) -> None:
     session = _Session(connection, frontend.View(), transcript)
     try:
         with connection.exchange() as exchange:
-            exchange.send(messages.Debug(rank, frontend.active.cell_number()))
+            exchange.send(messages.Debug(rank, connection.ui.frontend.cell_number()))
             reply, _, summary = exchange.receive()
         assert isinstance(reply, messages.Debugging)
         for event in read_events(summary.splitlines(), [reply.task]):

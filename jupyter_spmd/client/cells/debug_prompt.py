@@ -14,7 +14,6 @@ from ...protocol.events import Onward, RankState
 from ...protocol.messages import Answer, Reply
 from ...protocol.ranks import Ranks, format_ranks, name_ranks, ranks_by_value
 from ..connection.requests import HubConnection
-from ..ui import frontend
 
 _REPLY_CHARS = 100_000
 _PLACES_SHOWN = 8
@@ -64,7 +63,9 @@ class Debugger:
             return
         match event:
             case events.Text() | events.Display():
-                stepping = self._streaming if frontend.active.logs_above_prompts else None
+                stepping = (
+                    self._streaming if self._connection.ui.frontend.logs_above_prompts else None
+                )
                 for rank in ranks:
                     if self._echo or rank == stepping or rank in self._transcript.stops:
                         self._show(rank, event)
@@ -82,7 +83,7 @@ class Debugger:
 
     def _show(self, rank: int, event: events.Text | events.Display) -> None:
         if rank == self._streaming:
-            frontend.active.show(event)
+            self._connection.ui.frontend.show(event)
         elif rank not in self._carry_on:
             log = self._collected.setdefault(rank, RankLog(_REPLY_CHARS))
             log.write(event.text) if isinstance(event, events.Text) else log.display(event, None)

@@ -12,7 +12,6 @@ from ...protocol.codec import Frame, Message
 from ...protocol.errors import Interrupted
 from ...protocol.events import Event, Notice, RankState, TaskKind, read_events
 from ..connection.requests import HubConnection, LinkLost
-from ..ui import frontend
 from ..ui.frontend import View
 from ..ui.interrupts import interrupts_call, interrupts_raise
 from .hints import Hints
@@ -66,7 +65,9 @@ class Follower:
         self._wake()
 
     def on_interrupt(self) -> None:
-        if frontend.active.is_restarting():  # Jupyter interrupts a kernel before it restarts it
+        if (
+            self._connection.ui.frontend.is_restarting()
+        ):  # Jupyter interrupts a kernel before it restarts it
             raise Interrupted("The kernel is restarting. The cell runs on; %allocate re-attaches.")
         self._connection.send(messages.Interrupt(self.transcript.task))
 
@@ -90,7 +91,7 @@ class Follower:
                 self._wait_if_job_is_ending()
             except LinkLost:
                 if task := self.transcript.task:
-                    for event in self._connection.minder.missed(task, self._position):
+                    for event in self._connection.monitor.missed(task, self._position):
                         self.transcript.apply(event)
                 raise
             finally:
@@ -103,7 +104,7 @@ class Follower:
     def _wait_if_job_is_ending(self) -> None:
         """Then that is the news, and not the failures that it causes."""
         if self.transcript.ranks_in(RankState.DEAD):
-            self._connection.minder.wait_for_last_word()
+            self._connection.monitor.wait_for_last_word()
         while self.transcript.failures and self._connection.ending:
             self._exchange.poll(_TICK_S)  # which raises once the hub has gone
 
@@ -113,7 +114,7 @@ class Follower:
 
     def _advance(self) -> None:
         transcript = self.transcript
-        if self.interrupts and self._connection.minder.says_reconnecting:
+        if self.interrupts and self._connection.waiter.says_reconnecting:
             raise Interrupted(self._say_cut_off())
         # Not before the task is known, since other ranks may be running a cell in the background.
         if self._handled < len(self.interrupts) and transcript.task:
@@ -126,6 +127,7 @@ class Follower:
             self._view.refresh(transcript, hint)
         try:
             prompted = self._may_prompt() and self.prompter.step()
+            self._connection.waiter.attend()
             frame = None if prompted else self._exchange.poll(_TICK_S)
         except KeyboardInterrupt:  # at a prompt, the cell's or a login's
             self.note_interrupt()
@@ -148,7 +150,7 @@ class Follower:
     def _warn(self) -> None:
         if self._warned or self.transcript.kind is not TaskKind.CELL:
             return
-        if warning := self._connection.minder.warning():
+        if warning := self._connection.monitor.warning():
             self._warned = True
             self.transcript.apply(Notice(warning))
 
@@ -171,6 +173,6 @@ class Follower:
         self._view.refresh(self.transcript, "", urgent=True)
         try:
             with interrupts_raise():
-                return frontend.active.read(prompt, secret)
+                return self._connection.ui.frontend.read(prompt, secret)
         finally:
             self._view.note_prompt()

@@ -10,7 +10,6 @@ from ...protocol import messages
 from ...protocol.errors import Interrupted, SpmdError
 from ...protocol.work import Script
 from ..connection.requests import HubConnection
-from ..ui import frontend
 
 _MOMENT_S = 1.0
 _NOT_PYTHON = {
@@ -37,11 +36,11 @@ def stage(connection: HubConnection, request: messages.StageScript, quiet: bool)
     try:
         with connection.exchange() as exchange:
             exchange.send(request)
-            while not exchange.poll(_MOMENT_S):  # the hub gives up by itself, and says why
+            while not exchange.wait(_MOMENT_S):  # the hub gives up by itself, and says why
                 if not quiet:
-                    frontend.active.progress(_STARTING)
+                    connection.ui.frontend.progress(_STARTING)
     except KeyboardInterrupt:
         raise Interrupted("The script was not run.") from None
     finally:
         if not quiet:
-            frontend.active.progress("", final=True)
+            connection.ui.frontend.progress("", final=True)

@@ -17,34 +17,34 @@ import zmq
 from ...protocol import curve
 from ...protocol.replay import Conversation, Parts, read_stamp
 from ...transport.base import Route
+from .link_state import LinkMachine, News
 
 _SILENT_AFTER_S = 5  # the hub sends something every second
 _LOST_AFTER_S = 15  # short, because a notebook loses nothing by connecting again
-_WATCH_MS = 2_000
+_WATCH_MS = 1_000
 _FRAME, _DIAL, _HANG_UP, _CLOSE = b"f", b"d", b"h", b"c"
 
 
 class Listener(Protocol):
-    """Called on the line's thread."""
+    """Called on the socket's thread."""
 
     def deliver(self, frame: bytes) -> None: ...
 
     def still_means(self, frame: bytes) -> bool:
         """Whether to send this again, after a drop that it may not have got through."""
 
-    def dropped(self) -> bool:
-        """Returns whether to wait for `dial`."""
-
     def closed(self) -> None: ...
 
 
 class HubSocket:
-    def __init__(self, secret: str, listener: Listener) -> None:
-        self._secret, self._listener = secret, listener
+    """Owns the socket and the conversation, and tells the link's machine what happens to them."""
+
+    def __init__(self, secret: str, listener: Listener, machine: LinkMachine) -> None:
+        self._secret, self._listener, self._machine = secret, listener, machine
         self._conversation = Conversation(secrets.token_bytes(16))
-        self.is_closed = self.is_dialled = False
+        self.is_closed = self._is_silent = False
         self._heard_at = time.monotonic()
-        self._has_heard = True  # on this connection; the first has the benefit of the doubt
+        self._has_heard = False  # on this connection
         self._has_hung_up = threading.Event()
         self._sending = threading.Lock()
         self._context = zmq.Context()
@@ -59,12 +59,6 @@ class HubSocket:
         self._thread.start()
 
     @property
-    def is_up(self) -> bool:
-        if self.is_closed or not self.is_dialled:
-            return False
-        return self._has_heard and self._silence < _SILENT_AFTER_S
-
-    @property
     def _silence(self) -> float:
         """Bytes count too, as one frame can take minutes on a slow link."""
         return time.monotonic() - max(self._heard_at, self._route.heard_at)
@@ -73,7 +67,8 @@ class HubSocket:
         return self._order(_FRAME + frame)
 
     def dial(self, route: Route) -> None:
-        self._route, self._heard_at, self.is_dialled = route, time.monotonic(), True
+        self._route, self._heard_at = route, time.monotonic()
+        self._machine.note(News.DIALLED)
         self._order(_DIAL)
 
     def hang_up(self) -> None:
@@ -97,8 +92,9 @@ class HubSocket:
             while self._step():
                 pass
         finally:
+            self._machine.note(News.CLOSED)
             with self._sending:
-                self.is_closed, self.is_dialled = True, False
+                self.is_closed = True
                 self._context.destroy(linger=0)
             self._has_hung_up.set()
             self._listener.closed()
@@ -113,7 +109,14 @@ class HubSocket:
         is_lost = self._socket and (self._silence > _LOST_AFTER_S or self._monitor in readable)
         if is_lost and self._socket and not curve.is_readable(self._socket):
             return self._drop()
+        if self._socket:
+            self._note_silence(not self._has_heard or self._silence >= _SILENT_AFTER_S)
         return True
+
+    def _note_silence(self, is_silent: bool) -> None:
+        if is_silent != self._is_silent:
+            self._is_silent = is_silent
+            self._machine.note(News.WENT_SILENT if is_silent else News.HEARD)
 
     def _obey(self, order: bytes) -> bool:
         kind, content = order[:1], order[1:]
@@ -144,11 +147,12 @@ class HubSocket:
         for socket in (self._socket, self._monitor):
             self._poller.unregister(socket)
             socket.close(linger=0)
-        self._socket, self._has_heard, self.is_dialled = None, False, False
-        return self._listener.dropped()
+        self._socket, self._has_heard, self._is_silent = None, False, True
+        return self._machine.note(News.DROPPED).is_resumable
 
     def _hear(self, frame: bytes, *rest: bytes) -> bool:
         self._heard_at, self._has_heard = time.monotonic(), True
+        self._note_silence(False)
         if not (stamp := read_stamp(rest)):
             return False  # the hub has forgotten us
         if self._conversation.hear(stamp):

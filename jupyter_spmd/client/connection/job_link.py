@@ -1,4 +1,12 @@
-"""Keeping a connection to a job's hub, and explaining why when there can be none."""
+"""The link to one job: attaching to its hub, getting the link back, and releasing the job.
+
+The user's thread attaches, makes requests, shows "reconnecting" and answers a login's questions.
+The thread `spmd-link` owns the socket and delivers replies. The thread `spmd-reconnect` dials again
+after a drop and checks the time limit, and never prompts.
+
+They share `LinkMachine` and the lock on the login, which is never held while waiting for a reply,
+except for the first.
+"""
 
 from __future__ import annotations
 
@@ -7,62 +15,63 @@ import threading
 import time
 from collections.abc import Iterator
 
-from ...jobs.end_reason import how_it_ended
 from ...jobs.job import Job
 from ...protocol import messages, records
 from ...protocol.errors import Interrupted, SpmdError
-from ...schedulers.base import JobState, Phase
+from ...schedulers import base
 from ...transport.base import TransportError
+from ..ui.user_interface import UserInterface
 from .direct import DirectConnector
-from .keeper import Keeper
+from .job_monitor import JobMonitor
+from .link_state import LinkMachine, News, Phase
 from .release import ask_hub_to_end
 from .requests import HubConnection, LinkLost
 from .routes import Routes
-from .time_limit import TimeLimit
+from .waiter import Waiter
 
-_FRESH_STATE_S = 2.0
-_LAST_WORD_S = 1.0  # for the nodes to write down why the hub went, if it did
+_IDLE_TICK_S = 5.0
+_SHORTEST_GAP_S = 0.5
 
 
 class JobLink:
-    def __init__(self, job: Job, in_control: bool = True) -> None:
+    """Owns the connection to a job's hub, and the shape of its ranks as last heard."""
+
+    def __init__(self, job: Job, ui: UserInterface, in_control: bool = True) -> None:
         """One that is not `in_control` can watch and debug beside the notebook that is."""
-        self.job = job
+        self.job, self.ui = job, ui
         self._greeting = messages.Attach() if in_control else messages.GetShape()
-        self.ended: str | None = None  # a sentence that says how
-        self.released = False  # whether the user asked for that
+        self._machine = LinkMachine()
+        self.monitor = JobMonitor(job, self._machine, self._close_connection)
+        self._waiter = Waiter(self._machine, self.monitor, ui, self._redial)
+        self.routes = Routes(job)
+        self.connector = DirectConnector(self.routes, job.record.local)
+        # Lost or not. It is for onlookers, who must neither log in nor wait for one who does.
+        self.last_connection: HubConnection | None = None
         self.nodes: tuple[messages.NodeInfo, ...] = ()
         self.procs = job.record.procs
         self.is_attended = False  # whether a notebook was in control when it was last asked
         self._shape_is_stale = False
-        self.state = JobState(Phase.UNKNOWN)
-        self.limit = TimeLimit()
-        self.routes = Routes(job)
-        self.connector = DirectConnector(self.routes, job.record.local)
-        self.is_releasing = False
-        self._connection: HubConnection | None = None
-        self._lock = threading.RLock()  # over the login, and never held while waiting for the hub
 
     @property
-    def time_left(self) -> float | None:
-        return self.limit.left
+    def ended(self) -> str | None:
+        """A sentence that says how."""
+        return self._machine.state.ending
 
     @property
-    def last_connection(self) -> HubConnection | None:
-        """Lost or not. For onlookers, who must neither log in again nor wait for one who does."""
-        return self._connection
+    def released(self) -> bool:
+        return self._machine.state.phase is Phase.RELEASED
 
     @contextlib.contextmanager
     def connected(self) -> Iterator[HubConnection]:
         """The connection, once it works. It is made anew if it could not be resumed."""
         try:
             connection = self._connect()
-            with self._keeper.attended():
+            with self._waiter.attended():
                 if self._shape_is_stale:
                     self._note_shape(connection.call(messages.GetShape(), messages.Attached))
                 yield connection
         except LinkLost:
-            self.check_alive()
+            self.monitor.check_alive()
             if self.ended:
                 raise SpmdError(self.ended) from None
             raise TransportError(
@@ -76,29 +85,33 @@ class JobLink:
         try:
             yield
         except SpmdError:
-            if self.released or not self.ended:
+            if self._machine.state.phase is not Phase.ENDED:
                 raise
 
     def _connect(self) -> HubConnection:
-        if self._connection and not self._connection.lost and not self.ended:
-            return self._connection
-        with self._lock, contextlib.closing(self.job.site.shell):
-            if self._connection:
-                self.check_alive()
+        if self.last_connection and self._machine.state.is_resumable:
+            return self.last_connection
+        with self.monitor.login():
+            if self._machine.state.phase is Phase.LOST:
+                self.monitor.check_alive()
             if self.ended:
                 raise SpmdError(self.ended)
-            if not self._connection or self._connection.lost:
-                connection = self._attach()
-                self._keeper, self._connection = Keeper(self, connection), connection
-            return self._connection
+            if not (self.last_connection and self._machine.state.is_resumable):
+                self._close_connection()  # so that its last news comes before the next one's first
+                self.last_connection = connection = self._attach()
+                self._machine.note(News.ATTACHED)
+                threading.Thread(
+                    target=self._keep_up, args=[connection], name="spmd-reconnect", daemon=True
+                ).start()
+            return self.last_connection
 
     def _attach(self) -> HubConnection:
         job = self.job
         with job.site.shell.reading_ahead(job.state, job.progress, job.credentials):
-            self._note_state(job.state())
+            self.monitor.note_state(job.state())
             credentials = job.credentials() if job.progress().ready else None
         if not credentials:
-            self.check_alive()
+            self.monitor.check_alive()
             raise SpmdError(
                 self.ended or f"{job.title} has not started yet. Run %allocate to wait for it."
             )
@@ -111,7 +124,8 @@ class JobLink:
                 f"{'upgrade jupyter_spmd here' if newer else 'use that version'}. "
                 "Otherwise, %deallocate and %allocate again."
             )
-        connection = HubConnection(self.routes.address_of(self._hub), key)
+        route = self.routes.address_of(self._hub)
+        connection = HubConnection(route, key, self._machine, self.monitor, self._waiter)
         try:
             self._note_shape(connection.call(self._greeting, messages.Attached))
         except BaseException:
@@ -119,38 +133,43 @@ class JobLink:
             raise
         return connection
 
-    def redial(self) -> None:
+    def _keep_up(self, connection: HubConnection) -> None:
+        machine = self._machine
+        while not connection.lost:
+            machine.wake.clear()
+            if machine.state.phase is Phase.CONNECTED:
+                self.monitor.limit.check(self.monitor.ask_state)
+            if machine.state.is_dialled:
+                machine.wake.wait(_IDLE_TICK_S)
+                continue
+            if machine.state.phase is not Phase.LOGIN_REFUSED:
+                self._redial()
+            time.sleep(_SHORTEST_GAP_S)
+            if machine.state.is_down:
+                machine.wake.wait(machine.state.gap_between_tries(time.monotonic()))
+        if connection.ending:
+            with contextlib.suppress(SpmdError):  # the next magic will find out
+                self.monitor.check_alive()
+
+    def _redial(self) -> None:
         """One try at resuming the connection, unless it turns out that the job has ended."""
-        with self._lock, contextlib.closing(self.job.site.shell):
-            connection = self._connection
-            if connection and not (connection.lost or connection.line.is_dialled):
-                self._look_for_ending()
-                if not (self.ended or self.is_suspended):
-                    connection.line.dial(self.routes.address_of(self._hub))
+        with self.monitor.login():
+            try:
+                if self._machine.state.is_down:
+                    self.monitor.look_for_ending()
+                if self._machine.state.is_down and not self.monitor.is_suspended:
+                    self._dial()
+            except SpmdError as error:
+                self._machine.note(News.TRY_ENDED, error)
+            else:
+                self._machine.note(News.TRY_ENDED)
 
-    @property
-    def is_suspended(self) -> bool:
-        return self.state.name in ("SUSPENDED", "STOPPED")
-
-    def refresh_state(self) -> None:
-        """The time limit may have been changed. A slow controller holds nobody up."""
-        if not (self.job.record.local or self.limit.is_fresh):
-            asking = threading.Thread(target=self.ask_state, name="spmd-state", daemon=True)
-            asking.start()
-            asking.join(_FRESH_STATE_S)
-
-    def ask_state(self) -> None:
-        """If it can be had. Where a site allows one session, the relay may hold that."""
-        with self._lock, contextlib.closing(self.job.site.shell), contextlib.suppress(SpmdError):
-            if not self.ended and (state := self.job.state()).phase is Phase.RUNNING:
-                self._note_state(state)
-
-    def _note_state(self, state: JobState) -> None:
-        self.state = state
-        self.limit.note(state)
+    def _dial(self) -> None:
+        assert self.last_connection
+        self.last_connection.socket.dial(self.routes.address_of(self._hub))
 
     def take_control(self) -> None:
-        earlier = self._connection
+        earlier = self.last_connection
         with self.connected() as connection:
             if connection is earlier or not isinstance(self._greeting, messages.Attach):
                 self._note_shape(connection.call(messages.Attach(), messages.Attached))
@@ -179,86 +198,53 @@ class JobLink:
     def world_size(self) -> int:
         return (len(self.nodes) or self.job.record.nodes) * self.procs
 
-    def check_alive(self) -> None:
-        """Set `ended` if the job has. Not being able to tell leaves it held."""
-        connection = self._connection
-        if self.is_releasing or (connection and connection.line.is_dialled):
-            return
-        with self._lock, contextlib.closing(self.job.site.shell):
-            if self.ended:
-                return
-            said = connection.ending if connection else None
-            if connection and connection.lost and not said:
-                time.sleep(_LAST_WORD_S)
-            try:
-                self._look_for_ending()
-            except TransportError:
-                if said:
-                    self._note_ending(said, "")
-
-    def _look_for_ending(self) -> None:
-        with self.job.site.shell.reading_ahead(self.job.state, self.job.progress):
-            state, progress = self.job.state(), self.job.progress()
-        reason = (self._connection and self._connection.ending) or progress.reason
-        if state.phase is Phase.ENDED or progress.ended or reason:
-            ending = how_it_ended(self.job, state, reason)
-            self.job.forget()
-            self._note_ending(*ending)
-        elif state.phase is Phase.RUNNING:
-            self._note_state(state)
-
-    def _note_ending(self, cause: str, log: str) -> None:
-        """The login stays, since reading the output would otherwise cost another."""
-        self.ended = (
-            f"{self.job.title} has ended{cause and ': '}{cause}. Its variables are gone; run "
-            f"%allocate for new ranks. Until then, %spmd_output still shows its cells' output.{log}"
-        )
-        if self._connection:
-            self._connection.close()
-
     def release(self) -> None:
         if self.ended:
             self.job.site.close()
             return
-        self.is_releasing, connection = True, self._connection
+        self._machine.note(News.RELEASE_BEGUN)
         try:
-            orderly = bool(
-                connection and ask_hub_to_end(connection, self.job.title, self._dial_anew)
+            connection = self.last_connection
+            self._end_job(
+                bool(connection and ask_hub_to_end(connection, self._machine, self._dial_anew))
             )
-            self._end_job(orderly)
         except TransportError as error:
             raise SpmdError(f"{self.job.title} was not released. {error}") from error
         finally:
-            self.is_releasing = False
+            self._machine.note(News.RELEASE_ENDED)
 
     def _dial_anew(self) -> bool:
         """False if the hub is out of reach. Raises `TransportError` if the whole cluster is."""
-        assert self._connection
-        with self._lock, contextlib.closing(self.job.site.shell):
-            self._connection.line.hang_up()
-            if self.job.state().phase is Phase.ENDED:
+        with self.monitor.login():
+            self._hang_up()
+            if self.job.state().phase is base.Phase.ENDED or not self._machine.state.is_down:
                 return False
             try:
-                self._connection.line.dial(self.routes.address_of(self._hub))
+                self._dial()
             except TransportError:
                 return False
             return True
 
     def _end_job(self, hub_is_ending_it: bool) -> None:
-        with self._lock, contextlib.closing(self.job.site):
-            if self._connection:
-                self._connection.line.hang_up()  # the relay may hold the site's one session
+        with contextlib.closing(self.job.site), self.monitor.login():
+            self._hang_up()  # the relay may hold the site's one session
             try:
                 self.job.end(hub_is_ending_it)
             except TransportError:
                 if not hub_is_ending_it:
                     raise
-            self.released = True
-            self.ended = f"{self.job.title} was released. Run %allocate for new ranks."
-            if self._connection:
-                self._connection.close()
+            text = f"{self.job.title} was released. Run %allocate for new ranks."
+            self._machine.note(News.RELEASED, text)
+            self._close_connection()
+
+    def _hang_up(self) -> None:
+        if self.last_connection:
+            self.last_connection.socket.hang_up()
+
+    def _close_connection(self) -> None:
+        if self.last_connection:
+            self.last_connection.close()
 
     def detach(self) -> None:
-        if self._connection:
-            self._connection.close()
+        self._close_connection()
         self.job.site.close()

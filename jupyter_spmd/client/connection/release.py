@@ -7,19 +7,20 @@ import time
 from collections.abc import Callable
 
 from ...protocol import messages
-from ..ui import frontend
-from ..ui.login_prompts import USER
+from .link_state import LinkMachine
 from .requests import HubConnection, LinkLost
 
 _TIMEOUT_S = 30
 _WAKE_S = 0.2
 
 
-def ask_hub_to_end(connection: HubConnection, title: str, dial_anew: Callable[[], bool]) -> bool:
+def ask_hub_to_end(
+    connection: HubConnection, machine: LinkMachine, dial_anew: Callable[[], bool]
+) -> bool:
     """Returns whether it has. If not, the cluster can be reached and the hub cannot."""
     with contextlib.suppress(LinkLost):
         if _answers(connection, lambda: connection.is_up) or _reconnects(
-            connection, title, dial_anew
+            connection, machine, dial_anew
         ):
             with connection.exchange() as exchange:
                 exchange.send(messages.Release())
@@ -29,12 +30,14 @@ def ask_hub_to_end(connection: HubConnection, title: str, dial_anew: Callable[[]
     return connection.ending is not None
 
 
-def _reconnects(connection: HubConnection, title: str, dial_anew: Callable[[], bool]) -> bool:
+def _reconnects(
+    connection: HubConnection, machine: LinkMachine, dial_anew: Callable[[], bool]
+) -> bool:
     with contextlib.ExitStack() as afterwards:
-        if USER.is_present():
-            frontend.active.progress(f"{title}: reconnecting…")
-            afterwards.callback(frontend.active.progress, "", final=True)
-        return dial_anew() and _answers(connection, lambda: connection.line.is_dialled)
+        if connection.ui.is_present():
+            connection.ui.frontend.progress(f"{connection.monitor.job.title}: reconnecting…")
+            afterwards.callback(connection.ui.frontend.progress, "", final=True)
+        return dial_anew() and _answers(connection, lambda: machine.state.is_dialled)
 
 
 def _answers(connection: HubConnection, may_yet: Callable[[], bool]) -> bool:

@@ -11,10 +11,12 @@ from typing import TypeVar
 
 from ...protocol.codec import Frame, Message, decode, encode
 from ...protocol.errors import EarlierFailure, Interrupted, SpmdError
-from ...protocol.events import Event
 from ...protocol.messages import Attached, Ending, GetShape, Refused, Release, Restart, Run
 from ...transport.base import Route
 from .hub_socket import HubSocket
+from .job_monitor import JobMonitor
+from .link_state import LinkMachine, News, Phase
+from .waiter import Waiter
 
 _WAKE_S = 0.2  # Windows delivers an interrupt only between waits
 _REPLY_TIMEOUT_S = 60
@@ -31,47 +33,18 @@ class LinkLost(Exception):
     """For good. Callers find out why, and tell the user."""
 
 
-class Minder:
-    """Looks after a connection, and knows the job behind it. This base does and knows nothing."""
-
-    def note_drop(self) -> bool:
-        """Returns whether it will dial again."""
-        return False
-
-    def attend(self) -> bool:
-        """Called while waiting for a reply. Returns whether the user is waiting for the link."""
-        return False
-
-    @property
-    def says_reconnecting(self) -> bool:
-        return False
-
-    def warning(self) -> str:
-        """What a cell should say about the job."""
-        return ""
-
-    def wait_for_last_word(self) -> None:
-        """Ranks have died, and the hub may be about to say that the whole job is ending."""
-
-    def missed(self, task: int, position: int) -> Iterator[Event]:
-        """The rest of a task's events, if the link was lost because the job has ended."""
-        return iter(())
-
-
 class Exchange:
     """Requests that share a number, and the replies to them."""
 
     def __init__(self, connection: HubConnection, number: int) -> None:
         self._connection, self._number = connection, number
         self.inbox: queue.SimpleQueue[Frame | None] = queue.SimpleQueue()
-        self._stalled = False
 
     def send(self, message: Message, payload: bytes = b"") -> None:
         self._connection.send(message, self._number, payload)
 
     def poll(self, timeout: float) -> Frame | None:
         """The next reply, or None if there is none in time or `wake` was called."""
-        self._stalled = self._connection.minder.attend()
         try:
             frame = self.inbox.get(timeout=0 if self._connection.lost else timeout)
         except queue.Empty:
@@ -87,12 +60,11 @@ class Exchange:
     def wait(self, timeout: float) -> Frame | None:
         """Time that the user spends waiting for the link does not count."""
         deadline = time.monotonic() + timeout
-        while not (frame := self.poll(_WAKE_S)):
-            if self._stalled:
+        while True:
+            if self._connection.waiter.attend():
                 deadline = time.monotonic() + timeout
-            elif time.monotonic() >= deadline:
-                break
-        return frame
+            if (frame := self.poll(_WAKE_S)) or time.monotonic() >= deadline:
+                return frame
 
     def receive(self, timeout: float = _REPLY_TIMEOUT_S) -> Frame:
         if frame := self.wait(timeout):
@@ -105,26 +77,35 @@ class Exchange:
 
 
 class HubConnection:
-    """While its minder dials again after a drop, replies merely take longer."""
+    """One conversation with the hub. While the link is got back, replies merely take longer.
 
-    def __init__(self, route: Route, secret: str) -> None:
-        self.ending: str | None = None  # why the hub said that it was ending
-        self.minder = Minder()
+    It owns the open exchanges. Any thread may make requests, and the socket's delivers replies.
+    """
+
+    def __init__(
+        self, route: Route, secret: str, machine: LinkMachine, monitor: JobMonitor, waiter: Waiter
+    ) -> None:
+        self._machine, self.monitor, self.waiter, self.ui = machine, monitor, waiter, waiter.ui
         self._numbers = itertools.count(1)
         self._exchanges: dict[int, Exchange] = {}
-        self.line = HubSocket(secret, self)
-        self.line.dial(route)
+        self.socket = HubSocket(secret, self, machine)
+        self.socket.dial(route)
 
     @property
     def lost(self) -> bool:
-        return self.line.is_closed
+        return self.socket.is_closed
 
     @property
     def is_up(self) -> bool:
-        return self.line.is_up
+        return not self.lost and self._machine.state.phase in (Phase.ATTACHING, Phase.CONNECTED)
+
+    @property
+    def ending(self) -> str | None:
+        """Why the hub has said that it is ending."""
+        return self._machine.state.hub_ending
 
     def send(self, message: Message, number: int = 0, payload: bytes = b"") -> None:
-        if not self.line.send(encode(message, number, payload)):
+        if not self.socket.send(encode(message, number, payload)):
             raise LinkLost
 
     @contextmanager
@@ -164,12 +145,12 @@ class HubConnection:
             ) from None
 
     def close(self) -> None:
-        self.line.close()
+        self.socket.close()
 
     def deliver(self, data: bytes) -> None:
         frame = decode(data)
         if isinstance(frame.message, Ending):
-            self.ending = frame.message.reason
+            self._machine.note(News.HUB_IS_ENDING, frame.message.reason)
         elif exchange := self._exchanges.get(frame.number):
             exchange.inbox.put(frame)
 
@@ -177,10 +158,6 @@ class HubConnection:
         message, number, _ = decode(data)
         return number in self._exchanges or not isinstance(message, _WITH_SIDE_EFFECTS)
 
-    def dropped(self) -> bool:
-        return self.minder.note_drop() and not self.ending
-
     def closed(self) -> None:
-        self.minder.note_drop()
         for exchange in list(self._exchanges.values()):
             exchange.wake()

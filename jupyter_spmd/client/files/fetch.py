@@ -43,7 +43,7 @@ def local_path(text: str) -> Path:
 def fetch(node_streams: NodeStreams, path: str, dest: str, rank: int, quiet: bool) -> Path:
     if not path or "\0" in path:
         raise SpmdError(f"{path!r} is not a path. Name a file or folder to fetch.")
-    with ProgressLine(quiet) as progress:
+    with ProgressLine(node_streams.link.ui, quiet) as progress:
         try:
             with node_streams.connected() as dispatcher:
                 node = rank // node_streams.link.procs

@@ -37,7 +37,7 @@ class Forwards:
             raise SpmdError(f"{port!r} is not a port. Give a number from 1 to 65535, such as 6006.")
         link = self._node_streams.link
         with (
-            ProgressLine(quiet) as progress,
+            ProgressLine(link.ui, quiet) as progress,
             self._node_streams.connected() as dispatcher,
         ):
             request = DialPort(node=rank // link.procs, port=port)

@@ -41,7 +41,7 @@ def send_code(node_streams: NodeStreams, script: Script, quiet: bool) -> Script:
         return script
     source = Path(os.path.commonpath([here, file or here]))  # as in `../train.py`
     request = SyncCode(node=0, folder=".", token="", source=str(source))
-    with ProgressLine(quiet) as progress:
+    with ProgressLine(node_streams.link.ui, quiet) as progress:
         try:
             with (
                 node_streams.connected() as dispatcher,

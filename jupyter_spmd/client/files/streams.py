@@ -22,7 +22,7 @@ _IDLE_S = 3600  # losing the connection wakes the thread
 class Dispatcher:
     def __init__(self, connection: HubConnection) -> None:
         self.connection = connection
-        self._streams = Streams(self._send, connection.minder.attend)
+        self._streams = Streams(self._send, connection.waiter.attend)
         self._open = contextlib.ExitStack()
         self._exchange = self._open.enter_context(connection.exchange())
         threading.Thread(target=self._serve, name="spmd-streams", daemon=True).start()
@@ -69,7 +69,7 @@ class NodeStreams:
                 yield self._on(connection)
             except StreamBroken as error:
                 if not error.is_answer:
-                    connection.minder.wait_for_last_word()
+                    connection.monitor.wait_for_last_word()
                 if connection.ending:
                     connection.close()
                 if connection.lost:

@@ -43,7 +43,7 @@ def sync(node_streams: NodeStreams, folder: str, quiet: bool) -> list[str]:
     if not source.is_dir():
         found = "is not a folder. Name the folder it is in" if source.exists() else "does not exist"
         raise SpmdError(f"{source} {found}.")
-    with ProgressLine(quiet) as progress:
+    with ProgressLine(node_streams.link.ui, quiet) as progress:
         try:
             with (
                 node_streams.connected() as dispatcher,

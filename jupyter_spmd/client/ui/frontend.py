@@ -111,6 +111,3 @@ def next_refresh(began: float) -> float:
     """At most five a second, and at most a fifth of the time."""
     now = time.monotonic()
     return now + max(0.2, 4 * (now - began))
-
-
-active = Frontend()

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from types import TracebackType
 
 from ...output import wording
-from . import frontend
+from .user_interface import UserInterface
 
 _INTERVAL_S = 0.5  # a copy that takes less shows only its result
 _NAMES_SHOWN = 5
@@ -29,9 +29,9 @@ def some(names: Sequence[str]) -> str:
 class ProgressLine:
     """One line that is rewritten. At the end, `result` takes its place."""
 
-    def __init__(self, quiet: bool) -> None:
+    def __init__(self, ui: UserInterface, quiet: bool) -> None:
         self.result = ""
-        self._quiet = quiet
+        self._ui, self._quiet = ui, quiet
         self._due = time.monotonic() + _INTERVAL_S
 
     def __enter__(self) -> ProgressLine:
@@ -41,12 +41,12 @@ class ProgressLine:
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
         if not self._quiet:
-            frontend.active.progress(_printable(self.result), final=True)
+            self._ui.frontend.progress(_printable(self.result), final=True)
 
     def say(self, text: str) -> None:
         if not self._quiet and (now := time.monotonic()) >= self._due:
             self._due = now + _INTERVAL_S
-            frontend.active.progress(_printable(text))
+            self._ui.frontend.progress(_printable(text))
 
     def begin(self, doing: str, total: int) -> None:
         self._doing, self._total, self._done, self._began = doing, total, 0, time.monotonic()

@@ -29,7 +29,7 @@ Survey = dict[int, tuple[Sharded, ...]]
 def pull(link: JobLink, names: list[str], ranks: Ranks) -> dict[str, list[Any]]:
     """Each name's values, in the order of the ranks."""
     check_names(names, "Assign it to one on the ranks, and pull that.")
-    with link.connected() as connection, ProgressLine(quiet=False) as progress:
+    with link.connected() as connection, ProgressLine(link.ui, quiet=False) as progress:
         steps = Steps(connection, "pull", tuple(names), is_same_python(link.nodes))
         try:
             by_rank = _Pull(link, steps, progress).values(ranks)

@@ -35,7 +35,7 @@ def push(link: JobLink, values: Mapping[str, Any], ranks: Ranks) -> None:
             f"Nothing was pushed: each rank has its own `{'`, `'.join(taken)}`. "
             "Leave that out, or push it under another name."
         )
-    with link.connected() as connection, ProgressLine(quiet=False) as progress:
+    with link.connected() as connection, ProgressLine(link.ui, quiet=False) as progress:
         steps = Steps(connection, "push", tuple(values), is_same_python(link.nodes))
         try:
             with contextlib.closing(_pack(steps, values)) as payload:

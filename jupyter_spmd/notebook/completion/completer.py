@@ -16,6 +16,7 @@ from IPython.core.completer import Completion
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.latex_symbols import latex_symbols
 
+from ...client import session
 from ...client.quick_queries import look_up
 from ...protocol.completion import Match, Move, Question, Topic
 from ...protocol.errors import SpmdError
@@ -73,7 +74,9 @@ class Typing:
         if target := self._rank_code(code[:cursor_pos]):
             topic = Topic.SOURCE if detail_level else Topic.HELP
             question = cursor.help_at(code[target.start :], cursor_pos - target.start, topic)
-            text = look_up(question, target.ranks).help if question.subjects else ""
+            text = (
+                look_up(session.default, question, target.ranks).help if question.subjects else ""
+            )
             # Our own magics are only here, and a rank imports IPython's at their first use.
             if text or not any(route[0].move is Move.MAGIC for route in question.subjects):
                 data = {"text/plain": text} if text else {}
@@ -147,7 +150,7 @@ def _offer_options(line: str, variables: Iterable[str]) -> Offer | None:
         choices = [key if key.endswith(bare) else key + "=" for key in OPTION_NAMES.get(name, ())]
     matches = _starting(word, choices, "param")
     if name == "spmd_pull" and not at["key"]:
-        matches += look_up(Question(Topic.VARIABLES, word), "all").matches
+        matches += look_up(session.default, Question(Topic.VARIABLES, word), "all").matches
     elif name == "spmd_push" and not at["key"]:
         matches += _starting(word, sorted(v for v in variables if v[:1] != "_"), "instance")
     return Offer(word, matches) if matches else nothing
@@ -176,7 +179,7 @@ def _offer_code(code: str, target: RankCode) -> Offer:
     if spot is None:
         return Offer("", [])
     topic, prefix = spot.question.topic, spot.question.prefix
-    matches = list(look_up(spot.question, target.ranks).matches)
+    matches = list(look_up(session.default, spot.question, target.ranks).matches)
     if topic is Topic.KEYS:
         matches = list(_as_keys(matches, spot.quote))
     elif topic is Topic.MAGICS and not target.start:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 
+from ...client import session
 from ...client.quick_queries import look_up
 from ...protocol.completion import Match, Question, Topic
 
@@ -22,7 +23,9 @@ def offer(magic: str, line: str) -> tuple[str, list[Match]]:
     ranks = [option[1] for word in before if (option := _OPTION.fullmatch(word))]
     position = len(before) - len(ranks)
     if (magic, position) == ("spmd_fetch", 0):
-        found = look_up(Question(Topic.PATHS, prefix), ranks[0] if ranks else "0").matches
+        found = look_up(
+            session.default, Question(Topic.PATHS, prefix), ranks[0] if ranks else "0"
+        ).matches
         paths = [match.text for match in found]
     elif magic == "spmd_run":
         paths = _local_paths(prefix, with_files=True)

@@ -15,7 +15,7 @@ from traitlets import Bool
 
 from ...client import session
 from ...client.cells.results import CellError
-from ...client.quick_queries import Holding, holding
+from ...client.session import Holding
 from ...options import values
 from ...protocol.errors import Code, SpmdError
 from ...protocol.ranks import name_ranks
@@ -38,7 +38,7 @@ class AutoMagics(Magics):
 
     @property
     def applies(self) -> bool:
-        return self.auto and holding() is not Holding.NOTHING
+        return self.auto and session.default.holding is not Holding.NOTHING
 
     @no_var_expand
     @line_magic
@@ -84,7 +84,7 @@ class AutoMagics(Magics):
         try:
             self.shell.run_cell_magic("spmd", "", cell)
         except SpmdError as error:
-            refused = holding() is Holding.ENDED or error.code is Code.BUSY
+            refused = session.default.holding is Holding.ENDED or error.code is Code.BUSY
             if isinstance(error, CellError) or not refused:
                 raise
             raise SpmdError(
@@ -136,9 +136,9 @@ class AutoMagics(Magics):
         self._said_to_apply = self.applies
         if not self.auto:
             print("Auto mode is off: plain cells run in the notebook.")
-        elif holding() is Holding.NOTHING:
+        elif session.default.holding is Holding.NOTHING:
             print("Auto mode is on: plain cells run in the notebook until %allocate gives ranks.")
-        elif holding() is Holding.ENDED:
+        elif session.default.holding is Holding.ENDED:
             print(f"Auto mode is on, and the ranks have ended: run %allocate. {_WAYS_OUT}")
         else:
             ranks = name_ranks(range(session.current().world_size))

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from IPython.core.magic import line_cell_magic, line_magic, magics_class, no_var_expand
 
-from ...client import quick_queries, session
+from ...client import session
 from ...client.batch import submit
 from ...client.batch.job import BatchJob
 from ...options.batch_request import OPTIONS as BATCH_OPTIONS
@@ -50,9 +50,9 @@ class SpmdMagics(MagicsWithOptions):
         """
         wanted = read_request(line, cell, self._namespace)
         if wanted.dry_run:
-            print(session.dry_run(wanted))
+            print(session.default.dry_run(wanted))
         else:
-            session.allocate_request(wanted)
+            session.default.allocate(wanted)
 
     allocate.__doc__ = str(allocate.__doc__).replace("OPTIONS", _describe_options(OPTIONS))
 
@@ -144,7 +144,7 @@ class SpmdMagics(MagicsWithOptions):
         """
         options = self._options("spmd_output", line)
         cell = read_number("cell", options["cell"]) if "cell" in options else None
-        allocation, chosen = session.latest(), options.get("ranks", "all")
+        allocation, chosen = session.default.latest(), options.get("ranks", "all")
         if read_switch("wait", options) and allocation.is_running(cell):
             allocation.follow(ranks=chosen, cell=cell)
             return
@@ -185,5 +185,4 @@ class SpmdMagics(MagicsWithOptions):
     def deallocate(self, line: str) -> None:
         """Give the nodes back. The ranks' variables go with them."""
         self._options("deallocate", line)
-        print(session.release_current())
-        quick_queries.give_up()
+        print(session.default.release())

@@ -20,7 +20,7 @@ def _name_of(key: str) -> str:
 
 
 def _mention_unused_ranks(implied: Collection[str]) -> None:
-    link = session.latest_link()
+    link = session.default.link
     assert link is not None
     held = {"nodes": len(link.nodes), "procs": link.procs}
     if fewer := [name for name in held if name in implied and held[name] > 1]:

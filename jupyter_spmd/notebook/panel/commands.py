@@ -23,7 +23,7 @@ def carry_out(request: Json) -> str:
         )
     if time.time() > expires:
         raise SpmdError("Nothing was done: the command reached the kernel too late. Try again.")
-    link = session.latest_link()
+    link = session.default.link
     if not link or link.ended or link.job.record.id != request.get("allocation"):
         raise SpmdError("Nothing was done: this kernel no longer holds that allocation.")
     return _COMMANDS[action](link)

@@ -16,7 +16,6 @@ from IPython.core.interactiveshell import InteractiveShell
 
 from ...client import session
 from ...client.connection.requests import HubConnection, LinkLost
-from ...client.ui import frontend
 from ...protocol import messages
 from ...protocol.errors import SpmdError
 from ..display.cell_view import note_expanded
@@ -86,7 +85,7 @@ class _Panel:
             if greet:
                 self._greet.clear()
             wait = self._update_ranks()
-            state = describe_allocation(session.latest_link())
+            state = describe_allocation(session.default.link)
             state["ranks"] = self._ranks if state["allocation"] else None
             state["auto"] = self._mode.auto
             if greet or state != self._published:
@@ -99,7 +98,7 @@ class _Panel:
 
     def _update_ranks(self) -> float:
         """Returns the seconds until it wants to be called again."""
-        link = session.latest_link()
+        link = session.default.link
         connection = link.last_connection if link else None
         if not (link and connection and connection.is_up and self._is_watched()):
             self._ranks, self._poll_interval = None, 0.0
@@ -131,6 +130,8 @@ class _Panel:
             text = str(error)
         finally:
             outcome = {"id": request.get("id"), "ok": ok, "text": text}
-            self._link.publish({"outcome": outcome | {"atPrompt": frontend.active.is_reading}})
+            self._link.publish(
+                {"outcome": outcome | {"atPrompt": session.default.ui.frontend.is_reading}}
+            )
             self._stale.set()
             self._wake.set()

@@ -33,7 +33,7 @@ def describe_allocation(link: JobLink | None) -> Json:
         "title": job.title,
         "ranks": link.world_size,
         "nodes": len(link.nodes),
-        "deadline": link.limit.deadline,
+        "deadline": link.monitor.limit.deadline,
         "connected": connection.is_up,
     }
     return {"allocation": allocation, "ending": ""}

@@ -6,7 +6,8 @@ from ...harness.waiting import eventually
 from ..variables.watching import WATCH
 from .faults import cut, drop_logins, logins, says_reconnecting, slow_link
 
-LINE = "jupyter_spmd.client.session.latest_link().last_connection.line"
+CONNECTION = "jupyter_spmd.client.session.default.link.last_connection"
+SOCKET = f"{CONNECTION}.socket"
 
 
 def start_counting(notebook, gate):
@@ -94,7 +95,7 @@ def test_an_idle_notebook_comes_back_by_itself_but_takes_no_control(
     notebook.run(f"{allocate()} name=idle\n%spmd kept = 1")
     (first,) = logins(cluster)
     drop_logins(cluster)
-    eventually(lambda: set(logins(cluster)) - {first} and notebook.value(f"{LINE}.is_up"))
+    eventually(lambda: set(logins(cluster)) - {first} and notebook.value(f"{CONNECTION}.is_up"))
 
     other = open_notebook("other.ipynb")
     other.run(f"{allocate()} name=idle")
@@ -140,14 +141,16 @@ def test_deallocating_with_the_link_down(notebook, open_notebook, allocate, clus
     notebook.run(f"{line}\n%spmd kept = 1")
     with cut(cluster):
         assert "was not released" in notebook.refuse("%deallocate")
-    eventually(lambda: notebook.value(f"{LINE}.is_up"))
+    eventually(lambda: notebook.value(f"{CONNECTION}.is_up"))
     assert notebook.by_rank("kept") == [1]
 
     other = open_notebook("other.ipynb")
     other.run(line)
-    assert "Another notebook has taken control" in notebook.refuse(f"{LINE}.hang_up()\n%deallocate")
+    assert "Another notebook has taken control" in notebook.refuse(
+        f"{SOCKET}.hang_up()\n%deallocate"
+    )
     assert other.by_rank("kept") == [1]
-    assert "was released" in other.run(f"{LINE}.hang_up()\n%deallocate").text
+    assert "was released" in other.run(f"{SOCKET}.hang_up()\n%deallocate").text
 
 
 @pytest.mark.slow
@@ -156,7 +159,7 @@ def test_a_slow_link_is_not_a_dead_one(notebook, allocate, cluster):
     notebook.run("%spmd import os; data = os.urandom(900_000)")
     with slow_link(cluster, "400kbit"):  # at which this one frame takes 18 s
         notebook.run("%spmd_pull data rank=0")
-    assert notebook.value(f"len(data), {LINE}._conversation.connection") == (900_000, 1)
+    assert notebook.value(f"len(data), {SOCKET}._conversation.connection") == (900_000, 1)
 
 
 def test_a_suspended_job_is_named_and_carries_on(notebook, allocate, cluster, gate):
@@ -196,7 +199,7 @@ def test_transfers_outlast_a_dropped_login(notebook, allocate, cluster, client):
         with watched(halfway=drop) as pulled:
             data = jupyter_spmd.current().pull("data", rank=1)
     """)
-    assert notebook.value(f"data == sent, {LINE}._conversation.connection > 1") == (True, True)
+    assert notebook.value(f"data == sent, {SOCKET}._conversation.connection > 1") == (True, True)
     assert (
         notebook.by_rank("__import__('zlib').crc32(data)")
         == [notebook.value("zlib.crc32(sent)")] * 2

@@ -6,7 +6,7 @@ WATCH = """
     from jupyter_spmd.client.connection.requests import HubConnection
     from jupyter_spmd.transfer.direct import DirectConnection
 
-    held = jupyter_spmd.client.session.latest_link()
+    held = jupyter_spmd.client.session.default.link
 
     @contextlib.contextmanager
     def watched(halfway=lambda: None, half=2**23):

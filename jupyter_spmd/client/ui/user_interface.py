@@ -1,21 +1,27 @@
-"""Putting a login's questions to the user."""
+"""A session's way to its user."""
 
 from __future__ import annotations
 
 import threading
 
 from ...transport.base import NeedsUser
-from . import frontend
+from .frontend import Frontend
 
 
-class _User:
+class UserInterface:
+    """Owns the front end, which `%load_ext` replaces, and puts a login's questions to it."""
+
+    def __init__(self) -> None:
+        self.frontend = Frontend()
+
     def is_present(self) -> bool:
+        """Only the user's own threads may prompt. All of ours are daemons."""
         return not threading.current_thread().daemon
 
     def ask(self, prompt: str, secret: bool) -> str:
         try:
             if self.is_present():
-                return frontend.active.read(prompt, secret)
+                return self.frontend.read(prompt, secret)
         except (EOFError, NotImplementedError, OSError):  # no input channel, or a closed stdin
             pass
         raise NeedsUser(
@@ -26,6 +32,3 @@ class _User:
     def tell(self, text: str) -> None:
         if self.is_present():
             print(text, flush=True)
-
-
-USER = _User()

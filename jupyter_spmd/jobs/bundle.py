@@ -47,6 +47,7 @@ def bundle() -> Bundle:
     sources: dict[str, Path] = {}
     for package in [_PACKAGE / part for part in _SHIPPED]:
         sources |= _sources(package, _PACKAGE.parent)
+    sources["jupyter_spmd/patching.py"] = _PACKAGE / "patching.py"
     pickler = Path(cloudpickle.__file__).parent
     return Bundle(sources | _sources(pickler, pickler.parent))
 

@@ -19,6 +19,7 @@ from .kernel_restart import RestartWatch
 from .magics import auto
 from .magics.classify_cell import MAGICS
 from .panel import server
+from .patches import Kernel
 
 
 class TerminalFrontend(frontend.Frontend):
@@ -75,7 +76,7 @@ def _debug_ranks_too(shell: InteractiveShell, force: bool = False) -> None:
 
 def load(shell: InteractiveShell) -> None:
     shell.register_magics(*MAGICS)
-    shell.debugger = types.MethodType(_debug_ranks_too, shell)  # type: ignore[method-assign]
+    Kernel.DEBUGGER.replace(types.MethodType(_debug_ranks_too, shell), on=shell)
     completer.install(shell)
     auto.install(shell)
     server.install(shell)

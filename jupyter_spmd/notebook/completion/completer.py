@@ -23,6 +23,7 @@ from ...protocol.errors import SpmdError
 from ..magics import auto, classify_cell
 from ..parsing.magic_options import OPTION_NAMES
 from ..parsing.words import split_leading_options, split_words
+from ..patches import Kernel
 from . import cursor, paths
 
 _MAGIC_LINE = re.compile(r"\s*(?:%time\s+)?(?P<escape>%%?)(?P<name>\w+)(?P<rest>[^\w].*|)")
@@ -211,6 +212,6 @@ def _starting(prefix: str, texts: Iterable[str], kind: str) -> list[Match]:
 
 def install(shell: InteractiveShell) -> None:
     typing = Typing(shell)
-    vars(shell.Completer)["completions"] = typing.completions
+    Kernel.COMPLETIONS.replace(typing.completions, on=shell.Completer)
     if kernel := getattr(shell, "kernel", None):
-        kernel.do_inspect = typing.inspect
+        Kernel.INSPECT.replace(typing.inspect, on=kernel)

@@ -20,6 +20,7 @@ from ...options import values
 from ...protocol.errors import Code, SpmdError
 from ...protocol.ranks import name_ranks
 from ..parsing.words import split_words
+from ..patches import Kernel
 from . import classify_cell
 from .classify_cell import Part
 
@@ -163,6 +164,6 @@ def install(shell: InteractiveShell) -> None:
     magics = AutoMagics(shell)
     shell.register_magics(magics)
     shell.events.register("post_run_cell", magics.announce_change)
-    vars(shell)["transform_cell"] = magics.transform
+    Kernel.TRANSFORM_CELL.replace(magics.transform, on=shell)
     if not hasattr(shell, "kernel"):
-        vars(shell)["run_cell"] = magics.run_in_terminal
+        Kernel.RUN_CELL.replace(magics.run_in_terminal, on=shell)

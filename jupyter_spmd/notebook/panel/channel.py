@@ -12,14 +12,16 @@ import asyncio
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
+
+from ..patches import Kernel
 
 Json = dict[str, Any]
 
 VERSION = 1
 NAME = "jupyter_spmd"  # the key in a request's metadata, and the display's id
 MIME_TYPE = "application/vnd.jupyter-spmd.panel+json"
-_CARRIER = "kernel_info_request"
 
 
 class Link:
@@ -31,9 +33,8 @@ class Link:
 
     def listen(self, receive: Callable[[str, Json], None]) -> None:
         """`receive` gets a page's id and its request, on the control thread. It must not block."""
-        answer = self._kernel.control_handlers[_CARRIER]
 
-        def handle(stream: object, identity: object, message: Json) -> object:
+        def handle(answer: Any, stream: object, identity: object, message: Json) -> object:
             request = message["metadata"].get(NAME)
             if isinstance(request, dict):
                 self._last_request = message["header"]
@@ -41,7 +42,9 @@ class Link:
                 receive(message["header"]["session"], request)
             return answer(stream, identity, message)
 
-        self._kernel.control_handlers[_CARRIER] = handle
+        Kernel.PANEL_REQUEST.wrap(
+            lambda answer: partial(handle, answer), on=self._kernel.control_handlers
+        )
 
     def publish(self, news: Json) -> None:
         """Any thread may call this."""

@@ -25,7 +25,7 @@ _PIPE_BYTES = 2**20  # no pipe holds more, so one read empties it
 _GATHER_S = 0.005  # between reads, or a rank would wake its agent for each line
 _PIPEFUL = 2**15  # a rank that has written this much may be waiting for room
 _SPARE_FILES = 512
-_LOOK_TIMEOUT_S = 1.0
+_PROBE_TIMEOUT_S = 1.0
 _DUMP_S = 0.1
 _NOT_ANSWERING = "not answering: probably in C code that holds the GIL"
 
@@ -51,7 +51,7 @@ class EngineHandle:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._gathering: asyncio.TimerHandle | None = None
         self._last_place = ""
-        self._looking = asyncio.Lock()
+        self._probing = asyncio.Lock()
         self._answered = asyncio.Event()
         self._result: ProbeResult | None = ProbeResult(rank)  # None while a probe is unanswered
 
@@ -92,17 +92,17 @@ class EngineHandle:
         self._side.send(request, number)
 
     async def probe_if_alive(self, probe: Probe) -> ProbeResult | None:
-        return await self.look(probe) if self.pid else None
+        return await self.probe(probe) if self.pid else None
 
-    async def look(self, probe: Probe) -> ProbeResult:
-        async with self._looking:
+    async def probe(self, probe: Probe) -> ProbeResult:
+        async with self._probing:
             if self._result:  # otherwise probes would pile up
                 self._result = None
                 self._side.send(probe)
-                await wait_at_most(_LOOK_TIMEOUT_S, self._answered, lambda: self._result)
-            return self._result or await self._look_from_outside(probe)
+                await wait_at_most(_PROBE_TIMEOUT_S, self._answered, lambda: self._result)
+            return self._result or await self._probe_from_outside(probe)
 
-    async def _look_from_outside(self, probe: Probe) -> ProbeResult:
+    async def _probe_from_outside(self, probe: Probe) -> ProbeResult:
         stack = Stack(())
         if probe.in_detail and self.pid is not None:
             send_signal(self.pid, DUMP_SIGNAL)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import faulthandler
 import itertools
 import linecache
 import os
@@ -15,7 +14,7 @@ import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from types import FrameType, TracebackType
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
 from ..paths import BUNDLE, OUR_CODE, SCRIPT_ENGINE, TORCH_WRAPPERS
 from .processes import no_collections
@@ -130,28 +129,6 @@ def current_frames() -> Iterator[dict[int, FrameType]]:
         frames = sys._current_frames()
         del frames[threading.get_ident()]  # a cycle through it would keep all their tensors alive
         yield frames
-
-
-def dump_stacks_to(fd: int) -> None:
-    """On request, and as this process dies. It works while C code holds the GIL."""
-    os.set_inheritable(fd, False)
-    faulthandler.enable(fd)
-    faulthandler.register(DUMP_SIGNAL, fd)
-    faulthandler.register(signal.SIGTERM, fd, chain=True)
-    exit_at_once, pid = os._exit, os.getpid()
-
-    def dump_and_exit(status: int) -> NoReturn:
-        if os.getpid() == pid:
-            faulthandler.dump_traceback(fd)
-        exit_at_once(status)
-
-    os._exit = dump_and_exit
-
-    def in_child() -> None:  # such as a DataLoader's worker, whose stack is not the rank's
-        faulthandler.unregister(signal.SIGTERM)
-        faulthandler.enable(2)
-
-    os.register_at_fork(after_in_child=in_child)
 
 
 def is_cell(file: str) -> bool:

@@ -24,7 +24,7 @@ from ...protocol.messages import Answer, Chunk, Halt, Interrupt, ReadChunk, Refu
 from ...protocol.work import Call, Cell, PostMortem, Procedure, Work
 from ..common import processes
 from ..common.socketpair import DONE, Channel
-from ..common.stacks import Stack, dump_stacks_to
+from ..common.stacks import Stack
 from ..messages.agents import Task
 from ..messages.node import EngineReady, Published
 from ..messages.recovery import (
@@ -46,7 +46,7 @@ from .hooks.late_env import LateSettings
 from .recovery.interface import NoRecovery
 from .recovery.start import start_recovery
 from .runtime import stdio
-from .runtime.exit import exit_quickly
+from .runtime.exit import dump_stacks_to, exit_quickly
 from .runtime.interrupts import InterruptGate, Released
 from .runtime.prompts import Prompts
 from .runtime.tracebacks import being_handled
@@ -270,19 +270,19 @@ class Engine:
             case Probe():
                 if isinstance(message, Arm):
                     self._recovery.arm(message)
-                self._side.send(self._look(message.in_detail), number)
+                self._side.send(self._probe(message.in_detail), number)
             case Answer():
                 self._prompts.deliver(message)
             case Halt() if self._busy:
                 self._stops.halt(message.abandon)
             case CloseConnections():
-                self._recovery.free(message.latest_task)
+                self._recovery.unblock(message.latest_task)
             case ReadChunk():
                 self._send_chunk(message, number)
             case Lookup():
                 self._answerer.start(message.question, number)
 
-    def _look(self, in_detail: bool) -> ProbeResult:
+    def _probe(self, in_detail: bool) -> ProbeResult:
         stack, busy = Stack.of_main_thread(), self._busy
         seen = ProbeResult(
             self._rank,
@@ -294,7 +294,7 @@ class Engine:
             in_collective=stack.in_collective,
             stack=stack.lines() if in_detail else (),
         )
-        return self._recovery.look(seen, busy, in_detail)
+        return self._recovery.probe(seen, busy, in_detail)
 
     def _send_chunk(self, request: ReadChunk, number: int) -> None:
         if (data := self._payloads.read(request.task, request.start, request.size)) is None:

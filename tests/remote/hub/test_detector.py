@@ -8,7 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jupyter_spmd.remote.hub.recovery import detector, outcome, queues
-from jupyter_spmd.remote.hub.recovery.detector import AtRest, Hold, LookCloser, Situation, Unblock
+from jupyter_spmd.remote.hub.recovery.detector import (
+    AtRest,
+    Hold,
+    ProbeInDetail,
+    Situation,
+    Unblock,
+)
 from jupyter_spmd.remote.hub.recovery.idle_times import IdleTimes
 from jupyter_spmd.remote.messages.recovery import (
     GroupCounters,
@@ -56,7 +62,7 @@ def test_a_rank_at_its_own_work_is_waited_for():
 
 def test_nothing_is_aborted_before_a_look_at_the_queues():
     seen = on_gpu(0, 2), on_gpu(1, 1), on_gpu(2, 2)
-    assert detector.decide(situation(*seen, gone={1}, in_detail=False)) == LookCloser()
+    assert detector.decide(situation(*seen, gone={1}, in_detail=False)) == ProbeInDetail()
 
 
 def test_a_call_that_may_be_work_is_given_its_time():

@@ -6,7 +6,6 @@ import _thread
 import functools
 import inspect
 import os
-import pdb
 import signal
 import sys
 import threading
@@ -17,11 +16,10 @@ from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any
 
-import IPython.core.debugger
-
 from ....protocol.events import Event
 from ....protocol.ranks import Ranks
 from ...common.stacks import is_users
+from ..patches import Ipython, Python, Torch
 from ..runtime.interrupts import InterruptGate, signal_main_thread
 from ..runtime.prompts import Prompts
 from ..runtime.tracebacks import users_frames
@@ -53,15 +51,16 @@ class Stops:
     def install(self) -> None:
         signal.signal(_HALT_SIGNAL, self._on_signal)
         # breakpoint() looks this up each time, and so still honours PYTHONBREAKPOINT=0.
-        pdb.set_trace = IPython.core.debugger.set_trace = self._set_trace
-        pdb.post_mortem = self._post_mortem_here
+        Python.SET_TRACE.replace(self._set_trace)
+        Ipython.SET_TRACE.replace(self._set_trace)
+        Python.POST_MORTEM.replace(self._post_mortem_here)
         self._shell.debugger_cls = lambda *_, **__: self._debugger()  # for ipdb
         self._shell.InteractiveTB.debugger_cls = self._shell.debugger_cls  # for %run -d
         self.adopt_torch()
 
     def adopt_torch(self) -> None:
-        if hasattr(distributed := sys.modules.get("torch.distributed"), "breakpoint"):
-            distributed.breakpoint = self._wrap_torchs(distributed.breakpoint)  # type: ignore[union-attr]
+        if "torch.distributed" in sys.modules:
+            Torch.BREAKPOINT.wrap(self._wrap_torchs)
 
     def end_task(self) -> None:
         self._shared.ended = True

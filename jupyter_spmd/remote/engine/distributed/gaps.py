@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from ..patches import Torch
 from ..runtime import stdio
 from . import backends, torch_releases
 from .op_counters import GroupTrackers
@@ -70,12 +71,6 @@ _NEEDS = (
 )
 
 
-def warn(text: str) -> None:
-    """Past a `sys.stdout` that the user may have replaced."""
-    stdio.flush()
-    os.write(2, f"Warning: {text}\n".encode())
-
-
 class Gaps:
     """Each warning comes once in a rank's life. Only the main thread calls this."""
 
@@ -88,12 +83,10 @@ class Gaps:
         self._has_symmetric_memory = False
 
     def install(self) -> None:
-        graph, c10d = torch.cuda.CUDAGraph, torch._C._distributed_c10d
-        torch_releases.replace_method(graph, "capture_begin", self._wrap_capture_begin)
-        torch_releases.replace_method(graph, "capture_end", self._wrap_capture_end)
-        torch_releases.replace_method(graph, "reset", self._wrap_reset)
-        if memory := getattr(c10d, "_SymmetricMemory", None):
-            memory.rendezvous = staticmethod(self._wrap_rendezvous(memory.rendezvous))
+        Torch.CAPTURE_BEGIN.wrap(self._wrap_capture_begin)
+        Torch.CAPTURE_END.wrap(self._wrap_capture_end)
+        Torch.GRAPH_RESET.wrap(self._wrap_reset)
+        Torch.SYMMETRIC_MEMORY.wrap(lambda plain: staticmethod(self._wrap_rendezvous(plain)))
 
     @property
     def unhealable(self) -> str:
@@ -104,7 +97,7 @@ class Gaps:
     def say(self, text: str) -> None:
         if text not in self._said:
             self._said.add(text)
-            warn(text)
+            stdio.warn(text)
 
     def check_torch(self) -> None:
         """For the groups that exist, and the parts of torch that have been imported so far."""

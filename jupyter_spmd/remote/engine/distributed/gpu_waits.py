@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
+from ..patches import Torch
 from ..runtime.interrupts import Released
-from . import torch_releases
 
 _BEFORE_TORCHS_OWN = 1  # a priority among those that say where a storage is
 
@@ -52,8 +52,7 @@ class Gpu:
     def install(self) -> None:
         """Saving a tensor holds the GIL until the GPU is ready, so no abort could follow."""
         torch.serialization.register_package(_BEFORE_TORCHS_OWN, self._before_copy, lambda *_: None)
-        torch_releases.replace_method(torch.serialization, "save", self._wrap_save)
-        torch.save = torch.serialization.save
+        Torch.SAVE.wrap(self._wrap_save, also_in="torch")
 
     def _before_copy(self, storage: Any) -> None:
         if storage.device.type == "cuda" and self.may_be_stuck():

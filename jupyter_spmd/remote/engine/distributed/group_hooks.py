@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
+from ..patches import Torch
 from ..runtime.interrupts import InterruptGate
 from . import backends, sockets, torch_releases
 from .connections import Connections
@@ -53,17 +54,17 @@ class Groups:
     def install(self) -> None:
         self.trackers.install()
         self.gaps.install()
-        for name, wrap in {
-            "init_process_group": self._wrap_init,
-            "new_group": self._wrap_new_group,
-            "split_group": self._wrap_split,
-            "destroy_process_group": self._wrap_destroy,
-            "_new_process_group_helper": self._wrap_helper,
-            "_create_process_group_wrapper": self._wrap_checker,
-            "_set_pg_timeout": self._wrap_set_timeout,
+        for patch, wrap in {
+            Torch.INIT: self._wrap_init,
+            Torch.NEW_GROUP: self._wrap_new_group,
+            Torch.SPLIT_GROUP: self._wrap_split,
+            Torch.DESTROY: self._wrap_destroy,
+            Torch.GROUP_HELPER: self._wrap_helper,
+            Torch.CHECKING_WRAPPER: self._wrap_checker,
+            Torch.SET_TIMEOUT: self._wrap_set_timeout,
         }.items():
-            torch_releases.replace_function(name, wrap)
-        torch_releases.replace_method(dist.ProcessGroup, "set_timeout", self._wrap_own_set_timeout)
+            patch.wrap(wrap, also_in="torch.distributed")
+        Torch.OWN_SET_TIMEOUT.wrap(self._wrap_own_set_timeout)
 
     def begin_task(self, task: int) -> None:
         self._task, self._attempt = task, 0

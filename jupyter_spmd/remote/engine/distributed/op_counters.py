@@ -20,8 +20,9 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from ...messages.recovery import GroupCounters, Operation
+from ..patches import Torch
 from ..runtime.interrupts import InterruptGate
-from . import backends, torch_releases
+from . import backends
 from .backends import Backend
 from .interruptible_waits import AnySourceWork
 
@@ -182,15 +183,12 @@ class GroupTrackers:
         return max(fitting, key=lambda tracker: tracker.kind.is_queued, default=None)
 
     def install(self) -> None:
-        for name, wrap in {
-            "send": lambda method: self._counting(method, "send", "dstRank"),
-            "recv": lambda method: self._counting(method, "recv", "srcRank"),
-            "recv_anysource": self._listening,
-            "monitored_barrier": self._as_one_collective,
-            "_start_coalescing": self._beginning_batch,
-            "_end_coalescing": self._ending_batch,
-        }.items():
-            torch_releases.replace_method(dist.ProcessGroup, name, wrap)
+        Torch.SEND.wrap(lambda method: self._counting(method, "send", "dstRank"))
+        Torch.RECV.wrap(lambda method: self._counting(method, "recv", "srcRank"))
+        Torch.RECV_ANYSOURCE.wrap(self._listening)
+        Torch.MONITORED_BARRIER.wrap(self._as_one_collective)
+        Torch.START_BATCH.wrap(self._beginning_batch)
+        Torch.END_BATCH.wrap(self._ending_batch)
 
     def _counting(self, method: Any, kind: str, peer_keyword: str) -> Any:
         def wrapper(group: Any, tensors: Any, *arguments: Any, **options: Any) -> Any:

@@ -6,9 +6,10 @@ import os
 import signal
 from collections.abc import Callable, Iterator
 from functools import partial
-from importlib import import_module
 from typing import Any
 from urllib.parse import urlparse
+
+from ..patches import Torch
 
 _USE_AGENT_STORE = "TORCHELASTIC_USE_AGENT_STORE"
 
@@ -37,9 +38,8 @@ class Rendezvous:
         self._task = self._attempt = 0
 
     def install(self) -> None:
-        handlers = import_module("torch.distributed.rendezvous")._rendezvous_handlers
-        for scheme in ("env", "tcp"):
-            handlers[scheme] = partial(self._join, handlers[scheme])
+        for patch in (Torch.ENV_RENDEZVOUS, Torch.TCP_RENDEZVOUS):
+            patch.wrap(lambda handler: partial(self._join, handler))
 
     def begin_task(self, task: int) -> None:
         self._task, self._attempt = task, 0

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import functools
 import os
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -15,21 +13,6 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 _C10D: Any = torch._C._distributed_c10d
-
-
-def replace_function(name: str, wrap: Callable[[Any], Any]) -> None:
-    """One of c10d's, if it has that, also in the modules that have already imported it by name."""
-    if not (original := getattr(c10d, name, None)):
-        return
-    wrapper = functools.wraps(original)(wrap(original))
-    for module_name, module in list(sys.modules.items()):
-        if module_name.startswith("torch.distributed") and vars(module).get(name) is original:
-            setattr(module, name, wrapper)
-
-
-def replace_method(owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:
-    if original := getattr(owner, name, None):
-        setattr(owner, name, functools.wraps(original)(wrap(original)))
 
 
 def dump_record(backend: str, entries: bool) -> bytes:

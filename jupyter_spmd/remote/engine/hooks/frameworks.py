@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import os
-import sys
-from collections.abc import Sequence
-from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
+
+from .after_import import after_import
 
 _JAX_CLUSTERS = "jax._src.clusters"
 
@@ -17,27 +16,12 @@ def install(on_cpu: bool) -> None:
     if on_cpu and int(os.environ["WORLD_SIZE"]) > 1:
         # Unless it is asked for the CPU, Accelerate lets each rank train alone and says nothing.
         os.environ.setdefault("ACCELERATE_USE_CPU", "true")
-    sys.meta_path.insert(0, _JaxWatcher())
+    after_import(_JAX_CLUSTERS, _adopt_jax)
 
 
-class _JaxWatcher:
-    """Waits for the user's own import of JAX."""
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        if name != _JAX_CLUSTERS or not (spec := PathFinder.find_spec(name, path)):
-            return None
-        loader: Any = spec.loader
-        plain = loader.exec_module
-
-        def exec_module(module: ModuleType) -> None:
-            plain(module)
-            with contextlib.suppress(AttributeError, ValueError):  # JAX has moved its private parts
-                _describe_ranks_to_jax(module)
-
-        loader.exec_module = exec_module
-        return spec
+def _adopt_jax(clusters: ModuleType) -> None:
+    with contextlib.suppress(AttributeError, ValueError):  # JAX has moved its private parts
+        _describe_ranks_to_jax(clusters)
 
 
 def _describe_ranks_to_jax(clusters: Any) -> None:

@@ -21,9 +21,7 @@ class LateSettings:
             return
         for name, before, now in zip(READ_ON_IMPORT, known, self._known, strict=True):
             if before != now:
-                warning = (
-                    f"Warning: this rank read {name} as it started, so changing it now affects "
-                    f"only new processes. Pass env.{name}=... to %allocate.\n"
+                stdio.warn(
+                    f"this rank read {name} as it started, so changing it now affects "
+                    f"only new processes. Pass env.{name}=... to %allocate."
                 )
-                stdio.flush()
-                os.write(2, warning.encode())

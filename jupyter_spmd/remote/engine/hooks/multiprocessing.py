@@ -25,6 +25,7 @@ from typing import Any
 import cloudpickle
 
 from ...paths import BUNDLE
+from ..patches import Python
 
 _CachedFunction = type(functools.cache(len))
 _DEFINITIONS = (type, types.FunctionType, _CachedFunction)
@@ -60,9 +61,9 @@ def install() -> None:
         return data
 
     plain_dumps, plain_preparation = ForkingPickler.dumps, spawn.get_preparation_data
-    spawn.get_preparation_data = get_preparation_data
-    ForkingPickler.dump = dump  # type: ignore[method-assign,assignment]
-    ForkingPickler.dumps = staticmethod(dumps)  # type: ignore[method-assign,assignment]
+    Python.PREPARATION_DATA.replace(get_preparation_data)
+    Python.DUMP.replace(dump)
+    Python.DUMPS.replace(staticmethod(dumps))
 
 
 def _main_has_no_file() -> bool:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import os
-import sys
-from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec
-from types import ModuleType
+from collections.abc import Callable
 from typing import Any
 
 from ...common.environment import READ_ON_IMPORT
+from ..patches import Python
 from ..runtime import stdio
+from .after_import import after_import
 
 _COMPILERS = ("TORCHINDUCTOR_", "TORCHDYNAMO_", "TORCH_DYNAMO_", "TORCH_COMPILE_")
 _MEETING_PLACE = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
@@ -27,14 +26,12 @@ def warn_of_late_settings() -> None:
         is_news = name not in warned and known.get(name) != os.fsdecode(value)
         if is_news and _was_read(name) and os.getpid() == pid:
             warned.add(name)
-            warning = (
-                f"Warning: torch read {name} before the script began. For it to take effect, put "
-                f"cold or env.{name}=... before the script's name.\n"
+            stdio.warn(
+                f"torch read {name} before the script began. For it to take effect, put "
+                f"cold or env.{name}=... before the script's name."
             )
-            stdio.flush()
-            os.write(2, warning.encode())
 
-    os.putenv = putenv  # which os.environ calls
+    Python.PUTENV.replace(putenv)  # which os.environ calls
 
 
 def _was_read(name: str) -> bool:
@@ -44,41 +41,19 @@ def _was_read(name: str) -> bool:
 
 
 def call_afterwards(adopt: Callable[[], None]) -> None:
-    sys.meta_path.insert(0, _Watcher(adopt))
+    pid, place = os.getpid(), {name: os.environ[name] for name in _MEETING_PLACE}
 
-
-class _Watcher:
-    def __init__(self, adopt: Callable[[], None]) -> None:
-        self._adopt, self._pid = adopt, os.getpid()
-        self._place = {name: os.environ[name] for name in _MEETING_PLACE}
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        if name != "torch" or os.getpid() != self._pid:
-            return None
-        others = (each.find_spec(name, path, target) for each in sys.meta_path if each is not self)
-        if not (spec := next(filter(None, others), None)):
-            return None
-        loader: Any = spec.loader
-        plain = loader.exec_module
-
-        def exec_module(module: ModuleType) -> None:
-            plain(module)
-            del loader.exec_module
-            sys.meta_path.remove(self)
-            self._adopt_at_own_place()
-
-        loader.exec_module = exec_module
-        return spec
-
-    def _adopt_at_own_place(self) -> None:
+    def adopt_at_own_place(_: object) -> None:
         """The script may have chosen another MASTER_PORT by now, but our store has not moved."""
-        chosen = {name: os.environ.get(name) for name in self._place}
-        os.environ.update(self._place)
-        self._adopt()
+        if os.getpid() != pid:
+            return
+        chosen = {name: os.environ.get(name) for name in place}
+        os.environ.update(place)
+        adopt()
         for name, value in chosen.items():
             if value is None:
                 del os.environ[name]
             else:
                 os.environ[name] = value
+
+    after_import("torch", adopt_at_own_place)

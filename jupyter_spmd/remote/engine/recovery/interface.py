@@ -2,16 +2,48 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from ....protocol.ranks import Ranks
 from ...messages.recovery import Arm, HealPlan, Inspection, ProbeResult, RankCounters
 
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def warning(error: Exception) -> str:
+    import torch
+
+    return (
+        f"Warning: with torch {torch.__version__}, stuck ranks may not be freed ({error!r}). "
+        "If a cell hangs, use %spmd_restart."
+    )
+
+
+def guarded(method: Method) -> Method:
+    """If torch makes an override fail, say so once, and do what `NoRecovery` does."""
+    has_warned = False
+
+    @functools.wraps(method)
+    def guarding(recovery: NoRecovery, *arguments: Any) -> Any:
+        nonlocal has_warned
+        try:
+            return method(recovery, *arguments)
+        except Exception as error:  # noqa: BLE001 - reported once; the rank carries on
+            if not has_warned:
+                has_warned = True
+                print(warning(error))
+            return getattr(NoRecovery(), method.__name__)(*arguments)
+
+    return cast(Method, guarding)
+
 
 class NoRecovery:
-    warning = ""  # for the first cell
+    def __init__(self, warning: str = "") -> None:
+        self.warning = warning  # for the first cell
 
     @property
     def broken(self) -> str:
@@ -43,13 +75,13 @@ class NoRecovery:
         """Refuses communication that needs any other rank."""
         return nullcontext()
 
-    def look(self, seen: ProbeResult, busy: bool, in_detail: bool) -> ProbeResult:
+    def probe(self, seen: ProbeResult, busy: bool, in_detail: bool) -> ProbeResult:
         return seen if busy else replace(seen, progress=0)
 
     def arm(self, order: Arm) -> None:
         pass
 
-    def free(self, latest_task: int) -> None:
+    def unblock(self, latest_task: int) -> None:
         pass
 
     def heal(self, rank: int, plan: HealPlan, namespace: dict[str, Any]) -> Inspection:

@@ -1,4 +1,4 @@
-"""A rank's part in recovery. Only `look`, `arm` and `free` run on the side thread."""
+"""A rank's part in recovery. Only `probe`, `arm` and `unblock` run on the side thread."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from ..distributed.unfinished_ops import Backlog
 from ..runtime.interrupts import InterruptGate, Released
 from ..runtime.tracebacks import chain_of
 from . import rebuild_groups, thread_activity
-from .interface import NoRecovery
+from .interface import NoRecovery, guarded
 from .model_checks import inspect_models
 from .optimizer_steps import Steps
 from .reset_models import Ddp, find_models
@@ -60,6 +60,7 @@ class RankRecovery(NoRecovery):
     def broken(self) -> str:
         return self._groups.broken if dist.is_initialized() else ""
 
+    @guarded
     def begin_task(self, task: int) -> None:
         self._task, self._is_affected = task, False
         if self._armed_at is not None:
@@ -74,6 +75,7 @@ class RankRecovery(NoRecovery):
             with self._gate.reopened():
                 self._gpu.drain(patience=None)
 
+    @guarded
     def end_task(self, has_waited: bool) -> RankCounters:
         if self._trackers.in_batch or not has_waited:
             self._is_closing_batch = True  # which may wait for peers, like the GPU at a cell's end
@@ -98,12 +100,14 @@ class RankRecovery(NoRecovery):
             for each in chain_of(error)
         )
 
+    @guarded
     def note_failure(self, error: BaseException) -> None:
         if self._is_tracked:
             timed_out = any(map(backends.timed_out, chain_of(error)))
             self._damaged |= timed_out or self.was_released(error)
             self._mid_step = self._damaged or any(m.is_mid_step() for m in find_models())
 
+    @guarded
     def only_among(self, ranks: Ranks) -> AbstractContextManager[Any]:
         return OnlyAmong(ranks) if self._is_tracked else nullcontext()
 
@@ -139,7 +143,8 @@ class RankRecovery(NoRecovery):
             return Backlog()
         return unfinished_ops.read(live, self._groups.epoch_began, self._steps.ended_at_ns)
 
-    def look(self, seen: ProbeResult, busy: bool, in_detail: bool) -> ProbeResult:
+    @guarded
+    def probe(self, seen: ProbeResult, busy: bool, in_detail: bool) -> ProbeResult:
         threads = thread_activity.communicating_threads()
         if busy and not (self._connections.joining or self._connections.is_meeting):
             threads.append(threading.main_thread())
@@ -163,6 +168,7 @@ class RankRecovery(NoRecovery):
             return False
         return self._is_affected or armed_at != self._trackers.queued_counts()
 
+    @guarded
     def arm(self, order: Arm) -> None:
         """Stop the user's code before an abort lets it run on with garbage."""
         with self._closing:
@@ -178,7 +184,8 @@ class RankRecovery(NoRecovery):
             self._is_affected, self._armed_at = is_affected, counts
             self._gpu.wake()
 
-    def free(self, latest_task: int) -> None:
+    @guarded
+    def unblock(self, latest_task: int) -> None:
         with self._closing:
             if latest_task < self._healed_in:
                 return
@@ -193,7 +200,7 @@ class RankRecovery(NoRecovery):
         rebuilds = plan.rebuild and not plan.hopeless and not self.broken
         untracked = rebuilds and dist.is_initialized() and not self._is_tracked
         if rebuilds or plan.hopeless:
-            self.free(self._task)
+            self.unblock(self._task)
             for kind in {tracker.kind for tracker in self._trackers}:
                 kind.retire()
         with self._closing:

@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ....protocol.errors import SpmdError
 from ..distributed import torch_releases
+from ..patches import Torch
 from .swap_references import instances
 
 
@@ -45,13 +46,11 @@ class Ddp(Model):
 
     @classmethod
     def install(cls) -> None:
-        build: Any = DistributedDataParallel._build_params_for_reducer
-
-        def noting(ddp: DistributedDataParallel) -> Any:
+        def noting(build: Any, ddp: DistributedDataParallel) -> Any:
             cls._trained[ddp] = _not_frozen(ddp)
             return build(ddp)
 
-        DistributedDataParallel._build_params_for_reducer = noting  # type: ignore[method-assign]
+        Torch.DDP_PARAMETERS.wrap(lambda build: lambda ddp: noting(build, ddp))
 
     @classmethod
     def sync_buffers(cls, identity: str) -> None:

@@ -1,22 +1,48 @@
-"""Ending a process that has torch in it, quickly and without an abort."""
+"""Ending a process that has torch in it: quickly, without an abort, and leaving its stack."""
 
 from __future__ import annotations
 
 import atexit
 import contextlib
 import ctypes
+import faulthandler
 import gc
 import io
 import os
+import signal
 import threading
 import time
 import weakref
 from pathlib import Path
 from typing import NoReturn
 
+from ...common.stacks import DUMP_SIGNAL
+from ..patches import Python
 from . import stdio
 
 _GLOO_PATIENCE_S = 10
+
+
+def dump_stacks_to(fd: int) -> None:
+    """On request, and as this process dies. It works while C code holds the GIL."""
+    os.set_inheritable(fd, False)
+    faulthandler.enable(fd)
+    faulthandler.register(DUMP_SIGNAL, fd)
+    faulthandler.register(signal.SIGTERM, fd, chain=True)
+    exit_at_once, pid = os._exit, os.getpid()
+
+    def dump_and_exit(status: int) -> NoReturn:
+        if os.getpid() == pid:
+            faulthandler.dump_traceback(fd)
+        exit_at_once(status)
+
+    Python.EXIT.replace(dump_and_exit)
+
+    def in_child() -> None:  # such as a DataLoader's worker, whose stack is not the rank's
+        faulthandler.unregister(signal.SIGTERM)
+        faulthandler.enable(2)
+
+    os.register_at_fork(after_in_child=in_child)
 
 
 def wait_for_gloos_workers() -> None:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import builtins
-import getpass
 import os
 import queue
 import threading
@@ -11,6 +9,7 @@ from collections.abc import Callable
 
 from ....protocol.events import Event, Prompted
 from ....protocol.messages import Answer, Reply
+from ..patches import Python
 
 _MAX_PROMPT_CHARS = 1000
 
@@ -27,8 +26,8 @@ class Prompts:
         self.leaving: Reply | None = None
 
     def install(self) -> None:
-        builtins.input = lambda prompt="", /: self._read_line(prompt, secret=False)
-        getpass.getpass = lambda prompt="Password: ", *_, **__: self._read_line(prompt, secret=True)
+        Python.INPUT.replace(lambda prompt="", /: self._read_line(prompt, secret=False))
+        Python.GETPASS.replace(lambda prompt="Password: ", *_, **__: self._read_line(prompt, True))
 
     @property
     def obstacle(self) -> str:

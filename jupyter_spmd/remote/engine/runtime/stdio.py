@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 from collections.abc import Iterator
 
@@ -48,3 +49,9 @@ def _open(name: str) -> None:
     )
     setattr(sys, name, stream)
     setattr(sys, f"__{name}__", stream)
+
+
+def warn(text: str) -> None:
+    """Past a `sys.stdout` that the user may have replaced."""
+    flush()
+    os.write(2, f"Warning: {text}\n".encode())

@@ -22,6 +22,7 @@ from ...messages.agents import Task
 from ...messages.recovery import ProbeResult, RankCounters, Report
 from .. import main as engine
 from ..hooks import torch_import
+from ..patches import Python
 from ..recovery.interface import NoRecovery
 from ..runtime.exit import wait_for_gloos_workers
 from ..runtime.tracebacks import MACHINERY
@@ -51,7 +52,7 @@ class ScriptEngine(engine.Engine):
         self._recovery.begin_cell()
 
     def serve(self) -> None:
-        self._looking = threading.RLock()
+        self._probing = threading.RLock()
         atexit.unregister(self._shell.atexit_operations)
         try:
             super().serve()
@@ -92,7 +93,7 @@ class ScriptEngine(engine.Engine):
                 self._say_last_word()
             plain(status)
 
-        os._exit = exit_at_once
+        Python.EXIT.replace(exit_at_once)
         atexit.register(wait_for_gloos_workers)
         atexit.register(self._say_last_word)
 
@@ -101,14 +102,14 @@ class ScriptEngine(engine.Engine):
         if os.getpid() != self._pid:
             return
         # A side thread that comes back from torch while Python is ending aborts the process.
-        with self._looking, contextlib.suppress(OSError):
-            counters = self._look(in_detail=False).counters or RankCounters()
+        with self._probing, contextlib.suppress(OSError):
+            counters = self._probe(in_detail=False).counters or RankCounters()
             self._last_word, self._recovery = ProbeResult(self._rank, counters), NoRecovery()
             self._tasks.send(Report(self._rank, counters))
 
-    def _look(self, in_detail: bool) -> ProbeResult:
-        with self._looking:
-            seen = self._last_word or super()._look(in_detail)
+    def _probe(self, in_detail: bool) -> ProbeResult:
+        with self._probing:
+            seen = self._last_word or super()._probe(in_detail)
         # A handler that lets the step finish and saves a checkpoint still needs the groups.
         return replace(seen, heard_interrupt=True) if self._gate.is_bypassed else seen
 

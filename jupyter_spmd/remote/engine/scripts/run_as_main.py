@@ -27,6 +27,7 @@ from ....protocol.errors import SpmdError
 from ....protocol.expansion import expand, unset_in
 from ....protocol.work import Script
 from ...paths import BUNDLE
+from ..patches import Python
 
 RUNPY = runpy.run_path.__code__.co_filename
 _SETTLED_S = 2
@@ -143,4 +144,4 @@ def _distrust_fresh_bytecode() -> None:
             raise OSError  # so the loader neither reads nor writes one
         return stats
 
-    SourceFileLoader.path_stats = path_stats  # type: ignore[method-assign,assignment]
+    Python.PATH_STATS.replace(path_stats)

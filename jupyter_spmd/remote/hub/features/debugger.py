@@ -112,7 +112,7 @@ class DebuggerOpener:
         await wait_at_most(_PEERS_S, task.grown, settled)
         if not settled() and rank not in await self._recovery.of(rank_set).waiters():
             await wait_at_most(_OWN_WORK_S, task.grown, settled)
-        seen = {} if settled() else await self._recovery.of(rank_set).look(in_detail=True)
+        seen = {} if settled() else await self._recovery.of(rank_set).probe(in_detail=True)
         if rank not in task.busy:
             raise SpmdError(f"Rank {rank} left the cell before it could be stopped.")
         if not settled():

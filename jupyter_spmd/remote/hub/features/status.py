@@ -25,7 +25,7 @@ async def gather_status(
         by_node = await agents.ask(rank_set, request, StatusReport)
         return StatusReport((), pooled=pool([report.usage() for report in by_node]))
     wanted = rank_set.running and request.places
-    looking = coordinator.look(in_detail=request.stacks) if wanted else asyncio.sleep(0, {})
+    looking = coordinator.probe(in_detail=request.stacks) if wanted else asyncio.sleep(0, {})
     reports, seen = await asyncio.gather(agents.ask(rank_set, GetStatus(), StatusReport), looking)
     reported = {status.rank: status for report in reports for status in report.ranks}
     silence = "its node is not answering" if rank_set.life is Life.READY else "starting"

@@ -29,7 +29,7 @@ from ..core import Core
 from ..rank_set import RankSet
 from ..tasks import TaskRecord
 from . import advice, detector, diagnosis, outcome
-from .detector import AtRest, Decision, Hold, LookCloser, Situation, Unblock
+from .detector import AtRest, Decision, Hold, ProbeInDetail, Situation, Unblock
 from .diagnosis import Seen, counters_of
 from .idle_times import IdleTimes
 
@@ -124,9 +124,9 @@ class Coordinator:
 
     async def waiters(self) -> Ranks:
         """The ranks that have started an operation which a peer has not matched yet."""
-        return frozenset(diagnosis.waits(counters_of(await self.look())))
+        return frozenset(diagnosis.waits(counters_of(await self.probe())))
 
-    async def look(self, in_detail: bool = False) -> Seen:
+    async def probe(self, in_detail: bool = False) -> Seen:
         return await self._ask(Probe(in_detail))
 
     async def _ask(self, probe: Probe) -> Seen:
@@ -145,12 +145,12 @@ class Coordinator:
                 self._paused_at = time.monotonic()
             if self._ranks.running and not self._ranks.recovering:
                 with _logging_errors():
-                    if time.monotonic() >= self._probe_at and self._is_worth_a_look():
+                    if time.monotonic() >= self._probe_at and self._is_worth_a_probe():
                         await self._examine()
                     await self._explain_silence()
         self._is_watching, self._explained = False, {}
 
-    def _is_worth_a_look(self) -> bool:
+    def _is_worth_a_probe(self) -> bool:
         """Not if every task is going well and may be about to end, as a probe would slow it."""
         now = time.monotonic()
         return now - self._changed_at >= self._shortest_gap / 4 and any(
@@ -179,11 +179,11 @@ class Coordinator:
     ) -> tuple[Decision, Situation] | None:
         """Probe the ranks, and ask the detector. None if their tasks changed meanwhile."""
         changed_at = self._changed_at
-        self._idle_times.note(seen := await self.look(), time.monotonic())
+        self._idle_times.note(seen := await self.probe(), time.monotonic())
         if changed_at != self._changed_at:
             return None
-        if isinstance(decision := decide(situation := self._situation(seen)), LookCloser):
-            seen = await self.look(in_detail=True)
+        if isinstance(decision := decide(situation := self._situation(seen)), ProbeInDetail):
+            seen = await self.probe(in_detail=True)
             if changed_at != self._changed_at:
                 return None
             self._idle_times.note_detail(seen, time.monotonic())
@@ -252,7 +252,7 @@ class Coordinator:
             silence = time.monotonic() - max(task.heard_at, self._paused_at)
             if silence > max(_QUIET_S, 2 * self._explained.get((task.number, task.heard_at), 0)):
                 self._explained[task.number, task.heard_at] = silence
-                stacks = self.describe(await self.look(in_detail=True), frozenset(task.busy))
+                stacks = self.describe(await self.probe(in_detail=True), frozenset(task.busy))
                 text = f"No output for {duration(silence)}. Nothing was stopped.\n{stacks}"
                 if task.busy:
                     self._emit(events.Quiet(text, task=task.number))
@@ -285,7 +285,7 @@ class Coordinator:
         if self._phase is Phase.UNBLOCKED or self._is_checked:
             return True
         self._enter(Phase.SETTLING, "the ranks may be out of step")
-        self._idle_times.note(await self.look(), time.monotonic())
+        self._idle_times.note(await self.probe(), time.monotonic())
         while task.recovering:
             await asyncio.sleep(_TICK_S)
             if not (decided := await self._decide(detector.decide_after_task)):
@@ -306,7 +306,7 @@ class Coordinator:
         deadline = time.monotonic() + _ABORT_PATIENCE_S
         self._enter(Phase.DRAINING, "waiting for the aborts and the GPUs")
         while task.recovering:
-            self._counters |= (all_counters := counters_of(await self.look()))
+            self._counters |= (all_counters := counters_of(await self.probe()))
             is_over = time.monotonic() > deadline or any(
                 x.unhealable for x in all_counters.values()
             )

@@ -46,7 +46,7 @@ class Hold:
 
 
 @dataclass(frozen=True)
-class LookCloser:
+class ProbeInDetail:
     """Probe in detail, and decide again."""
 
 
@@ -63,7 +63,7 @@ class AtRest:
     """The task has ended, and has left nothing to unblock."""
 
 
-Decision = Hold | LookCloser | Unblock | AtRest
+Decision = Hold | ProbeInDetail | Unblock | AtRest
 
 
 def decide(situation: Situation) -> Decision:
@@ -84,7 +84,7 @@ def decide(situation: Situation) -> Decision:
     elif facts.clashing and facts.all_still and may_close:
         decision = facts.unblock("their collectives differ", facts.clashing)
     elif not situation.in_detail and facts.hides_something(running, may_close):
-        decision = LookCloser()
+        decision = ProbeInDetail()
     return decision
 
 
@@ -94,7 +94,7 @@ def decide_after_task(situation: Situation) -> Decision:
     if not facts.all_still:
         return Hold("a thread is still communicating")
     if facts.has_queues and not situation.in_detail:
-        return LookCloser()
+        return ProbeInDetail()
     all_counters = {rank: facts.all_counters.get(rank, RankCounters()) for rank in situation.alive}
     if broken := facts.broken(situation.alive):
         return facts.unblock("a group has timed out or failed", broken, at_once=True)
@@ -208,7 +208,7 @@ class _Facts:
         """That is, once nothing would be lost by it that can still finish."""
         is_unnamed = any(not self._seen[rank].call for rank in stuck)
         if (self.has_queues or is_unnamed) and not self._situation.in_detail:
-            return LookCloser()
+            return ProbeInDetail()
         if (moving := self._queues.moving) and not (at_once or self.is_forced):
             why = f"matched collectives are still running on {name_ranks(moving)}"
             return Hold(why, frozenset(stuck) - moving - self._situation.gone)

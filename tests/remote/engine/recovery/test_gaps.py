@@ -40,3 +40,11 @@ def test_settings_that_weaken_recovery(bare):
     assert "Flight Recorder is off" in said
     assert HEALED in bare.fail("%spmd assert rank != 1; total()").error
     assert works(bare)
+
+
+def test_the_ranks_torch_has_all_that_is_patched(bare):
+    bare.run("%spmd from jupyter_spmd.remote.engine.patches import Torch")
+    located = "[(p.name, *p.locate()) for p in Torch]"
+    has = "name in (owner if type(owner) is dict else dir(owner))"
+    missing = bare.by_rank(f"[patch for patch, owner, name in {located} if not ({has})]")[0]
+    assert set(missing) <= {"OWN_SET_TIMEOUT"}  # which older releases need no patch for

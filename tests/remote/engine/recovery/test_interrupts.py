@@ -33,6 +33,8 @@ def test_in_communication(four, code):
 
 @pytest.mark.parametrize("moment", ["c_call", "c_return"])
 def test_just_as_a_message_is_sent(four, moment):
+    if four.by_rank("type(dist.ProcessGroup.send.__wrapped__).__name__")[0] == "instancemethod":
+        pytest.skip("up to torch 2.10, the profiler does not see this call")
     exchange = "rank == 0 and dist.send(ones(), 1); rank == 1 and dist.recv(ones(), 0); total()"
     four.run(f"%spmd {exchange}")
     cell = four.fail(f"""

@@ -145,7 +145,7 @@ def test_names_outside_the_request_are_refused(tmp_path, asked, names, dest):
     (inner := tmp_path / "a" / "b").mkdir(parents=True)
     with pytest.raises(SpmdError, match="outside what was asked for"):
         fetch.receive(
-            Listing(names, "*" in asked), asked, f"{inner}{dest}", "n", ProgressLine(True)
+            Listing(names, "*" in asked), asked, f"{inner}{dest}", "n", ProgressLine(None, True)
         )
     assert sorted(tmp_path.rglob("*")) == [inner.parent, inner]
 

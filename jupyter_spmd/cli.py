@@ -72,7 +72,9 @@ def _cancel(site: Site, wanted: str) -> None:
         print(f"Job {ended[-1].job or ended[-1].record.id} on {site.name} has already ended.")
     elif held or not cancelled:
         (job := _find(held, wanted)).end()
-        print(f"{job.title} was cancelled." + " The job itself goes on." * job.record.step)
+        print(
+            f"{job.title} was cancelled." + (" The job itself goes on." if job.record.step else "")
+        )
 
 
 def _batch_jobs(site: Site, wanted: str | None = None, ended: bool = False) -> list[batch.Run]:
@@ -145,7 +147,9 @@ def _parser() -> argparse.ArgumentParser:
 def _describe(job: Job) -> str:
     state = job.state()
     left = "" if state.left is None else f", {duration(state.left)} left"
-    ranks = count(job.record.world_size, "rank") + " in a job of your own" * job.record.step
+    ranks = count(job.record.world_size, "rank") + (
+        " in a job of your own" if job.record.step else ""
+    )
     return f"{job.id}  {state.phase.value}{left}  {ranks}  {job.record.owner}"
 
 

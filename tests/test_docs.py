@@ -11,7 +11,13 @@ from jupyter_spmd.options.request import OPTIONS
 from .harness.paths import CHECKOUT
 
 MANUAL = sorted(CHECKOUT.glob("docs/*.md"))
-PAGES = [CHECKOUT / "README.md", CHECKOUT / "tests/README.md", *MANUAL]
+SOURCES = [CHECKOUT / "jupyter_spmd", CHECKOUT / "tests"]
+PAGES = [
+    CHECKOUT / "README.md",
+    CHECKOUT / "CONTRIBUTING.md",
+    CHECKOUT / "tests/README.md",
+    *MANUAL,
+]
 
 
 def prose(page):
@@ -65,3 +71,12 @@ def test_the_reference_has_every_option():
 def test_the_reference_has_every_method():
     public = {name for name in vars(Allocation) if not name.startswith("_")}
     assert public <= set(re.findall(r"`(\w+)", first_column("Python API")))
+
+
+@pytest.mark.parametrize("page", ["docs/architecture.md", "CONTRIBUTING.md"])
+def test_the_files_that_are_named_exist(page):
+    files = [
+        f"/{path.relative_to(CHECKOUT)}" for folder in SOURCES for path in folder.rglob("*.py")
+    ]
+    named = set(re.findall(r"`([\w/]+\.py)`", prose(CHECKOUT / page))) - {"hatch_build.py"}
+    assert {name for name in named if not any(file.endswith(f"/{name}") for file in files)} == set()

@@ -16,7 +16,7 @@ from jupyter_client.manager import start_new_kernel
 from .job import ROOT
 
 _PATIENCE_S = 300
-_ROLES = {"hub": "hub", "node": "agent", "fork-server": "template"}  # by a word of the command
+_ROLES = {"hub": "hub", "node": "agent", "fork-server": "fork server"}  # by a word of the command
 
 
 @dataclass
@@ -75,7 +75,7 @@ class Notebook:
         for process in job.children(recursive=True):
             named = (_ROLES[word] for word in process.cmdline() if word in _ROLES)
             role = "rank" if process.pid in ranks else next(named, "shell")
-            if role == "template" and "fork-server" in process.parent().cmdline():
+            if role == "fork server" and "fork-server" in process.parent().cmdline():
                 role = "store"
             roles.setdefault(role, []).append(process)
         return roles

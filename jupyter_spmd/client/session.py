@@ -281,7 +281,7 @@ def naming_the_profile(request: Request) -> Iterator[None]:
 def _check_same(held: _Held, request: Request) -> None:
     job = held.link.job
     if changes := differences(job.record, held.request, request):
-        keep = f" To carry on with it, {reattach.line_for(job, held.request)}." * bool(job.id)
+        keep = f" To carry on with it, {reattach.line_for(job, held.request)}." if job.id else ""
         raise SpmdError(
             f"{job.title} is still held, and this request differs: {'; '.join(changes)}. "
             f"Nothing was changed. To replace it, run %deallocate first.{keep}"

@@ -55,9 +55,9 @@ def heading(link: JobLink) -> str:
     used = len(link.nodes)
     ranks, nodes = count(link.world_size, "rank"), count(used, "node")
     if record.local:
-        return f"This machine: {ranks}" + f" on {used} simulated nodes" * (used > 1)
+        return f"This machine: {ranks}" + (f" on {used} simulated nodes" if used > 1 else "")
     names = link.monitor.state.nodes or link.nodes[0].name
-    part = f" of the {record.nodes} held" * (used < record.nodes)
+    part = f" of the {record.nodes} held" if used < record.nodes else ""
     return f"{job.title}: {ranks} on {nodes}{part} ({names})"
 
 
@@ -71,7 +71,7 @@ def banner(link: JobLink, found: Status | None, edits: Sequence[str] = ()) -> st
     ending = "at %deallocate"
     if record.linger is not None:
         ending += f", or after {duration(record.linger)} idle with no notebook attached"
-    ending += "; the job itself goes on" * record.step
+    ending += "; the job itself goes on" if record.step else ""
     lines = [
         f"{heading(link)}, {granted}",
         f"  Devices  {_per_node(nodes, lambda node: node.devices)}",
@@ -103,7 +103,7 @@ def _reattached(found: Status) -> str:
             ranks_in.setdefault(status.state, []).append(status.rank)
     whose = "The living ranks'" if RankState.DEAD in ranks_in else "The"
     states = ", ".join(f"[{format_ranks(r)}] {state.value}" for state, r in ranks_in.items())
-    news = f" Last cell: {states}; see %spmd_status and %spmd_output." * bool(states)
+    news = f" Last cell: {states}; see %spmd_status and %spmd_output." if states else ""
     return f"Re-attached. {whose} variables were kept.{news}"
 
 

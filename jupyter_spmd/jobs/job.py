@@ -48,6 +48,8 @@ class Progress:
 
 
 class Job:
+    """Owns an allocation's record. Whichever thread holds the site's login calls it."""
+
     def __init__(self, site: Site, record: Record) -> None:
         self.site, self.record = site, record
         self.folder = _folder(site, record.id)
@@ -125,7 +127,7 @@ class Job:
 
     def forget(self, user_knows: bool = True) -> None:
         """Remove the secret of a job that has ended."""
-        mark = f"; : >{records.TOLD}" * user_knows
+        mark = f"; : >{records.TOLD}" if user_knows else ""
         self.site.shell.run(f"cd {quote(self.folder)} || exit; rm -f {records.SECRETS}*{mark}")
 
     def submit(self, plan: Plan) -> None:

@@ -66,7 +66,9 @@ def _check(job: Job, state: JobState, progress: Progress) -> None:
         hint = (
             f" The nodes must be able to write to {job.folder}; "
             "if they cannot, pass a shared state_dir=."
-        ) * (state.name != "CANCELLED")
+            if state.name != "CANCELLED"
+            else ""
+        )
         raise SpmdError(
             f"{job.title} ended{how} before it reported anything.{hint}{job.log_tail()}"
         )

@@ -32,6 +32,8 @@ class TerminalFrontend(frontend.Frontend):
 
 
 class NotebookFrontend(TerminalFrontend):
+    """Owns the display that progress is shown in. The kernel's main thread calls it."""
+
     logs_above_prompts = True
     _handle: DisplayHandle | None = None
 

@@ -184,7 +184,11 @@ def option_name(key: str, known: Collection[str] = (), magic: str = "%allocate")
     if name == "env":
         raise SpmdError("Set each variable by itself, as env.NAME=value.")
     if name not in (known := known or OPTIONS):
-        as_flag = f' Other flags of sbatch go in sbatch="{flag[:40]} ...".' * flag.startswith("-")
+        as_flag = (
+            f' Other flags of sbatch go in sbatch="{flag[:40]} ...".'
+            if flag.startswith("-")
+            else ""
+        )
         raise SpmdError(f"{unknown_option(key, known, magic)}{as_flag}")
     return name
 

@@ -87,7 +87,7 @@ def time_limit(text: str) -> str:
     minutes, second = divmod(total, 60)
     hours, minute = divmod(minutes, 60)
     days, hour = divmod(hours, 24)
-    return f"{days}-" * bool(days) + f"{hour:02}:{minute:02}:{second:02}"
+    return (f"{days}-" if days else "") + f"{hour:02}:{minute:02}:{second:02}"
 
 
 def linger(text: str) -> float:

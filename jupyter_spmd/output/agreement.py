@@ -27,6 +27,8 @@ class _Part:
 
 
 class Agreement:
+    """Owns the tree of held events. The hub's loop calls it."""
+
     def __init__(self) -> None:
         self._sealed: list[Event] = []
         self.size = 0  # about the bytes that are held

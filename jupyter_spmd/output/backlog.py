@@ -19,6 +19,8 @@ class Lines(NamedTuple):
 
 
 class Backlog:
+    """Owns the unread lines of one rank's log."""
+
     def __init__(self, line_cost: int) -> None:
         self._line_cost = line_cost
         self._parts: deque[Lines] = deque()

@@ -6,6 +6,8 @@ from ..protocol.events import Display, Event, Text, altered
 
 
 class Batch:
+    """Owns each rank's events since the last `take`. The agent's loop calls it."""
+
     def __init__(self) -> None:
         self._events: dict[int, list[Event]] = {}
         self.characters = 0

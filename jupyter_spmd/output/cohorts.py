@@ -11,6 +11,8 @@ _Value = TypeVar("_Value")
 
 
 class Cohorts:
+    """Owns a transcript's logs, and knows how many ranks share each."""
+
     def __init__(self) -> None:
         self.logs: dict[int, RankLog] = {}
         self.sizes: dict[RankLog, int] = {}  # how many ranks have each log

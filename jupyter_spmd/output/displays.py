@@ -24,6 +24,8 @@ class Shown:
 
 
 class Displays:
+    """Owns the data of a transcript's displays."""
+
     def __init__(self, budget: int = _MEMORY_BYTES) -> None:
         self._budget = budget
         self._held: WeakValueDictionary[str, Shown] = WeakValueDictionary()

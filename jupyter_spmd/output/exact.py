@@ -7,6 +7,8 @@ from ..protocol.ranks import Ranks, name_ranks, ranks_by_value
 
 
 class ExactOutput:
+    """Owns each wanted rank's text so far."""
+
     def __init__(self, wanted: Ranks) -> None:
         self._wanted = wanted
         self._pieces: dict[int, list[str]] = {}

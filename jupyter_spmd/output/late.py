@@ -12,6 +12,8 @@ _LINES_SHOWN = 5
 
 
 class LateOutput:
+    """Owns the end of each rank's output since its last cell. The hub's loop calls it."""
+
     def __init__(self) -> None:
         self._ends: dict[int, str] = {}  # by rank
         self._cell = 0

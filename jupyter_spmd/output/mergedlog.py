@@ -30,6 +30,8 @@ Item = Row | Aligned  # displays stay unfolded, since they can be updated
 
 
 class MergedLog:
+    """Owns a transcript's settled rows, and how far they reach into each rank's log."""
+
     def __init__(self, logs: Mapping[int, RankLog]) -> None:
         self._logs = logs
         self._clearings = self._printed = 0

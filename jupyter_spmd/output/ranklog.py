@@ -51,6 +51,8 @@ class Excerpt:
 
 
 class RankLog:
+    """Owns the kept lines of the ranks that share it, and their unfinished last line."""
+
     def __init__(self, budget: int) -> None:
         self._serial = 0
         self._budget = budget

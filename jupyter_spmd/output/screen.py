@@ -21,7 +21,7 @@ def unfinished(line: str) -> str:
     if earlier and _LEAVES_NO_MARK.fullmatch(last):
         return f"\r{_last_written(earlier)[: MAX_LINE_CHARS + 1]}\r{last[-100:]}"
     last = _backspaced(last) + last[len(last.rstrip("\b")) :]  # these have only moved the cursor
-    return "\r" * bool(earlier) + last[: MAX_LINE_CHARS + 1]
+    return ("\r" if earlier else "") + last[: MAX_LINE_CHARS + 1]
 
 
 def has_controls(text: str) -> bool:

@@ -16,7 +16,7 @@ def group_stacks(stacks: Mapping[int, tuple[str, ...]]) -> str:
     lines = []
     for stack, ranks in groups[:_GROUPS_SHOWN]:
         odd = len(groups) == 2 and len(ranks) < len(groups[0][1])
-        lines.append(f"[{format_ranks(ranks)}]" + " the odd one out" * odd)
+        lines.append(f"[{format_ranks(ranks)}]" + (" the odd one out" if odd else ""))
         lines += (f"    {line}" for line in stack or ["not in a cell's code"])
     if rest := [rank for _, ranks in groups[_GROUPS_SHOWN:] for rank in ranks]:
         lines.append(f"[{format_ranks(rest)}] are elsewhere")

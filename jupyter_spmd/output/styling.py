@@ -48,9 +48,9 @@ def _apply(codes: list[int], style: dict[str, str]) -> None:
         elif code == 0:
             style.clear()
         elif code in (1, 22):
-            style["weight"] = "font-weight:bold" * (code == 1)
+            style["weight"] = "font-weight:bold" if code == 1 else ""
         elif code in (4, 24):
-            style["line"] = "text-decoration:underline" * (code == 4)
+            style["line"] = "text-decoration:underline" if code == 4 else ""
         elif code in (_UNMARKED, *_MARKS):
             style.pop("mark", None)  # so that it comes last, and wins
             style["mark"] = _MARKS.get(code, "")

@@ -20,6 +20,8 @@ _CELL_BUDGET = 32 * _RANK_BUDGET
 
 
 class Transcript:
+    """Owns a task's logs and its ranks' states. The one thread that follows the task calls it."""
+
     def __init__(self, shown: Ranks | None = None) -> None:
         """With `shown`, only those ranks' output is kept."""
         self._shown = shown

@@ -26,6 +26,8 @@ class _CellGlobals(dict[str, Any]):
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Collects the storages and the DTensors that it meets."""
+
     def __init__(self, file: Any, same_python: bool, wholes: Iterator[Any] | None = None) -> None:
         """Without `wholes` to take their places in turn, DTensors are only listed."""
         super().__init__(file, protocol=5)

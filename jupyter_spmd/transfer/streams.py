@@ -32,6 +32,8 @@ class StreamBroken(SpmdError):
 
 
 class Streams:
+    """Owns the open streams at one end of the link, and their shared credit."""
+
     def __init__(
         self,
         send: Callable[[StreamMessage, bytes], None],
@@ -60,6 +62,8 @@ class Streams:
 
 
 class Stream:
+    """Owns the unread data and the credit of one stream."""
+
     def __init__(self, streams: Streams, node: int, name: str) -> None:
         self._streams, self.node, self._name = streams, node, name
         self._inbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()

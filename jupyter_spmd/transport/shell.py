@@ -129,6 +129,8 @@ class Shell:
 
 
 class _Worker:
+    """Owns one bash, and the thread that feeds it commands from any other."""
+
     def __init__(self, transport: Transport, predecessor: threading.Thread | None) -> None:
         self._transport, self._predecessor = transport, predecessor
         self._bash: _Bash | None = None

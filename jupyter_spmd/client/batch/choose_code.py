@@ -99,7 +99,7 @@ def as_typed(script: str, is_module: bool, arguments: Sequence[str]) -> Command:
         word if re.fullmatch(r"[\w@%+=:,./${}~-]+", word) else shlex.quote(word)
         for word in (script, *arguments)
     )
-    title = "-m " * is_module + " ".join(words)
+    title = ("-m " if is_module else "") + " ".join(words)
     return Command(title, script, is_module, tuple(arguments), "")
 
 

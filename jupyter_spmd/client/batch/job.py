@@ -72,7 +72,7 @@ class BatchJob:
             self._ui.frontend.progress("", final=True)
         if status.state is not BatchState.COMPLETED:
             log = self.logs(_LINES_OF_A_FAILURE)
-            raise SpmdError(f"{status}" + f"\nThe end of its log:\n{log}" * bool(log))
+            raise SpmdError(f"{status}" + (f"\nThe end of its log:\n{log}" if log else ""))
         return status
 
     def _follow(self) -> BatchStatus:

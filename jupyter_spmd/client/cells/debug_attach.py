@@ -15,6 +15,8 @@ from .follower import Follower
 
 
 class _Session(Follower):
+    """Follows a task for a debugger that has joined it. An interrupt ends a command, or leaves."""
+
     attached = True
 
     def on_interrupt(self) -> None:

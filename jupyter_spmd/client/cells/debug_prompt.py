@@ -27,6 +27,8 @@ _COMMANDS = (
 
 
 class Debugger:
+    """Owns the ranks that this debugger holds, and the one in focus. The user's thread calls it."""
+
     def __init__(self, connection: HubConnection, transcript: Transcript, echo: bool) -> None:
         """With `echo`, it also shows what its ranks print between stops."""
         self._connection, self._transcript, self._echo = connection, transcript, echo

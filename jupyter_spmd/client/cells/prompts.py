@@ -28,6 +28,8 @@ class _Given:
 
 
 class Prompter:
+    """Owns the prompts of one task that are being answered. The user's thread calls it."""
+
     def __init__(
         self, connection: HubConnection, transcript: Transcript, read: Read, attached: bool
     ) -> None:

@@ -20,6 +20,8 @@ _REMOTE_BYTES = 2**24
 
 
 class DirectConnector:
+    """Owns the certificate, and knows if a firewall is in the way. The user's thread calls it."""
+
     def __init__(self, routes: Routes, is_local: bool) -> None:
         self._routes, self._is_local = routes, is_local
         self.is_nearby = is_local and sys.platform == "linux"

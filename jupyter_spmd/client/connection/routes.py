@@ -16,6 +16,8 @@ _TRIES_OF_THE_KNOWN_WAY = 10  # each other way costs a timeout, which delays new
 
 
 class Routes:
+    """Remembers the way that worked last. Whichever thread holds the login calls it."""
+
     def __init__(self, job: Job) -> None:
         self._job = job
         self._known: str | None = None

@@ -16,6 +16,8 @@ _SHORTEST_GAP_S = 30  # squeue costs the whole cluster
 
 
 class TimeLimit:
+    """Owns the deadline. The thread that has asked SLURM writes it, and any thread reads it."""
+
     def __init__(self) -> None:
         self.deadline: float | None = None  # by `time.time()`, which goes on while a laptop sleeps
         self._notice = 0.0

@@ -15,6 +15,8 @@ _FILE_NAME = "spmd-fetched-v1.json"
 
 
 class Fetched:
+    """Owns the index file during one fetch or sync. The user's thread calls it."""
+
     def __init__(self) -> None:
         self._file = Path(jupyter_data_dir(), _FILE_NAME)
         self._known = self._read()  # by path: the copy's stamp, and its original's version

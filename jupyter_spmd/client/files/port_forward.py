@@ -28,6 +28,8 @@ _REQUEST_S = 1
 
 
 class Forwards:
+    """Owns an allocation's forwarded ports. The user's thread calls it."""
+
     def __init__(self, node_streams: NodeStreams) -> None:
         self._node_streams = node_streams
         self._open: dict[tuple[int, int], _Forward] = {}  # by node and port
@@ -97,6 +99,8 @@ def _listen(port: int) -> socket.socket:
 
 
 class _Forward:
+    """Owns one listening socket and its connections, which its own threads serve."""
+
     def __init__(
         self, node_streams: NodeStreams, request: DialPort, node: str, listener: socket.socket
     ) -> None:

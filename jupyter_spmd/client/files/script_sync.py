@@ -108,6 +108,8 @@ def _local_path(template: str, here: Path) -> Path | None:
 
 
 class _Code(Project):
+    """Collects the files around a script that count as its code."""
+
     def __init__(
         self, root: Path, excluded: Collection[Path], named: Collection[Path], with_rest: bool
     ) -> None:

@@ -20,6 +20,8 @@ _IDLE_S = 3600  # losing the connection wakes the thread
 
 
 class Dispatcher:
+    """Owns the streams of one connection. Any thread opens one, and its own thread delivers."""
+
     def __init__(self, connection: HubConnection) -> None:
         self.connection = connection
         self._streams = Streams(self._send, connection.waiter.attend)
@@ -56,6 +58,8 @@ class Dispatcher:
 
 
 class NodeStreams:
+    """Owns the dispatcher of the current connection. Any thread may call it."""
+
     def __init__(self, link: JobLink) -> None:
         self.link = link
         self.synced: dict[Path, str] = {}  # local files that the ranks have, with their stamps

@@ -98,6 +98,8 @@ def meet(
 
 
 class Sync:
+    """One sync to all nodes. The user's thread calls it."""
+
     def __init__(self, source: Path, here: Path, nodes: list[Node], progress: ProgressLine) -> None:
         self._source, self._nodes, self._progress = source, nodes, progress
         self.stamps: dict[Path, str] = {}

@@ -62,7 +62,7 @@ class TextView(View):
             width = shutil.get_terminal_size().columns - 1
             bar = without_colour(str(self._stream.open[-1]))[:width]
         if lines or news or bar != self._drawn:
-            erase = _ERASE_LINE * bool(self._drawn)
+            erase = _ERASE_LINE if self._drawn else ""
             print(erase + "\n".join([*lines, *news, bar]), end="", flush=True)
             self._drawn = bar
         self._due = next_refresh(now)
@@ -72,6 +72,8 @@ class TextView(View):
 
 
 class Frontend:
+    """Owns the progress line. The user's thread calls it, and the panel's reads `is_reading`."""
+
     logs_above_prompts = False  # whether a cell's log is out of sight while the user steps
 
     def __init__(self) -> None:

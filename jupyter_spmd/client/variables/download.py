@@ -64,6 +64,8 @@ def _chunks(connection: HubConnection, task: int, spans: Mapping[int, range]) ->
 
 
 class Source(io.RawIOBase):
+    """One rank's payload as a file, which fetches chunks as they are read."""
+
     def __init__(self, chunks: Iterator[bytes], advance: Callable[[int], None]) -> None:
         self._chunks, self._advance, self._rest = chunks, advance, memoryview(b"")
         self.failure: Exception | None = None  # of the link, and so not the value's fault

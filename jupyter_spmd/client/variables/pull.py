@@ -41,6 +41,8 @@ def pull(link: JobLink, names: list[str], ranks: Ranks) -> dict[str, list[Any]]:
 
 
 class _Pull:
+    """The steps of one pull. The user's thread calls it."""
+
     def __init__(self, link: JobLink, steps: Steps, progress: ProgressLine) -> None:
         self._steps, self._progress, self._connector = steps, progress, link.connector
         self._pack = Pack(steps.names, steps.same_python, link.connector.identity)

@@ -25,6 +25,8 @@ _NODES_AT_FULL_CHUNKS = 32  # the hub holds a copy of what is in flight for each
 
 
 class Upload:
+    """The steps that bring one payload to the ranks. The user's thread calls it."""
+
     def __init__(
         self, link: JobLink, steps: Steps, payload: Payload, ranks: Ranks, progress: ProgressLine
     ) -> None:

@@ -61,7 +61,7 @@ cd -- "$root/" && {_FIND} | head -z -n {MAX_FILES + 1}
 ((PIPESTATUS[0] <= 1))"""  # 1 is for folders that cannot be read
     answer = site.shell.run("\n".join([*known, enter, choose, listing]))
     if answer.status == _ABSENT and not is_contained(request):
-        hint = " Its arguments go after it, each by itself." * (" -" in script)
+        hint = " Its arguments go after it, each by itself." if " -" in script else ""
         raise SpmdError(
             f"There is no script {script[:200]} in {notebook_cwd}, and no {answer.output[:300]} "
             f"on {site.name}. Check the path.{hint}"

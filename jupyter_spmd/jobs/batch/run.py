@@ -54,7 +54,7 @@ def runs_folder(site: Site) -> str:
 def find_runs(site: Site, wanted: str | None = None, ended: bool = False) -> list[Run]:
     """The oldest first. Without `ended`, only those that are not known to have ended."""
     listing = f"ls -d */{records.SECRETS} 2>/dev/null | sed s/{records.SECRETS}/{records.RECORD}/"
-    listing += f"; ls | tail -n {_NEWEST_SEARCHED} | sed 's|$|/{records.RECORD}|'" * ended
+    listing += f"; ls | tail -n {_NEWEST_SEARCHED} | sed 's|$|/{records.RECORD}|'" if ended else ""
     texts = read_files(site.shell, runs_folder(site), f"$({listing})")
     found = (Run(site, batch_records.load(texts[name])) for name in sorted(texts))
     return [

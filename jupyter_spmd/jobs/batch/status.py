@@ -53,7 +53,7 @@ class BatchStatus:
     def __repr__(self) -> str:
         left = "" if self.time_left is None else f", {duration(self.time_left)} left"
         requeued = self.starts - (self.state is not BatchState.PENDING)
-        again = f", requeued {count(requeued, 'time')}" * (requeued > 0)
+        again = f", requeued {count(requeued, 'time')}" if requeued > 0 else ""
         return f"Job {self.job}: {self.state.value}{left}{again}. {self.detail}".rstrip()
 
 

@@ -41,7 +41,11 @@ def _local_paths(prefix: str, with_files: bool = False) -> list[str]:
     folder, start = os.path.split(prefix)
     try:
         with os.scandir(os.path.expanduser(folder) or ".") as entries:
-            found = [e.name + "/" * os.path.isdir(e) for e in entries if e.name.startswith(start)]
+            found = [
+                e.name + ("/" if os.path.isdir(e) else "")
+                for e in entries
+                if e.name.startswith(start)
+            ]
     except (OSError, ValueError):  # what was typed is no folder that can be read
         return []
     names = sorted(name for name in found if with_files or name[-1] == "/")

@@ -31,6 +31,8 @@ def note_expanded(rank: object) -> None:
 
 
 class NotebookView(View):
+    """Owns one cell's outputs, and knows what they last showed. The user's thread calls it."""
+
     def __init__(self, setting: Setting, live: bool = True) -> None:
         """Unless `live`, it shows nothing before the end."""
         self._setting, self._is_live = setting, live

@@ -35,6 +35,8 @@ class _Output:
 
 
 class LiveOutputs:
+    """Owns the widget and the display handles. The user's thread calls it."""
+
     def __init__(self, state: dict[str, Any], placeholder: str) -> None:
         from .widget import RanksWidget  # ipywidgets is slow to import
 

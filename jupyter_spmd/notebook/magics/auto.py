@@ -29,6 +29,8 @@ _WAYS_OUT = "Start a cell with %%local to run it in the notebook, or use `%spmd_
 
 @magics_class
 class AutoMagics(Magics):
+    """Owns the mode. The kernel's main thread calls it, and the panel's reads `auto`."""
+
     shell: InteractiveShell
     auto = Bool(False, help="Send plain cells to the ranks, once there are some.").tag(config=True)
 

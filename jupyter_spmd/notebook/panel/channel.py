@@ -25,6 +25,8 @@ MIME_TYPE = "application/vnd.jupyter-spmd.panel+json"
 
 
 class Link:
+    """Remembers the latest request and the running cell. Any thread may publish."""
+
     def __init__(self, kernel: Any) -> None:
         self._kernel = kernel
         self._last_request: Json | None = None

@@ -49,6 +49,8 @@ def install(shell: InteractiveShell) -> None:
 
 
 class _Panel:
+    """Owns the list of watching pages, and the state that they were last sent."""
+
     def __init__(self, link: Link, mode: auto.AutoMagics) -> None:
         self._link, self._mode = link, mode
         self._wake = threading.Event()

@@ -101,7 +101,9 @@ def _count(typed: str, name: str, value: str) -> list[str]:
 def _refusal(foreign: dict[str, str], magic: str, spelling: str) -> SpmdError:
     if "no-python" in foreign:
         return SpmdError(f"%{magic} runs Python only. Name the Python script or module instead.")
-    hint = " Each rank's output is kept anyway." * any(map(_ABOUT_OUTPUT.fullmatch, foreign))
+    hint = (
+        " Each rank's output is kept anyway." if any(map(_ABOUT_OUTPUT.fullmatch, foreign)) else ""
+    )
     return SpmdError(
         f"%{magic} has nothing like torchrun's {', '.join(foreign.values())}. "
         f"Write `{spelling[:400]}`.{hint}"

@@ -15,6 +15,8 @@ from .nvml import GpuMeter, GpuUse
 
 
 class UsageMeter:
+    """Knows which GPU each local rank has. The agent's loop calls it."""
+
     def __init__(self, node_name: str) -> None:
         self._node_name = node_name
         self._meter = GpuMeter()

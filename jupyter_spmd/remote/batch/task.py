@@ -32,6 +32,8 @@ def main(run_folder: str, node: str) -> None:
 
 
 class _Task:
+    """Owns the child process, and knows which signals it has been sent."""
+
     def __init__(self, folder: Path, names: list[str], node: int) -> None:
         self._folder, self._names, self._node = folder, names, node
         self._record = rank.read_record(folder)

@@ -10,6 +10,8 @@ from ...protocol.records import Record, Secrets
 
 
 class Folder:
+    """Reads the record, the secrets and the names of the nodes once, at the start."""
+
     def __init__(self, path: str) -> None:
         self.path = Path(path)
         self.record = records.load(Record, self.read(records.RECORD))

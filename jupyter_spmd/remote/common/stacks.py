@@ -47,7 +47,7 @@ class Frame(NamedTuple):
     def source(self) -> str:
         """Of the user's frames only."""
         code = linecache.getline(self.file, self.line).strip() if is_users(self.file) else ""
-        return code[:100] + "…" * (len(code) > 100)
+        return code[:100] + ("…" if len(code) > 100 else "")
 
     @property
     def place_in_function(self) -> str:

@@ -17,6 +17,8 @@ _MESSAGES_AT_A_TIME = 32  # so that a full socket does not starve the rest of th
 
 
 class ZmqSocket:
+    """Owns the reading of one socket. Only the loop that made it may call it."""
+
     def __init__(self, socket: zmq.Socket[bytes], deliver: Callable[[list[bytes]], None]) -> None:
         self._socket, self._deliver = socket, deliver
         self._loop, self._fd = asyncio.get_running_loop(), socket.fileno()

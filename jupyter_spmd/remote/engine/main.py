@@ -72,6 +72,8 @@ def main(
 
 
 class Engine:
+    """Owns the rank's shell and its parts, and the last cell's error."""
+
     def __init__(self, tasks: Channel, side: Channel, gpu: int | None) -> None:
         self._tasks, self._side = tasks, side
         self._pid = os.getpid()

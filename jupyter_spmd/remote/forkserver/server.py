@@ -40,6 +40,8 @@ def main(channel_fd: str, handover_fd: str) -> None:
 
 
 class ForkServer:
+    """Owns the pids of the node's engines, and the sockets to the agent."""
+
     engine_role = "engine"
     # Apple's frameworks are not safe to use after a fork.
     starts_afresh = sys.platform == "darwin"

@@ -24,6 +24,8 @@ _DISK_TIMEOUT_S = 5
 
 
 class Journal:
+    """Owns the file and the recent events. The hub's loop calls it, and its own thread writes."""
+
     def __init__(
         self, path: Path, file_limit: int = MAX_FILE_BYTES, memory_limit: int = MEMORY_BYTES
     ) -> None:

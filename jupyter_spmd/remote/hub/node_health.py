@@ -54,4 +54,4 @@ class NodeHealth:
 
     def _list(self, nodes: frozenset[int]) -> str:
         names = ",".join(self._names[node] for node in sorted(nodes)[:_MAX_NAMED])
-        return names + f" and {len(nodes) - _MAX_NAMED} more" * (len(nodes) > _MAX_NAMED)
+        return names + (f" and {len(nodes) - _MAX_NAMED} more" if len(nodes) > _MAX_NAMED else "")

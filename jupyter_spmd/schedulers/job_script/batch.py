@@ -34,7 +34,11 @@ def job_script(plan: Plan, batch: BatchRequest) -> str:
         _START,
         allocation.working_folder(plan),
         allocation.setup(plan)
-        + f"set +eu\n{_TRAPS}  # the set-up may have changed these\n" * bool(plan.request.setup),
+        + (
+            f"set +eu\n{_TRAPS}  # the set-up may have changed these\n"
+            if plan.request.setup
+            else ""
+        ),
         _tasks(plan, batch),
     )
     return "\n".join(filter(None, sections))

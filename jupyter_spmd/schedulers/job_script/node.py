@@ -52,7 +52,7 @@ def definitions(request: Request, program: Program = AGENT) -> str:
 def command(request: Request, node: str = "") -> str:
     """`node` is shell for the node's number. Without it, SLURM's is used."""
     inner = 'sh -c "$on_node" sh "$python" "$spmd_bundle" "$spmd_folder"'
-    inner += ' "$cwd"' * is_contained(request)
+    inner += ' "$cwd"' if is_contained(request) else ""
     if not request.wrap:
         return f"{inner} {node}".rstrip()
     outer = f'sh -c "$around_wrap" sh "$spmd_folder" {node or "slurm"}'

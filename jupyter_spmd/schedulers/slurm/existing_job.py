@@ -63,7 +63,7 @@ def look_up(shell: Shell, wanted: str) -> HeldJob:
     )
     if not nodes:
         raise SpmdError(f"`{command}` on {host} lists no nodes. Try again once the job has them.")
-    return HeldJob(_field("JobId", text) + f";{cluster}" * bool(cluster), nodes)
+    return HeldJob(_field("JobId", text) + (f";{cluster}" if cluster else ""), nodes)
 
 
 def fit(request: Request, job: HeldJob) -> tuple[Request, Step]:

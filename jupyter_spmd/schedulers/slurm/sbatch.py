@@ -89,7 +89,7 @@ class Slurm:
         return sbatch_command(plan)
 
     def submit(self, plan: Plan) -> str:
-        answer = self._run(self.command(plan), _NO_OTHER_GPUS * bool(plan.request.gpus.count))
+        answer = self._run(self.command(plan), _NO_OTHER_GPUS if plan.request.gpus.count else "")
         host = self._shell.transport.name
         if answer.status == 127:
             raise SpmdError(f"{host} has no sbatch. Pass host= a login node of a SLURM cluster.")

@@ -95,6 +95,8 @@ class _Kept:
 
 
 class SshTransport:
+    """Owns the login that is kept, and makes a new one when that has gone."""
+
     def __init__(self, destination: Destination, client: Client, user: User) -> None:
         self.name = destination.alias
         self._destination, self._client, self._user = destination, client, user

@@ -18,7 +18,7 @@ from .config import Destination
 from .login import ROUND_TRIP_S, SHELL_COMMAND, Login, Session, SessionRefused
 from .prompts import Conversation
 from .tcp import check_reachable
-from .watch_login import escort, failure, last_words
+from .watch_login import failure, last_words, watch_login
 
 _CAN_SHARE = sys.platform != "win32"  # whether ssh has ControlMaster
 _EXIT_S = 2
@@ -71,7 +71,9 @@ class OpenSshClient:
         ssh = _ssh(host, ["-v", "-N", *_socket_flags(path)], options)
         try:
             command = ["/bin/sh", "-c", _LIFELINE, str(folder), *ssh]
-            master = escort(command, host, conversation, lambda _: os.path.exists(path), folder)
+            master = watch_login(
+                command, host, conversation, lambda _: os.path.exists(path), folder
+            )
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
             raise

@@ -23,6 +23,8 @@ def needs_user(name: str, what: str) -> NeedsUser:
 
 
 class Conversation:
+    """Remembers whether a login has needed the user. The thread that logs in calls it."""
+
     def __init__(self, name: str, user: User) -> None:
         self._name, self._user = name, user
         self._held: list[str] = []

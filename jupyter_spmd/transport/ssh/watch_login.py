@@ -39,7 +39,7 @@ _REFUSAL = re.compile(
 )
 
 
-def escort(
+def watch_login(
     command: Sequence[str] | str,
     host: Destination,
     conversation: Conversation,

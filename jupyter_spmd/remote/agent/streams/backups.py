@@ -15,6 +15,8 @@ from ....transfer.script_sync import CodeStored
 
 
 class Backups:
+    """Remembers what syncs have sent to this node. The streams' threads call it."""
+
     def __init__(self, folder: Path, node_name: str) -> None:
         self._folders = (folder / "replaced" / f"{node_name}-{n}" for n in itertools.count(1))
         self._sent: dict[Path, str] = {}  # the digests of the notebook's latest versions

@@ -81,6 +81,8 @@ def _name_of(path: str) -> str:
 
 
 class _Survey:
+    """Collects the entries that one fetch offers."""
+
     def __init__(self) -> None:
         self.entries: dict[str, Entry] = {}  # by path
         self.left_out: list[str] = []

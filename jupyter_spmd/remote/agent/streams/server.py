@@ -24,6 +24,8 @@ _CLEAN_UP_S = 1.0
 
 
 class StreamServer:
+    """Owns the node's open streams and their threads. The agent's loop calls it."""
+
     def __init__(
         self,
         node_name: str,

@@ -24,6 +24,8 @@ _ALWAYS_FITS = 64 * 2**20
 
 
 class PushStore:
+    """Owns the copy's file. The agent's loop calls it, and a direct connection's thread writes."""
+
     def __init__(self, node_name: str) -> None:
         self._node_name = node_name
         self._held = contextlib.ExitStack()

@@ -129,7 +129,7 @@ def _hint(annotation: Any) -> str:
 def _brief(value: Any, depth: int = 2) -> str:
     cls = type(value)
     if cls is str or cls is bytes:
-        return repr(value[:_CHARS_SHOWN]) + "…" * (len(value) > _CHARS_SHOWN)
+        return repr(value[:_CHARS_SHOWN]) + ("…" if len(value) > _CHARS_SHOWN else "")
     if any(cls is plain for plain in _PRINTABLE) or (cls is int and value.bit_length() < 600):
         return repr(value)
     if any(

@@ -14,7 +14,7 @@ def paths(prefix: str) -> Iterator[str]:
     folder, start = os.path.split(prefix)
     for entry in _entries(os.path.expanduser(folder), start):
         if start or not entry.name.startswith("."):
-            yield prefix + entry.name[len(start) :] + "/" * os.path.isdir(entry)
+            yield prefix + entry.name[len(start) :] + ("/" if os.path.isdir(entry) else "")
 
 
 def modules(package: str, prefix: str) -> set[str]:

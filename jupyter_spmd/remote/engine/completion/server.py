@@ -30,6 +30,8 @@ _KINDS = {
 
 
 class Answerer:
+    """Limits how many look-ups run at once. The side thread calls it."""
+
     def __init__(self, shell: InteractiveShell, send: Callable[[Found, int], None]) -> None:
         self._shell, self._send = shell, send
         self._room = threading.Semaphore(_MAX_THREADS)

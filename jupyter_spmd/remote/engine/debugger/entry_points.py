@@ -32,6 +32,8 @@ _RETRY_S = 0.02
 
 
 class Stops:
+    """Owns a debugger for each thread that has stopped. The side thread calls only `halt`."""
+
     def __init__(
         self,
         shell: RankShell,

@@ -39,6 +39,8 @@ class Context:
 
 
 class RankPdb(Commands):
+    """Owns the stepping state of the thread that it has stopped, which alone calls it."""
+
     def __init__(self, shared: Context) -> None:
         super().__init__(nosigint=True)
         self._shared = shared

@@ -127,7 +127,7 @@ class Groups:
         try:
             return original()
         except ValueError as error:
-            differs = f" The live group has another {' and '.join(changed)}." * bool(changed)
+            differs = f" The live group has another {' and '.join(changed)}." if changed else ""
             way_out = "Call torch.distributed.destroy_process_group() first, or %spmd_restart."
             error.args = (f"{error}{differs} {way_out}",)
             raise

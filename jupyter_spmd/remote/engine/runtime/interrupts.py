@@ -19,6 +19,8 @@ class Released(BaseException):
 
 
 class InterruptGate:
+    """Owns the handler of SIGINT. The main thread calls it, but any thread may `release`."""
+
     def __init__(self) -> None:
         self._open = False
         self._releasing = False

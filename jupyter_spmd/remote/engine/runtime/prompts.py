@@ -15,6 +15,8 @@ _MAX_PROMPT_CHARS = 1000
 
 
 class Prompts:
+    """Owns the rank's one prompt. Any thread may ask, and the side thread delivers the answer."""
+
     def __init__(self, publish: Callable[[Event], None]) -> None:
         self._publish = publish
         self._pid = os.getpid()

@@ -34,6 +34,8 @@ def main(tasks_fd: str, side_fd: str, stacks_fd: str, gpu: str) -> None:
 
 
 class ScriptEngine(engine.Engine):
+    """Also keeps its last probe result, for the side thread to give while Python ends."""
+
     _last_word: ProbeResult | None = None
 
     def _prepare_torch(self, gpu: int | None) -> str:

@@ -92,6 +92,8 @@ def _run_async(cell: Coroutine[Any, Any, Any]) -> Any:
 
 
 class RankShell(InteractiveShell):
+    """Owns the rank's variables and its history. The main thread runs cells in it."""
+
     publish: Callable[[Event], None]  # set by the engine, as is the next
     was_released: Callable[[BaseException], bool]
     widgets: TextWidgets

@@ -22,6 +22,8 @@ _FIRST_WORD = re.compile(r"[A-Za-z_]\w*|#")
 
 
 class PlainCells:
+    """Remembers IPython's stock transformers, to notice when the user adds one."""
+
     def __init__(self, shell: InteractiveShell) -> None:
         self._shell = shell
         self._stock = self._rules()

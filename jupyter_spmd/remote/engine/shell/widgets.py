@@ -21,6 +21,8 @@ _TAG = re.compile(r"<[^<>]*>")
 
 
 class TextWidgets:
+    """Owns the text that each widget last showed. The user's threads and a timer's call it."""
+
     def __init__(self, publish: Callable[[Display], None]) -> None:
         self._publish = publish
         self._shown: dict[str, tuple[Any, str]] = {}  # each widget and its text, by model

@@ -15,6 +15,8 @@ from .scripts import ScriptRuns
 
 
 class Launcher:
+    """Makes the notebook's rank sets. It keeps no state, and runs on the hub's loop."""
+
     def __init__(self, core: Core, scripts: ScriptRuns, folder: Folder) -> None:
         self._core, self._scripts, self._folder = core, scripts, folder
 

@@ -9,6 +9,8 @@ from .diagnosis import Seen
 
 
 class IdleTimes:
+    """Owns the previous probe of one rank set. Its coordinator calls it."""
+
     def __init__(self) -> None:
         self._seen: Seen = {}
         self._since: dict[int, float] = {}

@@ -23,7 +23,7 @@ from ..config import Destination
 from ..login import SHELL_COMMAND, Login, Session, SessionRefused
 from ..prompts import Conversation
 from ..tcp import dial, unreachable
-from ..watch_login import escort
+from ..watch_login import watch_login
 from .buffering import BufferedLink
 from .host_keys import KnownHost
 from .keys import CERTIFICATE
@@ -115,7 +115,9 @@ def _link(
     if host.is_on("proxyusefdpass"):
         raise SpmdError(f"{host.alias} has ProxyUseFdpass, which paramiko lacks. Pass ssh=openssh.")
     shell = [os.environ.get("SHELL") or "/bin/sh", "-c", f"exec {command}"]
-    proxy = escort(command if sys.platform == "win32" else shell, host, conversation, _has_greeted)
+    proxy = watch_login(
+        command if sys.platform == "win32" else shell, host, conversation, _has_greeted
+    )
     parts.callback(proxy.close)
     return proxy.socket
 
@@ -225,6 +227,8 @@ class _Channel:
 
 
 class _Login:
+    """Owns the connection to each host on the way. Any thread may open a channel."""
+
     def __init__(self, connection: _Connection, parts: contextlib.ExitStack) -> None:
         self._connection, self._parts = connection, parts
 

@@ -33,6 +33,8 @@ class _Line:
 
 
 class KnownHost:
+    """Holds one host's lines of known_hosts. The thread that logs in calls it."""
+
     def __init__(self, host: Destination) -> None:
         self._host = host
         self._bare_name = host.setting("hostkeyalias") or host.hostname
@@ -154,7 +156,9 @@ class KnownHost:
         file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         is_unfinished = file.is_file() and file.read_bytes()[-1:] not in (b"", b"\n")
         with file.open("a") as lines:
-            lines.write("\n" * is_unfinished + f"{name} {key.get_name()} {key.get_base64()}\n")
+            lines.write(
+                ("\n" if is_unfinished else "") + f"{name} {key.get_name()} {key.get_base64()}\n"
+            )
 
 
 def _lists(file: Path, kind: str, data: str) -> bool:

@@ -63,6 +63,8 @@ def plain_key(public: bytes) -> bytes:
 
 
 class Identities:
+    """Remembers the keys that one login has given up on. The thread that logs in calls it."""
+
     def __init__(
         self, host: Destination, agent: Agent, conversation: Conversation, notes: list[str]
     ) -> None:

@@ -66,6 +66,8 @@ class _Inbox:
 
 
 class Authentication:
+    """Owns the progress of one login. The thread that logs in drives it."""
+
     def __init__(
         self, session: paramiko.Transport, host: Destination, conversation: Conversation
     ) -> None:
@@ -236,7 +238,7 @@ class Authentication:
             why = "BatchMode" if host.is_on("batchmode") else "the SSH configuration"
             notes.append(f"it would take {' or '.join(unused)}, which {why} rules out")
         if foreign := [method for method in self._offered if method and method not in _SWITCHES]:
-            kerberos = " (Kerberos)" * any("gssapi" in method for method in foreign)
+            kerberos = " (Kerberos)" if any("gssapi" in method for method in foreign) else ""
             notes.append(
                 f"it would take {' or '.join(foreign)}{kerberos}, which paramiko cannot do, "
                 "so pass ssh=openssh"
@@ -244,7 +246,7 @@ class Authentication:
         if host.setting("pkcs11provider"):
             notes.append("a PKCS11Provider needs ssh=openssh")
         causes = "; ".join(notes)
-        other_client = " If it does, pass ssh=openssh." * ("ssh=openssh" not in causes)
+        other_client = " If it does, pass ssh=openssh." if "ssh=openssh" not in causes else ""
         return SpmdError(
             f"{host.alias} refused the login of {self._who}: {causes}. "
             f"`{host.ssh_command}` has to work.{other_client}"

@@ -14,6 +14,7 @@ from .harness.devices import find_gpus
 from .harness.gate import Gate
 from .harness.kernel import Notebook
 from .harness.prelude import PRELUDE
+from .harness.waiting import eventually
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -75,6 +76,13 @@ def cluster():
     cluster = testbed.Cluster()
     yield cluster
     cluster.close()
+
+
+@pytest.fixture
+def tidy(cluster):
+    """Afterwards the cluster has to be as it was. Name it before the notebooks."""
+    yield
+    eventually(cluster.is_clean)
 
 
 @pytest.fixture(scope="session")

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path, PurePath
-from types import TracebackType
 from typing import Any, Literal, overload
 
 from ..jobs import read_journal
@@ -22,12 +21,13 @@ from .cells.results import CellResult
 from .cells.usage import UsageWatch
 from .connection.job_link import JobLink
 from .connection.requests import HubConnection
+from .connection.streams import NodeStreams
 from .files import fetch, script_sync, sync
 from .files.port_forward import Forwards
-from .files.streams import NodeStreams
 from .status import Status, heading
 from .ui import frontend
 from .variables import pull, push
+from .variables.direct import DirectConnector
 
 MAX_CELL_CHARS = 4 * 2**20
 
@@ -41,6 +41,7 @@ class Allocation:
     def __init__(self, link: JobLink) -> None:
         self._link = link
         self._node_streams = NodeStreams(link)
+        self._connector = DirectConnector(self._node_streams)
         self._forwards = Forwards(self._node_streams)
 
     @property
@@ -169,12 +170,12 @@ class Allocation:
     def pull_many(self, names: list[str], *, rank: int | None = None) -> dict[str, Any]:
         """Like `pull`, for several variables at once."""
         ranks = self._select("all") if rank is None else self._select_one(rank)
-        values = pull.pull(self._link, list(dict.fromkeys(names)), ranks)
+        values = pull.pull(self._connector, list(dict.fromkeys(names)), ranks)
         return values if rank is None else {name: only for name, (only,) in values.items()}
 
     def push(self, values: Mapping[str, Any], *, ranks: RankSelection = "all") -> None:
         """Set variables on the ranks, each to a copy of its value. If one fails, none is set."""
-        push.push(self._link, values, self._select(ranks))
+        push.push(self._connector, values, self._select(ranks))
 
     def sync(self, folder: str | os.PathLike[str] = ".", *, quiet: bool = False) -> list[str]:
         """Copy a local folder's changed files to the ranks' working folder, and return their names.
@@ -266,9 +267,7 @@ class Allocation:
     def __enter__(self) -> Allocation:
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
-    ) -> None:
+    def __exit__(self, *_: object) -> None:
         self.release()
 
     def __repr__(self) -> str:

@@ -149,7 +149,7 @@ def _check_time(site: Site, request: Request) -> None:
 
 def _state_folder(site: Site) -> _Outcome:
     probe = f"{site.state_dir}/doctor"
-    write_files(site.shell, {probe: b"writable"})
+    write_files(site.shell, site.state_dir, {"doctor": "writable"})
     site.shell.run(f"rm -f {shlex.quote(probe)}")
     if not site.local and f"{site.state_dir}/".startswith(_NODE_LOCAL):
         raise SpmdError(

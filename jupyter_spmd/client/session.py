@@ -7,7 +7,7 @@ import contextlib
 import enum
 import os
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, TypedDict
 
@@ -185,7 +185,7 @@ class Session:
             on_failure.pop_all()
         held = self._hold(job, request)
         if owner is None:  # nothing could ever re-attach to it
-            atexit.register(_release_at_exit, held.allocation, os.getpid())
+            at_exit(held.allocation.release)
         with self._ended_on_failure(job, held.link):
             self._take_control(held.link)
         return held, False
@@ -288,6 +288,7 @@ def _check_same(held: _Held, request: Request) -> None:
         )
 
 
-def _release_at_exit(allocation: Allocation, pid: int) -> None:
-    if os.getpid() == pid:  # not in a forked child
-        allocation.release()
+def at_exit(action: Callable[[], object]) -> None:
+    """Of this process, and not of a child that it forks."""
+    pid = os.getpid()
+    atexit.register(lambda: os.getpid() == pid and action())

@@ -68,11 +68,6 @@ class Job:
     def scheduler(self) -> Scheduler:
         return Steps(self.site.shell, self.folder) if self.record.step else self.site.scheduler
 
-    @property
-    def bundle(self) -> str:
-        """The path of the zip that the job runs. Empty if its record is too old to say."""
-        return self.record.bundle
-
     def state(self) -> JobState:
         return self.scheduler.state(self.record)
 
@@ -138,17 +133,12 @@ class Job:
             records.SCRIPT: job_script(plan),
             records.SECRETS: to_json(keys),
         }
-        self._write(texts)
+        write_files(self.site.shell, self.folder, texts)
         self.note_id(self.scheduler.submit(plan))
 
     def note_id(self, job: str) -> None:
         self.record = replace(self.record, job=job)
-        self._write({records.RECORD: to_json(self.record)})
-
-    def _write(self, texts: dict[str, str]) -> None:
-        write_files(
-            self.site.shell, {f"{self.folder}/{n}": text.encode() for n, text in texts.items()}
-        )
+        write_files(self.site.shell, self.folder, {records.RECORD: to_json(self.record)})
 
 
 def ship(site: Site, plan: Plan, program: Program) -> None:

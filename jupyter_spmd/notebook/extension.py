@@ -82,6 +82,5 @@ def load(shell: InteractiveShell) -> None:
     completer.install(shell)
     auto.install(shell)
     server.install(shell)
-    session.default.ui.frontend = (
-        NotebookFrontend if hasattr(shell, "kernel") else TerminalFrontend
-    )(shell)
+    kind = NotebookFrontend if hasattr(shell, "kernel") else TerminalFrontend
+    session.default.ui.frontend = kind(shell)

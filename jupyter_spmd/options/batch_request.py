@@ -79,7 +79,7 @@ def make_batch_request(
         for key, value in options.items()
         if value is not None
     }
-    own = {name: _read(name, str(named.pop(name))) for name in _OWN if name in named}
+    own = {name: _OWN[name].parse(name, str(named.pop(name))) for name in _OWN if name in named}
     typed = make_request(named).typed
     inherited = inherit(typed, allocated)
     merged = {k: v for k, v in {**inherited, **typed}.items() if v or not inherited.get(k)}
@@ -111,13 +111,6 @@ def inherit(typed: Mapping[str, str], allocated: Request | None) -> dict[str, st
         return {}
     left = {*_FOR_ALLOCATIONS, "name", "dry_run", *["procs"] * ("gpus" in typed)}
     return {name: text for name, text in allocated.typed.items() if name not in left}
-
-
-def _read(name: str, text: str) -> Any:
-    try:
-        return _OWN[name].read(text)
-    except ValueError as wanted:
-        raise SpmdError(f"{name}={text[:80]!r} will not do: {name}= takes {wanted}.") from None
 
 
 def _take_signal(flags: tuple[str, ...]) -> tuple[list[str], str, int]:

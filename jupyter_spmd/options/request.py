@@ -60,6 +60,12 @@ class Option:
     expands: bool = False  # `$VAR` and `~` in it mean the cluster's
     locates: bool = False  # it says where to look for an allocation, not what the allocation is
 
+    def parse(self, name: str, text: str) -> Any:
+        try:
+            return self.read(text)
+        except ValueError as wanted:
+            raise SpmdError(f"{name}={text[:80]!r} will not do: {name}= takes {wanted}.") from None
+
 
 def _option(
     help: str, read: Callable[[str], Any] = values.line, default: Any = None, **traits: bool
@@ -184,12 +190,8 @@ def option_name(key: str, known: Collection[str] = (), magic: str = "%allocate")
     if name == "env":
         raise SpmdError("Set each variable by itself, as env.NAME=value.")
     if name not in (known := known or OPTIONS):
-        as_flag = (
-            f' Other flags of sbatch go in sbatch="{flag[:40]} ...".'
-            if flag.startswith("-")
-            else ""
-        )
-        raise SpmdError(f"{unknown_option(key, known, magic)}{as_flag}")
+        as_flag = f' Other flags of sbatch go in sbatch="{flag[:40]} ...".'
+        raise SpmdError(f"{unknown_option(key, known, magic)}{as_flag if flag != key else ''}")
     return name
 
 
@@ -216,13 +218,8 @@ def make_request(options: Mapping[str, Any]) -> Request:
         given[name] = text
         if name.startswith(ENV_PREFIX):
             env[_variable_name(name.removeprefix(ENV_PREFIX))] = text
-            continue
-        if not text and name not in _COUNTS:  # it takes back a profile's value
-            continue
-        try:
-            settings[name] = OPTIONS[name].read(text)
-        except ValueError as wanted:
-            raise SpmdError(f"{name}={text[:80]!r} will not do: {name}= takes {wanted}.") from None
+        elif text or name in _COUNTS:  # an empty one takes back a profile's value
+            settings[name] = OPTIONS[name].parse(name, text)
     request = Request(**settings, env=env, given=given, typed=given)
     if (ranks := request.nodes * request.ranks_per_node) > MAX_RANKS:
         raise SpmdError(f"That is {ranks:,} ranks, and the limit is {MAX_RANKS:,}. Ask for fewer.")

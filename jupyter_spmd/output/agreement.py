@@ -7,11 +7,11 @@ long as they have said the same. Text is compared by lines, since each node cuts
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from operator import attrgetter
 
 from ..protocol.codec import to_json
-from ..protocol.events import Cleared, Display, Event, Finished, Text, altered
+from ..protocol.events import Cleared, Display, Event, Finished, Text
 from ..protocol.ranks import Ranks
 
 Output = Text | Display | Cleared
@@ -107,7 +107,7 @@ class Agreement:
         if self._root.sequels:
             self._sealed += map(_event_of, _runs_from(self._root))
         for ending in self._endings.values():
-            self._sealed.append(altered(ending.event, ranks=frozenset(ending.ranks)))
+            self._sealed.append(replace(ending.event, ranks=frozenset(ending.ranks)))
         self._begin()
 
 
@@ -159,4 +159,4 @@ def _event_of(run: list[_Part]) -> Event:
     event, ranks = run[0].event, frozenset(run[0].ranks)
     if isinstance(event, Text):
         return Text("".join(part.text for part in run), event.time, task=event.task, ranks=ranks)
-    return altered(event, ranks=ranks)
+    return replace(event, ranks=ranks)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from ..protocol.events import Display, Event, Text, altered
+from dataclasses import replace
+
+from ..protocol.events import Display, Event, Text
 
 
 class Batch:
@@ -32,6 +34,6 @@ class Batch:
             while pending:
                 first = next(iter(pending.values()))
                 ranks = frozenset(rank for rank, event in pending.items() if event == first)
-                merged.append(altered(first, ranks=ranks))
+                merged.append(replace(first, ranks=ranks))
                 pending = {rank: event for rank, event in pending.items() if rank not in ranks}
         return merged

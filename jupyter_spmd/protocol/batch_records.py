@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import enum
-import json
 from dataclasses import dataclass
 
-from .codec import from_fields
-from .errors import SpmdError
+from . import records
 
 RUN_VERSION = 1
 FOLDER_VARIABLE = "SPMD_RUN_DIR"
@@ -49,10 +47,4 @@ class RunRecord:
 
 
 def load(text: str) -> RunRecord:
-    fields = json.loads(text)
-    if fields["version"] > RUN_VERSION:
-        raise SpmdError(
-            f"A batch job's record has format {fields['version']}, which a newer jupyter_spmd "
-            "wrote. Upgrade jupyter_spmd, or pass another state_dir=."
-        )
-    return from_fields(RunRecord, fields)
+    return records.load(RunRecord, text, "A batch job's")

@@ -12,7 +12,16 @@ import json
 import types
 from collections.abc import Callable
 from functools import cache, lru_cache, partial
-from typing import Any, ClassVar, NamedTuple, TypeVar, get_args, get_origin, get_type_hints
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    ClassVar,
+    NamedTuple,
+    TypeVar,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
 
 from .errors import SpmdError
 from .ranks import format_ranks, read_ranks
@@ -29,12 +38,23 @@ _Reader = Callable[[Any], Any]
 _read_ranks, _format_ranks = lru_cache(64)(read_ranks), lru_cache(64)(format_ranks)
 
 
+if TYPE_CHECKING:
+    from typing_extensions import dataclass_transform
+else:  # the nodes may have neither that nor Python 3.11
+    dataclass_transform = lambda **_: lambda cls: cls  # noqa: E731
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
 class Message:
-    """Base of all that is sent or journalled. The name of the class is its type on the wire."""
+    """Base of all that is sent or journalled. Each subclass is a frozen dataclass.
+
+    The name of the class is its type on the wire.
+    """
 
     types: ClassVar[dict[str, type[Message]]] = {}
 
-    def __init_subclass__(cls) -> None:
+    def __init_subclass__(cls, kw_only: bool = False) -> None:
+        dataclasses.dataclass(cls, frozen=True, kw_only=kw_only)
         known, Message.types[cls.__name__] = Message.types.get(cls.__name__, cls), cls
         assert known.__module__ == cls.__module__, f"{known} and {cls} would have one name"
 
@@ -118,6 +138,7 @@ def _reader(hint: Any) -> _Reader | None:
         return (lambda value: None if value is None else read(value)) if read else None
     if isinstance(hint, enum.EnumMeta):
         return lru_cache(None)(hint)
-    if origin is None and dataclasses.is_dataclass(hint):
-        return partial(from_fields, hint)  # type: ignore[arg-type]
-    return _read_message if hint in Variant.__subclasses__() else None
+    if hint in Variant.__subclasses__():
+        return _read_message
+    is_record = origin is None and dataclasses.is_dataclass(hint)
+    return partial(from_fields, hint) if is_record else None

@@ -47,7 +47,6 @@ class Question:
     subjects: tuple[Route, ...] = ()  # the first that leads anywhere is meant
 
 
-@dataclass(frozen=True)
 class Lookup(Message):
     """Answered by `Found`, from one of these ranks. It is no task, and is not journalled."""
 
@@ -61,7 +60,6 @@ class Match:
     kind: str  # as IPython names the types of completions
 
 
-@dataclass(frozen=True)
 class Found(Message):
     matches: tuple[Match, ...] = ()
     help: str = ""

@@ -15,9 +15,6 @@ MAX_FRAME_BYTES = 64 * 2**20
 _HEARTBEAT_INTERVAL_MS = 5_000
 # A peer is lost after this much silence. Long, because a lost agent ends its ranks.
 NODE_PATIENCE_S = 300
-# As plain numbers, since pyzmq's enums are slow to combine.
-_EVENTS, _READABLE, _HAS_MORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.RCVMORE)
-_LAST, _NOT_LAST = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
 
 
 def client_public_key(secret: str) -> bytes:
@@ -44,20 +41,7 @@ def connect(socket: zmq.Socket[Any], address: tuple[str, int], secret: str, pati
 
 
 def is_readable(socket: zmq.Socket[bytes]) -> bool:
-    return bool(socket.get(_EVENTS) & _READABLE)  # type: ignore[operator]
-
-
-def receive_parts(socket: zmq.Socket[bytes]) -> list[bytes]:
-    parts = [socket.recv(_LAST)]
-    while socket.get(_HAS_MORE):
-        parts.append(socket.recv(_LAST))
-    return parts
-
-
-def send_parts(socket: zmq.Socket[bytes], parts: list[bytes]) -> None:
-    for part in parts[:-1]:
-        socket.send(part, _NOT_LAST)
-    socket.send(parts[-1], _LAST)
+    return bool(int(socket.get(zmq.EVENTS)) & zmq.POLLIN)
 
 
 def _configure(socket: zmq.Socket[Any], patience: int) -> None:

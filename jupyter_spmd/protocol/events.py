@@ -9,7 +9,7 @@ import contextlib
 import enum
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 from .codec import Message, UnknownType, decode
 from .errors import Code
@@ -73,13 +73,11 @@ class Failure:
     code: Code | None = None
 
 
-@dataclass(frozen=True)
 class JournalHeader(Message):
     version: int
 
 
-@dataclass(frozen=True, kw_only=True)
-class Event(Message):
+class Event(Message, kw_only=True):
     task: int = 0
     ranks: Ranks = frozenset()
 
@@ -92,17 +90,6 @@ def read_events(lines: Iterable[bytes], tasks: Container[int]) -> Iterator[Event
                 yield event
 
 
-_Event = TypeVar("_Event", bound=Event)
-
-
-def altered(event: _Event, **changes: object) -> _Event:
-    """`dataclasses.replace`, in a fifth of the time, for what each event goes through."""
-    copy = object.__new__(type(event))
-    vars(copy).update(vars(event), **changes)
-    return copy
-
-
-@dataclass(frozen=True)
 class Started(Event):
     kind: TaskKind
     cell: int  # the number that the notebook shows beside the cell
@@ -110,13 +97,11 @@ class Started(Event):
     is_script: bool = False  # a cell that runs one, on ranks of its own
 
 
-@dataclass(frozen=True)
 class Text(Event):
     text: str
     time: float = 0.0  # in seconds since the hub started, so that one clock orders all output
 
 
-@dataclass(frozen=True)
 class Display(Event):
     data: dict[str, Any]
     metadata: dict[str, Any]
@@ -125,24 +110,20 @@ class Display(Event):
     time: float = 0.0
 
 
-@dataclass(frozen=True)
 class Cleared(Event):
     wait: bool
 
 
-@dataclass(frozen=True)
 class Prompted(Event):
     prompt: str
     secret: bool = False
     command: bool = False  # whether this is pdb's own prompt
 
 
-@dataclass(frozen=True)
 class Answered(Event):
     """The answer itself is left out, since it may be a password."""
 
 
-@dataclass(frozen=True)
 class DebuggerOpened(Event):
     """Until `DebuggerClosed`, these ranks' output is the debugger's and not the cell's."""
 
@@ -150,60 +131,50 @@ class DebuggerOpened(Event):
     at_breakpoint: bool  # one in the code, as opposed to a stop that a debugger asked for
 
 
-@dataclass(frozen=True)
 class DebuggerClosed(Event):
     onward: Onward
 
 
-@dataclass(frozen=True)
 class Finished(Event):
     state: RankState
     failure: Failure | None = None
     result: str = ""  # of a call, in JSON that only its caller reads
 
 
-@dataclass(frozen=True)
 class Died(Event):
     cause: str
     stack: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
 class InterruptSent(Event):
     pass
 
 
-@dataclass(frozen=True)
 class Waiting(Event):
     """These ranks, and now no others, wait for one that is paused or will not come."""
 
 
-@dataclass(frozen=True)
 class Stuck(Event):
     """Why these ranks are about to be released."""
 
     text: str
 
 
-@dataclass(frozen=True)
 class Quiet(Event):
     """Where the ranks are, after a long time with no output."""
 
     text: str
 
 
-@dataclass(frozen=True)
 class Recovering(Event):
     """The task goes on until `Recovered`, even once every rank has finished."""
 
 
-@dataclass(frozen=True)
 class Recovered(Event):
     notes: tuple[str, ...]
     is_alarming: bool = False  # the user has to read them, even after interrupting the cell
 
 
-@dataclass(frozen=True)
 class Notice(Event):
     """A warning of our own, as opposed to a rank's output."""
 

@@ -9,7 +9,6 @@ from .codec import Message
 from .errors import Code
 from .events import RankState
 from .ranks import Ranks
-from .streams import SyncFolder
 from .usage import Usage, exact_bands
 from .work import Work
 
@@ -49,29 +48,24 @@ class RankStatus:
 # Notebook to hub, each followed by its reply.
 
 
-@dataclass(frozen=True)
 class Done(Message):
     """The reply to a request that has nothing else to say."""
 
 
-@dataclass(frozen=True)
 class Attach(Message):
     """Take control of the allocation."""
 
 
-@dataclass(frozen=True)
 class GetShape(Message):
     pass
 
 
-@dataclass(frozen=True)
 class Attached(Message):
     nodes: tuple[NodeInfo, ...]  # those that have ranks
     procs: int
     attended: bool = False  # whether the notebook in control is connected
 
 
-@dataclass(frozen=True)
 class Restart(Message):
     """Answered by `Attached`. The hub passes it on to the agents, which then join again."""
 
@@ -80,7 +74,6 @@ class Restart(Message):
     procs: int | None = None
 
 
-@dataclass(frozen=True)
 class StageScript(Message):
     """Start fresh ranks for the `Run` of a script. Answered by `Done`."""
 
@@ -90,14 +83,6 @@ class StageScript(Message):
     env: dict[str, str]
 
 
-@dataclass(frozen=True, kw_only=True)
-class SyncCode(SyncFolder):
-    """The sync before a script."""
-
-    source: str  # the folder's path on the notebook's machine
-
-
-@dataclass(frozen=True)
 class Run(Message):
     """Start a task and follow it."""
 
@@ -107,12 +92,10 @@ class Run(Message):
     background: bool = False  # answered by `Begun`, and not followed
 
 
-@dataclass(frozen=True)
 class Begun(Message):
     cell: int
 
 
-@dataclass(frozen=True)
 class Follow(Message):
     """Send the events of a task from a position in the journal, or from the task's start."""
 
@@ -120,7 +103,6 @@ class Follow(Message):
     position: int = 0
 
 
-@dataclass(frozen=True)
 class Page(Message):
     """Its payload is journal lines. After a `last` page, a new Follow gets more."""
 
@@ -130,23 +112,19 @@ class Page(Message):
     last: bool
 
 
-@dataclass(frozen=True)
 class FindCell(Message):
     cell: int | None  # the latest if None
 
 
-@dataclass(frozen=True)
 class CellFound(Message):
     tasks: tuple[int, ...]
     running: bool
 
 
-@dataclass(frozen=True)
 class FindRunning(Message):
     """Answered by `CellFound`, with the tasks of all cells that have not ended."""
 
 
-@dataclass(frozen=True)
 class Debug(Message):
     """Get a rank to a prompt: where it has stopped, where it failed, or where it is now."""
 
@@ -155,7 +133,6 @@ class Debug(Message):
     task: int = 0  # if given, the rank has to be running it
 
 
-@dataclass(frozen=True)
 class Debugging(Message):
     """Its payload is events that sum up the task as far as `position`."""
 
@@ -164,14 +141,12 @@ class Debugging(Message):
     position: int
 
 
-@dataclass(frozen=True)
 class Claim(Message):
     """Ask to be the one who answers these ranks' prompts. The reply has those that were granted."""
 
     ranks: Ranks
 
 
-@dataclass(frozen=True)
 class GetStatus(Message):
     """The less it asks for, the less it disturbs: with neither, no rank notices."""
 
@@ -180,7 +155,6 @@ class GetStatus(Message):
     pooled: bool = False  # only the usage is wanted, in bands
 
 
-@dataclass(frozen=True)
 class StatusReport(Message):
     ranks: tuple[RankStatus, ...]
     stacks: str = ""  # of the busy ranks
@@ -195,37 +169,16 @@ class StatusReport(Message):
         )
 
 
-@dataclass(frozen=True)
-class ReadChunk(Message):
-    """With no size, it asks for an `Endpoint` to the payload, and may get an empty reply."""
-
-    rank: int
-    task: int
-    start: int
-    size: int
-
-
-@dataclass(frozen=True)
-class Chunk(Message):
-    """Its payload is part of what a pull packed."""
-
-    rank: int
-    start: int
-
-
-@dataclass(frozen=True)
 class Release(Message):
     pass
 
 
-@dataclass(frozen=True)
 class Ending(Message):
     """The hub has begun to end."""
 
     reason: str
 
 
-@dataclass(frozen=True)
 class Refused(Message):
     reason: str
     code: Code | None = None
@@ -235,7 +188,6 @@ class Refused(Message):
 # Notebook to hub, with no reply.
 
 
-@dataclass(frozen=True)
 class Interrupt(Message):
     task: int | None = None  # every running task if None
 
@@ -251,28 +203,24 @@ class Reply(enum.Enum):
     QUIT = "quit"
 
 
-@dataclass(frozen=True)
 class Answer(Message):
     ranks: Ranks = frozenset()
     text: str = ""
     reply: Reply = Reply.TEXT
 
 
-@dataclass(frozen=True)
 class Leave(Message):
     """Give up every claim. Ranks in the debugger run on."""
 
     task: int = 0  # one that the sender has stopped following before its end
 
 
-@dataclass(frozen=True)
 class Acknowledge(Message):
     """The user has seen how this background cell ended."""
 
     task: int
 
 
-@dataclass(frozen=True)
 class Halt(Message):
     """Open the debugger where these ranks are. `abandon` ends a command that one is running."""
 

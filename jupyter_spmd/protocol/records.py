@@ -82,11 +82,11 @@ class NewerRecord(SpmdError):
     pass
 
 
-def load(cls: type[T], text: str) -> T:
+def load(cls: type[T], text: str, whose: str = "An allocation's") -> T:
     fields = json.loads(text)
-    if fields["version"] > (STEP_RECORD_VERSION if cls is Record else RECORD_VERSION):
+    if fields["version"] > (STEP_RECORD_VERSION if cls is Record else vars(cls)["version"]):
         raise NewerRecord(
-            f"An allocation's record has format {fields['version']}, which a newer jupyter_spmd "
+            f"{whose} record has format {fields['version']}, which a newer jupyter_spmd "
             "wrote. Upgrade jupyter_spmd, or pass another state_dir=."
         )
     return from_fields(cls, fields)

@@ -84,38 +84,36 @@ class Assign(Procedure[None]):
     names: tuple[str, ...]
 
 
-@dataclass(frozen=True)
+class ReadPayload(Message):
+    """Asks for what a rank has packed in that task. Answered by `PayloadOffered`."""
+
+    rank: int
+    task: int
+    directly: bool = False
+
+
+class PayloadOffered(Message):
+    """It comes with the bytes, or else says where to read them."""
+
+    rank: int
+    endpoint: Endpoint | None = None
+
+
 class OpenPush(Message):
-    """Has the nodes of these ranks make room, and with an identity open an endpoint each."""
+    """Has the nodes of these ranks make room. A small push comes whole, as its payload."""
 
     ranks: Ranks
     total: int
     name: str  # a node keeps what it has of a push by that name
-    identity: Identity | None
+    identity: Identity | None = None  # for each node to open an endpoint with
 
 
-@dataclass(frozen=True)
 class PushOpened(Message):
     """The reply to `OpenPush`. It also begins a direct connection, naming whom to forward to."""
 
-    endpoints: tuple[Endpoint, ...]  # none if any node has none
-    stored: int
+    endpoints: tuple[Endpoint, ...] = ()  # in the order of the nodes
+    stored: int = 0
 
 
-@dataclass(frozen=True)
-class PushChunk(Message):
-    """Its payload crosses to the hub once, and from there to each node of these ranks."""
-
-    ranks: Ranks
-    start: int
-    total: int
-
-
-@dataclass(frozen=True)
-class PushStored(Message):
-    start: int
-
-
-@dataclass(frozen=True)
 class DropPush(Message):
     pass

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar, get_args
 
 from .codec import Variant, from_fields
@@ -26,7 +25,6 @@ class Work(Variant):
         return ""
 
 
-@dataclass(frozen=True)
 class Cell(Work):
     kind = TaskKind.CELL
     code: str
@@ -36,7 +34,6 @@ class Cell(Work):
         return self.code
 
 
-@dataclass(frozen=True)
 class Script(Work):
     """A file or a module, and its arguments, all still to be expanded."""
 
@@ -53,14 +50,12 @@ class Script(Work):
         return f"%spmd_run {'-m ' if self.is_module else ''}{self.target}"
 
 
-@dataclass(frozen=True)
 class PostMortem(Work):
     """Open the debugger on the frames of the last cell's failure."""
 
     kind = TaskKind.DEBUG
 
 
-@dataclass(frozen=True)
 class Call(Work):
     """Unlike a cell, it leaves the last cell's failure there to be debugged."""
 

@@ -133,10 +133,6 @@ class DirectConnection(io.RawIOBase):
             self._send(self._out.read())
         return len(data)
 
-    def writelines(self, lines: Iterable[Any]) -> None:
-        for piece in lines:
-            self.write(piece)
-
     def _fill(self) -> None:
         self._in.write(self._sealed[: self._receive(self._sealed)])
 

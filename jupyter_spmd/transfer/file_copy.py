@@ -37,7 +37,6 @@ class Entry:
     yields: bool = False  # to whatever the receiver has under that name
 
 
-@dataclass(frozen=True)
 class FileListing(Message):
     entries: tuple[Entry, ...]
     source: str = ""  # what a fetch's path came to
@@ -45,32 +44,31 @@ class FileListing(Message):
     left_out: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
 class FilesWanted(Message):
     indexes: tuple[int, ...]
     kept: tuple[str, ...] = ()  # those that differ, and yielded
 
 
-@dataclass(frozen=True)
 class FileFollows(Message):
     size: int = 0
     problem: str = ""  # why it does not
 
 
-@dataclass(frozen=True)
 class SyncStep(Message):
     """Markers are placed, markers are to be looked for, or all is done."""
 
+    replaced: tuple[str, ...] = ()  # at the end, files that the notebook had not sent
+    kept_in: str = ""
 
-@dataclass(frozen=True)
+
 class SyncTarget(Message):
     path: str
     is_home: bool
     writer: int  # the first node that has the same folder
     within_source: str | None  # where it lies in the notebook's folder, if it does
+    source_path: str | None  # that of the notebook's very folder, if this node sees it
 
 
-@dataclass(frozen=True)
 class SyncChanges(Message):
     """To a node whose folder another has written to."""
 

@@ -88,9 +88,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if storage.device.type == "meta":
             return NotImplemented
         # Views of one storage, such as tied weights, stay so.
-        if (index := self._indexes.setdefault(storage._cdata, len(self.storages))) == len(
-            self.storages
-        ):
+        index = self._indexes.setdefault(storage._cdata, len(self.storages))
+        if index == len(self.storages):
             self.storages.append(storage)
         return unpickling.storage, (index, None if value is storage else value.dtype)
 

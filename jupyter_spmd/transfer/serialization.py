@@ -39,15 +39,13 @@ class Payload:
         self._starts = list(itertools.accumulate(map(len, pieces), initial=0))
         self.size = self._starts[-1]
 
-    def read(self, start: int, size: int) -> bytes:
-        return b"".join(self.pieces(start, min(start + size, self.size)))
+    def __bytes__(self) -> bytes:
+        return b"".join(self._pieces)
 
-    def pieces(self, start: int, end: int | None = None) -> Iterator[memoryview]:
-        end = self.size if end is None else end
-        while start < end:
+    def pieces(self, start: int) -> Iterator[memoryview]:
+        while start < self.size:
             index = bisect.bisect_right(self._starts, start) - 1
-            base, stop = self._starts[index], min(end, start + _PIECE_BYTES)
-            yield (piece := self._pieces[index][start - base : stop - base])
+            yield (piece := self._pieces[index][start - self._starts[index] :][:_PIECE_BYTES])
             start += len(piece)
 
     def close(self) -> None:

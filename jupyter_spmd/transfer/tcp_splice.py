@@ -1,4 +1,4 @@
-"""Joining a TCP connection to a stream, with a thread for each direction."""
+"""Joining a connection to a stream, with a thread for each direction."""
 
 from __future__ import annotations
 
@@ -13,12 +13,14 @@ _LAST_WORDS_S = 2  # a peer that stops reading may have said why, as with HTTP's
 
 def splice(connection: socket.socket, stream: Stream) -> None:
     """Returns once both directions have ended, or either end has gone."""
+    connection.settimeout(None)
     outward = threading.Thread(
         target=_send_on, args=(connection, stream), name="spmd-forward", daemon=True
     )
     outward.start()
     try:
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if connection.family in (socket.AF_INET, socket.AF_INET6):
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         while data := stream.read():
             connection.sendall(data)
         connection.shutdown(socket.SHUT_WR)

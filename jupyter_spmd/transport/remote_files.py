@@ -13,13 +13,13 @@ from .shell import Shell
 _PART_BYTES = 2**20
 
 
-def write_files(shell: Shell, files: Mapping[str, bytes]) -> None:
+def write_files(shell: Shell, folder: str, texts: Mapping[str, str]) -> None:
     """Each appears whole or not at all, in folders that only the user can enter."""
-    lines = []
-    for path, data in files.items():
+    lines = [f"mkdir -p {quote(folder)}"]
+    for name, text in texts.items():
+        path, data = f"{folder}/{name}", text.encode()
         draft = f"{quote(path)}.$$"
         lines += [
-            f"mkdir -p {quote(path.rpartition('/')[0])}",
             # printf is built in, so the content is in no process's arguments.
             f"printf %s '{base64.b64encode(data).decode()}' | base64 --decode >{draft}",
             f"mv -f {draft} {quote(path)}",

@@ -70,7 +70,7 @@ class Child(SocketStream):
                 each.close()
             raise
         if self.process.stdin and self.process.stdout:
-            _start(_pager, theirs, self.process.stdin)
+            _start(_feed, theirs, self.process.stdin)
             _start(_drain, self.process.stdout, theirs)
         else:
             theirs.close()
@@ -119,7 +119,7 @@ def _start(target: Callable[..., None], *arguments: object) -> None:
     threading.Thread(target=target, args=arguments, name="spmd-child", daemon=True).start()
 
 
-def _pager(source: socket.socket, pipe: IO[bytes]) -> None:
+def _feed(source: socket.socket, pipe: IO[bytes]) -> None:
     with contextlib.suppress(OSError), pipe:
         while data := source.recv(_READ_BYTES):
             while data:

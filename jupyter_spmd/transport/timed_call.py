@@ -36,3 +36,17 @@ class Attempt(Generic[T]):
     def abandon(self, dispose: Callable[[T], object]) -> None:
         """What the call still brings, such as the site's only session, must not stay open."""
         self._future.add_done_callback(lambda done: done.exception() or dispose(done.result()))
+
+
+def call_within(
+    seconds: float, call: Callable[[], T], dispose: Callable[[T], object], cause: str = "timed out"
+) -> T:
+    """Raises `TimeoutError` after that long. A result that comes later goes to `dispose`."""
+    attempt = Attempt(call)
+    try:
+        if not attempt.ends_within(seconds):
+            raise TimeoutError(cause)
+        return attempt.result()
+    except BaseException:
+        attempt.abandon(dispose)
+        raise

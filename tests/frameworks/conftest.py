@@ -10,7 +10,6 @@ from jupyter_spmd.output.wording import without_colour
 
 from ..conftest import two_local_nodes, unavailable
 from ..harness.paths import EXAMPLES
-from ..schedulers.conftest import tidy  # noqa: F401
 
 # Without the first, JAX may look for a cloud's metadata server.
 OFFLINE = {

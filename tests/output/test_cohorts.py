@@ -1,12 +1,14 @@
 """Ranks that agree share a log, which must change nothing but the cost."""
 
+from dataclasses import replace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from jupyter_spmd.output import mergedlog
 from jupyter_spmd.output import transcript as transcripts
-from jupyter_spmd.protocol.events import Cleared, Display, Finished, RankState, Text, altered
+from jupyter_spmd.protocol.events import Cleared, Display, Finished, RankState, Text
 
 from .transcripts import finish, lines_of, steps, transcript_of
 
@@ -41,7 +43,7 @@ def test_sharing_a_log_changes_no_row_and_no_ranks_text(history, budget):
         assert len(set(apart.logs.values())) == WORLD
         for event, ranks in history:
             for transcript in (shared, apart):
-                transcript.apply(altered(event, ranks=frozenset(ranks)))
+                transcript.apply(replace(event, ranks=frozenset(ranks)))
             assert list(map(str, shared.rows(last=9))) == list(map(str, apart.rows(last=9)))
         assert lines_of(finish(shared)) == lines_of(finish(apart))
     for rank in EVERYONE:

@@ -5,13 +5,6 @@ from ..harness.waiting import eventually
 
 
 @pytest.fixture
-def tidy(cluster):
-    """Afterwards the cluster has to be as it was. Name it before the notebooks."""
-    yield
-    eventually(cluster.is_clean)
-
-
-@pytest.fixture
 def hold(tidy, cluster):
     """Starts jobs of the user's own, and cancels them afterwards."""
     jobs = []

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -31,9 +30,6 @@ class BatchOptions(session.Options, total=False):
     launcher: str
     requeue: int
     warn: str
-
-
-# Logins are kept, so that a sweep asks for one code and not for one with each job.
 
 
 def submit(
@@ -116,7 +112,7 @@ def _check_words(script: str, arguments: Sequence[str]) -> None:
 
 @contextlib.contextmanager
 def _visiting(request: Request) -> Iterator[Site]:
-    """Afterwards no shell stays on the login node."""
+    """The login is kept, so that a sweep asks for one code. No shell stays on the login node."""
     place = tuple(getattr(request, name) for name in PLACE_OPTIONS)
     with session.naming_the_profile(request):
         if not (site := session.default.batch_sites.get(place)):
@@ -127,14 +123,9 @@ def _visiting(request: Request) -> Iterator[Site]:
                     "cluster's login node, or run the script here with %spmd_run."
                 )
             session.default.batch_sites[place] = site
-            atexit.register(_close_at_exit, site, os.getpid())
+            session.at_exit(site.close)
         with contextlib.closing(site.shell):
             yield site
-
-
-def _close_at_exit(site: Site, pid: int) -> None:
-    if os.getpid() == pid:  # not in a forked child
-        site.close()
 
 
 def _notes(batch: BatchRequest, frozen: Frozen) -> list[str]:

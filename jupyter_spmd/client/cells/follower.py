@@ -65,9 +65,8 @@ class Follower:
         self._wake()
 
     def on_interrupt(self) -> None:
-        if (
-            self._connection.ui.frontend.is_restarting()
-        ):  # Jupyter interrupts a kernel before it restarts it
+        # Jupyter interrupts a kernel before it restarts it.
+        if self._connection.ui.frontend.is_restarting():
             raise Interrupted("The kernel is restarting. The cell runs on; %allocate re-attaches.")
         self._connection.send(messages.Interrupt(self.transcript.task))
 

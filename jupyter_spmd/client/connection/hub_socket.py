@@ -105,7 +105,7 @@ class HubSocket:
             return False
         if self._socket in readable:
             assert self._socket
-            return self._hear(*curve.receive_parts(self._socket))
+            return self._hear(*self._socket.recv_multipart())
         is_lost = self._socket and (self._silence > _LOST_AFTER_S or self._monitor in readable)
         if is_lost and self._socket and not curve.is_readable(self._socket):
             return self._drop()
@@ -164,4 +164,4 @@ class HubSocket:
     def _write(self, parts: Parts) -> None:
         if self._socket:
             with contextlib.suppress(zmq.Again):  # it has just dropped, as the monitor will say
-                curve.send_parts(self._socket, parts)
+                self._socket.send_multipart(parts, zmq.DONTWAIT)

@@ -21,7 +21,6 @@ from ...protocol.errors import Interrupted, SpmdError
 from ...schedulers import base
 from ...transport.base import TransportError
 from ..ui.user_interface import UserInterface
-from .direct import DirectConnector
 from .job_monitor import JobMonitor
 from .link_state import LinkMachine, News, Phase
 from .release import ask_hub_to_end
@@ -44,7 +43,6 @@ class JobLink:
         self.monitor = JobMonitor(job, self._machine, self._close_connection)
         self._waiter = Waiter(self._machine, self.monitor, ui, self._redial)
         self.routes = Routes(job)
-        self.connector = DirectConnector(self.routes, job.record.local)
         # Lost or not. It is for onlookers, who must neither log in nor wait for one who does.
         self.last_connection: HubConnection | None = None
         self.nodes: tuple[messages.NodeInfo, ...] = ()

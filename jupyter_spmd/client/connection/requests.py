@@ -20,11 +20,8 @@ from .waiter import Waiter
 
 _WAKE_S = 0.2  # Windows delivers an interrupt only between waits
 _REPLY_TIMEOUT_S = 60
-_WITH_SIDE_EFFECTS = (
-    Run,
-    Restart,
-    Release,
-)  # must not happen hours after the user has stopped waiting
+# These must not happen hours after the user has stopped waiting.
+_WITH_SIDE_EFFECTS = (Run, Restart, Release)
 
 Reply = TypeVar("Reply", bound=Message)
 

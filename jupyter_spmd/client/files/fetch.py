@@ -24,10 +24,10 @@ from ...transfer.file_copy import (
     FilesWanted,
     why,
 )
+from ..connection.streams import NodeStreams
 from ..ui.progress import ProgressLine, size, some
 from .fetched_index import Fetched
 from .safe_paths import Landing, local_parts, refusal
-from .streams import NodeStreams
 
 _GROWING_S = 60
 
@@ -70,9 +70,8 @@ def receive(talk: Conversation, asked: str, dest: str, node: str, progress: Prog
         wanted = [n for n in wanted if n not in kept]
     _check_room(copy, total := sum(listing.entries[n].size for n in wanted))
     for entry, place in zip(listing.entries, places, strict=True):
-        (place if entry.kind is EntryKind.FOLDER else place.parent).mkdir(
-            parents=True, exist_ok=True
-        )
+        folder = place if entry.kind is EntryKind.FOLDER else place.parent
+        folder.mkdir(parents=True, exist_ok=True)
     _folders.add((listing.source, copy))
     talk.say(FilesWanted(tuple(wanted)))
     progress.begin(f"Fetching from {node}", total)

@@ -15,9 +15,9 @@ from ...protocol.errors import SpmdError
 from ...protocol.streams import DialPort
 from ...transfer.file_copy import why
 from ...transfer.streams import StreamBroken
-from ...transfer.tcp_splice import hang_up, splice
+from ...transfer.tcp_splice import hang_up
+from ..connection.streams import Dispatcher, NodeStreams
 from ..ui.progress import ProgressLine
-from .streams import Dispatcher, NodeStreams
 
 MAX_CONNECTIONS = 128  # for each port; more wait their turn
 _LOOPBACK = "127.0.0.1"
@@ -104,12 +104,8 @@ class _Forward:
     def __init__(
         self, node_streams: NodeStreams, request: DialPort, node: str, listener: socket.socket
     ) -> None:
-        self._node_streams, self._request, self._node, self._listener = (
-            node_streams,
-            request,
-            node,
-            listener,
-        )
+        self._node_streams, self._request = node_streams, request
+        self._node, self._listener = node, listener
         self.url = f"http://{_LOOPBACK}:{listener.getsockname()[1]}"
         self._connections: set[socket.socket] = set()
         self._room = threading.Semaphore(MAX_CONNECTIONS)
@@ -154,10 +150,7 @@ class _Forward:
 
     def _serve(self, connection: socket.socket) -> None:
         try:
-            with self._node_streams.current().open(self._request) as stream:
-                stream.read()  # the host's name
-                connection.settimeout(None)
-                splice(connection, stream)
+            self._node_streams.splice_to_port(connection, self._request)
         except StreamBroken as error:
             _explain(connection, str(error))
         finally:

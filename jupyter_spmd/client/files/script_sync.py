@@ -6,7 +6,6 @@ settings alone: data and results are copied only when the user asks.
 
 from __future__ import annotations
 
-import contextlib
 import os
 from collections.abc import Collection
 from dataclasses import replace
@@ -14,15 +13,14 @@ from pathlib import Path, PurePosixPath
 
 from ...protocol.errors import Interrupted, SpmdError
 from ...protocol.expansion import expand, literal
-from ...protocol.messages import SyncCode
+from ...protocol.streams import SyncFolder
 from ...protocol.work import Script
 from ...transfer import atomic_files
-from ...transfer.file_copy import Entry, EntryKind, FileListing, FilesWanted
-from ...transfer.script_sync import CodeTarget
+from ...transfer.file_copy import Entry, EntryKind
+from ..connection.streams import NodeStreams
 from ..ui.progress import ProgressLine, some
 from . import sync
 from .selection import Project
-from .streams import NodeStreams
 
 MAX_FILES_SEEN = 200_000
 _CODE = (".py", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".gin")
@@ -40,19 +38,12 @@ def send_code(node_streams: NodeStreams, script: Script, quiet: bool) -> Script:
     if not (file or settings):
         return script
     source = Path(os.path.commonpath([here, file or here]))  # as in `../train.py`
-    request = SyncCode(node=0, folder=".", token="", source=str(source))
+    request = SyncFolder(node=0, folder=".", token="", source=str(source))
     with ProgressLine(node_streams.link.ui, quiet) as progress:
         try:
-            with (
-                node_streams.connected() as dispatcher,
-                contextlib.ExitStack() as streams,
-            ):
-                names = [node.name for node in node_streams.link.nodes]
-                nodes = sync.meet(dispatcher, streams, names, source, request, progress)
-                copy = _CodeSync(source, here, nodes, progress)
-                state_dir = Path(node_streams.link.job.site.state_dir).resolve()
-                copy.send({*settings, *edited, *filter(None, [file])}, bool(file), state_dir)
-                node_streams.synced |= copy.stamps
+            with sync.meeting(node_streams, source, request, progress) as nodes:
+                copy = _CodeSync(node_streams, source, nodes, progress)
+                copy.send({*settings, *edited, *filter(None, [file])}, bool(file))
         except KeyboardInterrupt:
             raise Interrupted("The script was not run.") from None
     beside_notebook = here.relative_to(source).as_posix()
@@ -145,35 +136,22 @@ class _CodeSync(sync.Sync):
     @property
     def shared_as(self) -> str | None:
         """The nodes' path of the source, if they all see it."""
-        paths = {n.target.source_path for n in self._nodes if isinstance(n.target, CodeTarget)}
+        paths = {node.target.source_path for node in self._nodes}
         return paths.pop() if len(paths) == 1 else None
 
-    def send(self, named: Collection[Path], with_rest: bool, state_dir: Path) -> None:
+    def send(self, named: Collection[Path], with_rest: bool) -> None:
         if self.shared_as or not self._writers:
             self._writers = {}
             self._finish({})
             return
-        inner = filter(None, (node.target.within_source for node in self._writers.values()))
-        excluded = {state_dir, *(self._source / path for path in inner)}
-        code = _Code(self._source, excluded, named, with_rest)
+        code = _Code(self._source, self._excluded, named, with_rest)
         # What was fetched is no exception here: the copy beside the notebook is the one to run.
         entries = tuple(
             replace(entry, yields=False) if entry.path.endswith(".py") else entry
             for entry in self._with_digests(code)
         )
-        for node in self._writers.values():
-            node.talk.say(FileListing(entries))
-        wanted = {
-            number: [entries[index] for index in node.talk.hear(FilesWanted).indexes]
-            for number, node in self._writers.items()
-        }
-        self._send(wanted)
-        endings = self._finish(wanted)
-        lines = []
-        if copied := sync.files_among([entry for each in wanted.values() for entry in each]):
+        copied, _, notes = self._copy(code, entries)
+        if copied:
             where = next(iter(self._writers.values())).target.path
-            lines.append(f"Copied to {where}: {some(sorted(copied))}")
-        lines += sync.originals_kept(endings)
-        if code.left_out:
-            lines.append(f"Left out: {some(sorted(code.left_out))}")
-        self._progress.result = "\n".join(lines)
+            notes.insert(0, f"Copied to {where}: {some(sorted(copied))}")
+        self._progress.result = "\n".join(notes)

@@ -23,12 +23,11 @@ from ...transfer.file_copy import (
     SyncTarget,
     why,
 )
-from ...transfer.script_sync import CodeStored
+from ..connection.streams import NodeStreams
 from ..ui.progress import ProgressLine, size, some
 from .fetch import local_path
 from .fetched_index import Fetched
 from .selection import Project
-from .streams import Dispatcher, NodeStreams
 
 
 @dataclass(frozen=True)
@@ -45,18 +44,9 @@ def sync(node_streams: NodeStreams, folder: str, quiet: bool) -> list[str]:
         raise SpmdError(f"{source} {found}.")
     with ProgressLine(node_streams.link.ui, quiet) as progress:
         try:
-            with (
-                node_streams.connected() as dispatcher,
-                contextlib.ExitStack() as streams,
-            ):
-                names = [node.name for node in node_streams.link.nodes]
-                request = SyncFolder(node=0, folder=_place_of(folder, source, here), token="")
-                nodes = meet(dispatcher, streams, names, source, request, progress)
-                state = Path(node_streams.link.job.site.state_dir)
-                copying = Sync(source, here, nodes, progress)
-                copied = copying.run(state.resolve())
-                node_streams.synced |= copying.stamps
-                return copied
+            request = SyncFolder(node=0, folder=_place_of(folder, source, here), token="")
+            with meeting(node_streams, source, request, progress) as nodes:
+                return Sync(node_streams, source, nodes, progress).run()
         except KeyboardInterrupt:
             raise Interrupted(
                 "Each file is whole, but some may be old. %spmd_sync again copies the rest."
@@ -74,35 +64,35 @@ def _place_of(folder: str, source: Path, here: Path) -> str:
     return source.name
 
 
-def meet(
-    dispatcher: Dispatcher,
-    streams: contextlib.ExitStack,
-    names: Sequence[str],
-    source: Path,
-    request: SyncFolder,
-    progress: ProgressLine,
-) -> list[Node]:
+@contextlib.contextmanager
+def meeting(
+    node_streams: NodeStreams, source: Path, request: SyncFolder, progress: ProgressLine
+) -> Iterator[list[Node]]:
     """Find out which machines have the same folder. Neither its path nor its device would say."""
-    token = secrets.token_hex(8)
-    requests = (replace(request, node=node, token=token) for node in range(len(names)))
-    with atomic_files.marker(source / atomic_files.marker_name(token)):
-        talks = [
-            Conversation(streams.enter_context(dispatcher.open(each)), progress.advance)
-            for each in requests
-        ]
-        for talk in talks:
-            talk.hear(SyncStep)
-        for talk in talks:
-            talk.say(SyncStep())
-        return [Node(n, talk, talk.hear(SyncTarget)) for n, talk in zip(names, talks, strict=True)]
+    with node_streams.connected() as dispatcher, contextlib.ExitStack() as streams:
+        token, talks = secrets.token_hex(8), []
+        with atomic_files.marker(source / atomic_files.marker_name(token)):
+            for number, node in enumerate(node_streams.link.nodes):
+                opening = dispatcher.open(replace(request, node=number, token=token))
+                talk = Conversation(streams.enter_context(opening), progress.advance)
+                talks.append((node.name, talk))
+            for _, talk in talks:
+                talk.hear(SyncStep)
+            for _, talk in talks:
+                talk.say(SyncStep())
+            nodes = [Node(name, talk, talk.hear(SyncTarget)) for name, talk in talks]
+        yield nodes
 
 
 class Sync:
     """One sync to all nodes. The user's thread calls it."""
 
-    def __init__(self, source: Path, here: Path, nodes: list[Node], progress: ProgressLine) -> None:
+    def __init__(
+        self, node_streams: NodeStreams, source: Path, nodes: list[Node], progress: ProgressLine
+    ) -> None:
         self._source, self._nodes, self._progress = source, nodes, progress
-        self.stamps: dict[Path, str] = {}
+        self._synced, self._stamps = node_streams.synced, dict[Path, str]()
+        here = Path.cwd().resolve()
         # Ranks that work in this very folder, or beside the notebook within it, have it already.
         own = {".", here.relative_to(source).as_posix() if here.is_relative_to(source) else "."}
         self._writers = {
@@ -110,8 +100,11 @@ class Sync:
             for number, node in enumerate(nodes)
             if node.target.writer == number and node.target.within_source not in own
         }
+        inner = filter(None, (node.target.within_source for node in self._writers.values()))
+        state_dir = Path(node_streams.link.job.site.state_dir).resolve()
+        self._excluded = {state_dir, *(source / path for path in inner)}
 
-    def run(self, state_dir: Path) -> list[str]:
+    def run(self) -> list[str]:
         if not self._writers:
             self._finish({})
             self._progress.result = (
@@ -119,21 +112,31 @@ class Sync:
                 "so they see each edit as you save it."
             )
             return []
-        inner = filter(None, (node.target.within_source for node in self._writers.values()))
-        project = Project(self._source, {state_dir, *(self._source / path for path in inner)})
+        project = Project(self._source, self._excluded)
         entries = tuple(self._with_digests(project))
+        copied, kept, notes = self._copy(project, entries)
+        self._progress.result = "\n".join([*self._report(project, entries, copied, kept), *notes])
+        return sorted(copied)
+
+    def _copy(
+        self, project: Project, entries: tuple[Entry, ...]
+    ) -> tuple[dict[str, int], list[str], list[str]]:
+        """Returns the sizes of the files that were copied, those that yielded, and some notes."""
         for node in self._writers.values():
             node.talk.say(FileListing(entries))
         answers = {number: node.talk.hear(FilesWanted) for number, node in self._writers.items()}
         wanted = {n: [entries[index] for index in answer.indexes] for n, answer in answers.items()}
         self._send(wanted)
-        endings = self._finish(wanted)
-        copied = files_among([entry for some_entries in wanted.values() for entry in some_entries])
+        notes = []
+        if backups := [ending for ending in self._finish(wanted) if ending.replaced]:
+            names = sorted({name for ending in backups for name in ending.replaced})
+            folders = some([ending.kept_in for ending in backups])
+            notes.append(f"What was there before is kept in {folders}: {some(names)}")
+        if project.left_out:
+            notes.append(f"Left out: {some(sorted(project.left_out))}")
+        self._synced |= self._stamps
         kept = sorted({path for answer in answers.values() for path in answer.kept})
-        self._progress.result = "\n".join(
-            [*self._report(project, entries, copied, kept), *originals_kept(endings)]
-        )
-        return sorted(copied)
+        return _files_among([entry for each in wanted.values() for entry in each]), kept, notes
 
     def _with_digests(self, project: Project) -> Iterator[Entry]:
         fetched = Fetched()
@@ -148,7 +151,7 @@ class Sync:
             except OSError as error:
                 project.left_out.append(f"{entry.path} ({why(error)})")
                 continue
-            self.stamps[path] = atomic_files.stamp(status)
+            self._stamps[path] = atomic_files.stamp(status)
             yield replace(entry, version=version, yields=bool(fetched.original_of(path, status)))
 
     def _send(self, wanted: dict[int, list[Entry]]) -> None:
@@ -190,23 +193,14 @@ class Sync:
             yield f"Copied {amount} to {where}: {some(sorted(copied))}"
             if target.is_home:
                 yield "The ranks work in your home folder. For another, pass cwd= to %allocate."
-        elif files := files_among(entries):
+        elif files := _files_among(entries):
             yield f"Nothing to copy: {where} is up to date, with {count(len(files), 'file')}."
         else:
             reason = " that .gitignore does not exclude" if project.ignored else ""
             yield f"Nothing to copy: {self._source} has no files{reason}."
         if kept:
             yield f"Kept as they are there, having changed since you fetched them: {some(kept)}"
-        if project.left_out:
-            yield f"Left out: {some(sorted(project.left_out))}"
 
 
-def originals_kept(endings: Sequence[SyncStep]) -> Iterator[str]:
-    if kept := [each for each in endings if isinstance(each, CodeStored) and each.replaced]:
-        names = sorted({name for ending in kept for name in ending.replaced})
-        folders = some([ending.kept_in for ending in kept])
-        yield f"What was there before is kept in {folders}: {some(names)}"
-
-
-def files_among(entries: Sequence[Entry]) -> dict[str, int]:
+def _files_among(entries: Sequence[Entry]) -> dict[str, int]:
     return {entry.path: entry.size for entry in entries if entry.kind is not EntryKind.FOLDER}

@@ -1,73 +1,58 @@
-"""Reading what ranks have packed: large payloads directly, and the rest through the hub."""
+"""Reading what ranks have packed: a small payload in one message, and a large one directly."""
 
 from __future__ import annotations
 
 import contextlib
 import io
-import json
-import math
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Mapping
-from itertools import islice
+from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
-from ...protocol.codec import from_fields
-from ...protocol.messages import Chunk, ReadChunk
-from ...protocol.transfers import OFFSET, Endpoint
+from ...protocol.transfers import OFFSET, PayloadOffered, ReadPayload
 from ...transfer.direct import DirectConnection
-from ..connection.direct import DirectConnector
 from ..connection.requests import HubConnection
-from .steps import CHUNK_BYTES, CHUNKS_IN_FLIGHT
+from .direct import MESSAGE_TIMEOUT_S, retrying
+from .steps import Steps
 
+_BYTES_IN_FLIGHT = 8 * 2**20  # so that no reply or interrupt ever waits behind more than this
 _REQUESTS_IN_FLIGHT = 512
 
 
-def sources(
-    connection: HubConnection,
-    connector: DirectConnector,
-    task: int,
-    sizes: Mapping[int, int],
-    advance: Callable[[int], None],
-) -> Generator[tuple[int, Source]]:
-    """Each rank's in turn, which has to be read before the next."""
-    small = {rank: range(size) for rank, size in sizes.items() if not connector.is_worth_it(size)}
-    chunks = _chunks(connection, task, small)
-    for rank, size in sizes.items():
-        with (
-            Source(islice(chunks, math.ceil(size / CHUNK_BYTES)), advance)
-            if rank in small
-            else _DirectSource(connection, connector, ReadChunk(rank, task, 0, 0), size, advance)
-        ) as source:
+def sources(steps: Steps, task: int, sizes: Mapping[int, int]) -> Generator[tuple[int, Any]]:
+    """Each rank's payload as a file, which has to be read before the next."""
+    small = {rank: size for rank, size in sizes.items() if size <= steps.connector.message_bytes}
+    for rank, data in _messages(steps.connection, task, small):
+        steps.progress.advance(len(data))
+        yield rank, io.BytesIO(data)
+    for rank in sorted(sizes.keys() - small.keys()):
+        with DirectSource(steps, ReadPayload(rank, task, directly=True), sizes[rank]) as source:
             yield rank, source
 
 
-def _chunks(connection: HubConnection, task: int, spans: Mapping[int, range]) -> Iterator[bytes]:
-    wanted = [
-        ReadChunk(rank, task, start, min(CHUNK_BYTES, span.stop - start))
-        for rank, span in spans.items()
-        for start in span[::CHUNK_BYTES]
-    ]
-    unasked, room = deque(wanted), CHUNKS_IN_FLIGHT * CHUNK_BYTES
-    early: dict[tuple[int, int], bytes] = {}
+def _messages(
+    connection: HubConnection, task: int, sizes: Mapping[int, int]
+) -> Iterator[tuple[int, bytes]]:
+    unasked, asked = deque(sizes), dict[int, int]()
     with connection.exchange() as exchange:
-        for index, request in enumerate(wanted):
-            most = index + _REQUESTS_IN_FLIGHT
-            while unasked and unasked[0].size <= room and len(wanted) - len(unasked) < most:
-                room -= unasked[0].size
-                exchange.send(unasked.popleft())
-            while (request.rank, request.start) not in early:
-                chunk, _, data = exchange.receive()
-                assert isinstance(chunk, Chunk)
-                early[chunk.rank, chunk.start] = data
-            room += request.size
-            yield early.pop((request.rank, request.start))
+        while unasked or asked:
+            is_full = len(asked) == _REQUESTS_IN_FLIGHT or not unasked
+            if not is_full and sum(asked.values()) + sizes[unasked[0]] <= _BYTES_IN_FLIGHT:
+                exchange.send(ReadPayload(rank := unasked.popleft(), task))
+                asked[rank] = sizes[rank]
+                continue
+            offered, _, data = exchange.receive(MESSAGE_TIMEOUT_S)
+            assert isinstance(offered, PayloadOffered)
+            del asked[offered.rank]
+            yield offered.rank, data
 
 
-class Source(io.RawIOBase):
-    """One rank's payload as a file, which fetches chunks as they are read."""
+class DirectSource(io.RawIOBase):
+    """Owns the connection to one rank, and opens it again if it breaks. User's thread only."""
 
-    def __init__(self, chunks: Iterator[bytes], advance: Callable[[int], None]) -> None:
-        self._chunks, self._advance, self._rest = chunks, advance, memoryview(b"")
+    def __init__(self, steps: Steps, request: ReadPayload, size: int) -> None:
+        self._connection, self._connector = steps.connection, steps.connector
+        self._request, self._unread, self._advance = request, range(size), steps.progress.advance
+        self._direct: DirectConnection | None = None
         self.failure: Exception | None = None  # of the link, and so not the value's fault
 
     def readable(self) -> bool:
@@ -75,65 +60,26 @@ class Source(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         try:
-            count = self._read(buffer)
+            return retrying(lambda: self._read(buffer), self._connection) if self._unread else 0
         except Exception as error:
             self.failure = error
             raise
+
+    def _read(self, buffer: Any) -> int:
+        try:
+            direct = self._direct or self._open()
+            count = direct.readinto(memoryview(buffer)[: len(self._unread)])
+        except OSError:
+            self._close_direct()
+            raise
+        self._unread = self._unread[count:]
         self._advance(count)
         return count
 
-    def _read(self, buffer: Any) -> int:
-        self._rest = self._rest or memoryview(next(self._chunks, b""))
-        part, self._rest = self._rest[: len(buffer)], self._rest[len(buffer) :]
-        buffer[: len(part)] = part
-        return len(part)
-
-
-class _DirectSource(Source):
-    """Opens a broken connection again. If that brings nothing, the rest comes through the hub."""
-
-    def __init__(
-        self,
-        connection: HubConnection,
-        connector: DirectConnector,
-        for_endpoint: ReadChunk,
-        size: int,
-        advance: Callable[[int], None],
-    ) -> None:
-        super().__init__(iter(()), advance)
-        self._connection, self._connector, self._for_endpoint = connection, connector, for_endpoint
-        self._unread = range(size)
-        self._direct: DirectConnection | None = None
-        self._unread_at_opening: range | None = None
-        self._has_given_up = False
-
-    def _read(self, buffer: Any) -> int:
-        while self._unread and not self._has_given_up:
-            if not (self._unread != self._unread_at_opening or self._direct):
-                rank, task = self._for_endpoint.rank, self._for_endpoint.task
-                self._chunks = _chunks(self._connection, task, {rank: self._unread})
-                self._has_given_up = True
-                break
-            try:
-                self._direct = self._direct or self._open()
-                count = self._direct.readinto(memoryview(buffer)[: len(self._unread)])
-            except OSError:
-                self._close_direct()
-                continue
-            self._unread = self._unread[count:]
-            return count
-        return super()._read(buffer)
-
     def _open(self) -> DirectConnection:
-        self._unread_at_opening = self._unread
-        with self._connection.exchange() as exchange:
-            exchange.send(self._for_endpoint)
-            described = exchange.receive().payload
-        if not (described and self._connector.is_possible):
-            raise ConnectionError("there is no way in")
-        self._direct = self._connector.enter(
-            from_fields(Endpoint, json.loads(described)), self._connection
-        )
+        endpoint = self._connection.call(self._request, PayloadOffered).endpoint
+        assert endpoint is not None
+        self._direct = self._connector.enter(endpoint, self._request.rank, self._connection)
         self._direct.write(OFFSET.pack(self._unread.start))
         return self._direct
 

@@ -12,40 +12,33 @@ import psutil
 
 from ...output.transcript import Transcript
 from ...output.wording import size
-from ...protocol.errors import Interrupted, SpmdError
+from ...protocol.errors import SpmdError
 from ...protocol.events import RankState
 from ...protocol.ranks import Ranks, name_ranks
 from ...protocol.transfers import MAX_TRANSFER_BYTES, Pack, Sharded
 from ...transfer import serialization
 from ...transfer.unpickling import Arrival
-from ..connection.job_link import JobLink
-from ..ui.progress import ProgressLine
-from .download import Source, sources
-from .steps import Steps, check_names, is_same_python
+from .direct import DirectConnector
+from .download import sources
+from .steps import Steps, check_names, transfer
 
 Survey = dict[int, tuple[Sharded, ...]]
 
 
-def pull(link: JobLink, names: list[str], ranks: Ranks) -> dict[str, list[Any]]:
+def pull(connector: DirectConnector, names: list[str], ranks: Ranks) -> dict[str, list[Any]]:
     """Each name's values, in the order of the ranks."""
     check_names(names, "Assign it to one on the ranks, and pull that.")
-    with link.connected() as connection, ProgressLine(link.ui, quiet=False) as progress:
-        steps = Steps(connection, "pull", tuple(names), is_same_python(link.nodes))
-        try:
-            by_rank = _Pull(link, steps, progress).values(ranks)
-        except KeyboardInterrupt as interrupt:
-            if type(interrupt) is not KeyboardInterrupt:
-                raise
-            raise Interrupted("The pull was interrupted, and nothing was changed.") from None
+    with transfer(connector, "pull", names) as steps:
+        by_rank = _Pull(steps).values(ranks)
     return {name: [by_rank[rank][name] for rank in sorted(ranks)] for name in names}
 
 
 class _Pull:
     """The steps of one pull. The user's thread calls it."""
 
-    def __init__(self, link: JobLink, steps: Steps, progress: ProgressLine) -> None:
-        self._steps, self._progress, self._connector = steps, progress, link.connector
-        self._pack = Pack(steps.names, steps.same_python, link.connector.identity)
+    def __init__(self, steps: Steps) -> None:
+        self._steps, self._progress = steps, steps.progress
+        self._pack = Pack(steps.names, steps.same_python, steps.connector.identity)
 
     def values(self, ranks: Ranks) -> dict[int, dict[str, Any]]:
         steps = self._steps
@@ -92,13 +85,10 @@ class _Pull:
             return {}
         self._check_size(sum(sizes.values()), frozenset(sizes))
         self._progress.begin(f"Pulling {self._steps.quoted}", sum(sizes.values()))
-        each = sources(
-            self._steps.connection, self._connector, packed.task, sizes, self._progress.advance
-        )
-        with contextlib.closing(each):
+        with contextlib.closing(sources(self._steps, packed.task, sizes)) as each:
             return self._unpack(each)
 
-    def _unpack(self, each: Iterator[tuple[int, Source]]) -> dict[int, dict[str, Any]]:
+    def _unpack(self, each: Iterator[tuple[int, Any]]) -> dict[int, dict[str, Any]]:
         values, arrivals = {}, []
         for rank, source in each:
             stream = io.BufferedReader(source)
@@ -106,7 +96,7 @@ class _Pull:
             try:
                 values[rank] = serialization.unpack(stream, self._steps.names, arrivals[-1])
             except serialization.NotRebuilt as error:
-                raise source.failure or SpmdError(
+                raise getattr(source, "failure", None) or SpmdError(
                     f"Nothing was pulled: in the notebook, {error}. "
                     "Install what it needs here, or convert it to plain data on the ranks."
                 ) from error.__cause__

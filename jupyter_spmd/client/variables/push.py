@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import traceback
 from collections.abc import Mapping
 from typing import Any
 
 from ...output.transcript import Transcript
 from ...output.wording import size
-from ...protocol.errors import Code, Interrupted, SpmdError
+from ...protocol.errors import Code, SpmdError
 from ...protocol.ranks import Ranks
 from ...protocol.transfers import MAX_TRANSFER_BYTES, PREDEFINED, Assign, DropPush, Unpack
 from ...transfer.pickling import PushPickler
 from ...transfer.serialization import Packing, Payload
-from ..connection.job_link import JobLink
 from ..connection.requests import LinkLost
-from ..ui.progress import ProgressLine
-from .steps import Steps, check_names, describe_problems, is_same_python
+from .direct import DirectConnector
+from .steps import Steps, check_names, describe_problems, transfer
 from .upload import Upload
 
 _NO_MODULE = (
@@ -26,7 +24,7 @@ _NO_MODULE = (
 )
 
 
-def push(link: JobLink, values: Mapping[str, Any], ranks: Ranks) -> None:
+def push(connector: DirectConnector, values: Mapping[str, Any], ranks: Ranks) -> None:
     if not (isinstance(values, Mapping) and values):
         raise SpmdError('push takes names with their values, as in push({"lr": 0.1}).')
     check_names(values, "Assign it to one, and push that.")
@@ -35,25 +33,18 @@ def push(link: JobLink, values: Mapping[str, Any], ranks: Ranks) -> None:
             f"Nothing was pushed: each rank has its own `{'`, `'.join(taken)}`. "
             "Leave that out, or push it under another name."
         )
-    with link.connected() as connection, ProgressLine(link.ui, quiet=False) as progress:
-        steps = Steps(connection, "push", tuple(values), is_same_python(link.nodes))
+    with transfer(connector, "push", values) as steps:
         try:
             with contextlib.closing(_pack(steps, values)) as payload:
-                unpacked = Upload(link, steps, payload, ranks, progress).unpack()
-        except KeyboardInterrupt as interrupt:
-            if type(interrupt) is not KeyboardInterrupt:
-                raise
-            # Their views of a bytearray would keep it from being resized.
-            traceback.clear_frames(interrupt.__traceback__)
-            raise Interrupted("The push was interrupted, and nothing was changed.") from None
+                unpacked = Upload(steps, payload, ranks).unpack()
         finally:
             with contextlib.suppress(LinkLost):
-                connection.send(DropPush())
+                steps.connection.send(DropPush())
         lacks_module = any(each.code is Code.NO_MODULE for each in unpacked.failures.values())
         steps.check(unpacked, _NO_MODULE if lacks_module else "")
         if problems := describe_problems(steps.run(ranks, Assign(steps.names))):
             raise SpmdError(f"{steps.quoted} did not reach every rank. {problems}")
-        progress.result = _note_on_globals(unpacked)
+        steps.progress.result = _note_on_globals(unpacked)
 
 
 def _note_on_globals(unpacked: Transcript) -> str:

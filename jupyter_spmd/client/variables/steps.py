@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import keyword
 import platform
-from collections.abc import Iterable
+import traceback
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from ...output.transcript import Transcript
 from ...protocol import messages
-from ...protocol.errors import SpmdError
+from ...protocol.errors import Interrupted, SpmdError
 from ...protocol.events import RankState
 from ...protocol.ranks import Ranks, name_ranks
 from ...protocol.work import Procedure
@@ -18,9 +20,9 @@ from ..cells.follower import Follower
 from ..cells.results import CellInterrupted
 from ..connection.requests import HubConnection
 from ..ui.frontend import View
+from ..ui.progress import ProgressLine
+from .direct import DirectConnector
 
-CHUNK_BYTES = 2**20
-CHUNKS_IN_FLIGHT = 8  # so that no reply or interrupt ever waits behind more than this
 _MAX_PROBLEMS_SHOWN = 8
 
 
@@ -30,11 +32,6 @@ def check_names(names: Iterable[str], remedy: str) -> None:
             raise SpmdError(f"{str(name)[:40]!r} is not a variable's name. {remedy}")
 
 
-def is_same_python(nodes: Iterable[messages.NodeInfo]) -> bool:
-    minors = {node.python_version.rpartition(".")[0] for node in nodes}
-    return minors == {".".join(platform.python_version_tuple()[:2])}
-
-
 @dataclass(frozen=True)
 class Steps:
     """Runs the steps of one pull or push on the ranks."""
@@ -42,7 +39,13 @@ class Steps:
     connection: HubConnection
     verb: str
     names: tuple[str, ...]
-    same_python: bool
+    connector: DirectConnector
+    progress: ProgressLine
+
+    @property
+    def same_python(self) -> bool:
+        minors = {node.python_version.rpartition(".")[0] for node in self.connector.link.nodes}
+        return minors == {".".join(platform.python_version_tuple()[:2])}
 
     @property
     def quoted(self) -> str:
@@ -70,6 +73,20 @@ class Steps:
         if problems := describe_problems(transcript):
             raise SpmdError(f"Nothing was {self.verb}ed. {problems}{hint and chr(10)}{hint}")
         return transcript
+
+
+@contextlib.contextmanager
+def transfer(connector: DirectConnector, verb: str, names: Iterable[str]) -> Iterator[Steps]:
+    link = connector.link
+    with link.connected() as connection, ProgressLine(link.ui, quiet=False) as progress:
+        try:
+            yield Steps(connection, verb, tuple(names), connector, progress)
+        except KeyboardInterrupt as interrupt:
+            if type(interrupt) is not KeyboardInterrupt:
+                raise
+            # Their views of a bytearray would keep it from being resized.
+            traceback.clear_frames(interrupt.__traceback__)
+            raise Interrupted(f"The {verb} was interrupted, and nothing was changed.") from None
 
 
 def describe_problems(transcript: Transcript) -> str:

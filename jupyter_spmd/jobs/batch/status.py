@@ -59,9 +59,8 @@ class BatchStatus:
 
 def status_of(record: RunRecord, row: Row, reports: Mapping[str, str]) -> BatchStatus:
     state = _STATES.get(row.state, BatchState.UNKNOWN)
-    if (
-        outcome := reports.get(batch_records.OUTCOME)
-    ) and row.state != "RUNNING":  # its log may lag
+    outcome = reports.get(batch_records.OUTCOME)
+    if outcome and row.state != "RUNNING":  # its log may lag
         state = BatchState(outcome)
     elif row.is_answer and not row.state and record.job:
         state = BatchState.FAILED

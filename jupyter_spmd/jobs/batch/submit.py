@@ -87,10 +87,10 @@ def queue_run(
             records.SCRIPT: job_script(plan, batch),
             records.SECRETS: to_json(Secrets("", dict(plan.request.env))),
         }
-        _write(run, texts)
+        write_files(site.shell, run.folder, texts)
         job = Submission(site.shell, batch).submit(plan)
         run = replace(run, record=replace(run.record, job=job))
-        _write(run, {records.RECORD: to_json(run.record)})
+        write_files(site.shell, run.folder, {records.RECORD: to_json(run.record)})
         ((status, row),) = look_at(site, [run])
         if row.remedy:
             raise SpmdError(
@@ -105,10 +105,6 @@ def queue_run(
             ) from error
         raise
     return run, status
-
-
-def _write(run: Run, texts: dict[str, str]) -> None:
-    write_files(run.site.shell, {f"{run.folder}/{n}": text.encode() for n, text in texts.items()})
 
 
 def _check_launcher(batch: BatchRequest, command: Command) -> None:

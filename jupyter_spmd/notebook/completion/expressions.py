@@ -6,7 +6,7 @@ import ast
 import contextlib
 
 from ...protocol.completion import Move, Route, Step
-from ..magics.classify_cell import parse
+from ..parsing.words import parse
 
 _ENDINGS = ("", " pass", ")", "): pass", "]", "}")  # what might make a statement of one line
 _LINES_READ = 500

@@ -10,7 +10,7 @@ import re
 from typing import Any
 
 from IPython.core.interactiveshell import InteractiveShell
-from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
+from IPython.core.magic import Magics, magics_class
 from traitlets import Bool
 
 from ...client import session
@@ -23,6 +23,7 @@ from ..parsing.words import split_words
 from ..patches import Kernel
 from . import classify_cell
 from .classify_cell import Part
+from .declaring import cell_magic, line_magic
 
 _WAYS_OUT = "Start a cell with %%local to run it in the notebook, or use `%spmd_auto off`."
 
@@ -43,7 +44,6 @@ class AutoMagics(Magics):
     def applies(self) -> bool:
         return self.auto and session.default.holding is not Holding.NOTHING
 
-    @no_var_expand
     @line_magic
     def spmd_auto(self, line: str) -> None:
         """Send plain cells to the ranks, as if each began with %%spmd.
@@ -61,7 +61,6 @@ class AutoMagics(Magics):
                 raise SpmdError("%spmd_auto takes on or off, as in `%spmd_auto on`.") from None
         self._say_state()
 
-    @no_var_expand
     @cell_magic
     def local(self, line: str, cell: str) -> None:
         """Run this cell in the notebook, as a plain cell, even under `%spmd_auto on`."""
@@ -74,9 +73,8 @@ class AutoMagics(Magics):
             _refuse_options(opening.line)
             body = cell[opening.body_start :]
             dropped = cell.count("\n", 0, len(cell) - len(body.lstrip()))
-            return "\n" * dropped + self._transform_plainly(
-                body
-            )  # so that lines keep their numbers
+            # The blank lines let the others keep their numbers.
+            return "\n" * dropped + self._transform_plainly(body)
         if self.auto and self._was_typed(cell) and self._is_for_the_ranks(cell):
             return f"get_ipython().magics_manager.registry['AutoMagics'].send({cell!r})\n"
         if opening and opening.name in classify_cell.OUR_CELL_MAGICS:

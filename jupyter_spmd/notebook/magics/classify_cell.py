@@ -5,11 +5,11 @@ from __future__ import annotations
 import ast
 import enum
 import re
-import warnings
 from typing import NamedTuple
 
 from IPython.core.inputtransformer2 import TransformerManager
 
+from ..parsing.words import parse
 from .core import SpmdMagics
 from .files import FileMagics
 from .scripts import ScriptMagics
@@ -56,15 +56,6 @@ def our_opening(cell: str) -> Opening | None:
     while opening and opening.name in _WRAPPERS:
         opening = opening_of(cell, opening.body_start)
     return opening if opening and opening.name in OUR_CELL_MAGICS else None
-
-
-def parse(source: str) -> ast.Module | None:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # running it will give them
-        try:
-            return ast.parse(source)
-        except (SyntaxError, ValueError, RecursionError, MemoryError):
-            return None
 
 
 def parts_of(cell: str) -> list[Part]:

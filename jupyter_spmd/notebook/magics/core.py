@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
-from IPython.core.magic import line_cell_magic, line_magic, magics_class, no_var_expand
+from IPython.core.magic import magics_class
 
 from ...client import session
 from ...client.batch import submit
@@ -23,6 +23,7 @@ from ..parsing.magic_options import (
 )
 from ..parsing.submit_line import read_submission
 from ..parsing.words import split_leading_options, split_words
+from .declaring import line_cell_magic, line_magic
 from .past_output import show_exactly
 
 _POST_MORTEM = re.compile(r"%debug(_rank)?|(import i?pdb\s*;?\s*)?i?pdb\.pm\(\)")
@@ -36,7 +37,6 @@ def _describe_options(options: Mapping[str, Option]) -> str:
 
 @magics_class
 class SpmdMagics(MagicsWithOptions):
-    @no_var_expand
     @line_cell_magic
     def allocate(self, line: str, cell: str = "") -> None:
         """Get nodes and start the ranks, or re-attach to them.
@@ -56,7 +56,6 @@ class SpmdMagics(MagicsWithOptions):
 
     allocate.__doc__ = str(allocate.__doc__).replace("OPTIONS", _describe_options(OPTIONS))
 
-    @no_var_expand
     @line_cell_magic
     def spmd_submit(self, line: str, cell: str = "") -> BatchJob | None:
         """Send a script to the queue, as a batch job that survives time limits.
@@ -81,7 +80,6 @@ class SpmdMagics(MagicsWithOptions):
         "OPTIONS", _describe_options(BATCH_OPTIONS)
     )
 
-    @no_var_expand
     @line_cell_magic
     def spmd(self, line: str, cell: str | None = None) -> None:
         """Run a cell, or one line, on the ranks.
@@ -112,7 +110,6 @@ class SpmdMagics(MagicsWithOptions):
             view=options.get("view", "merged"),
         )
 
-    @no_var_expand
     @line_magic
     def debug_rank(self, line: str) -> None:
         """Open pdb on a rank: where it failed, where it has stopped, or where it is running.
@@ -131,7 +128,6 @@ class SpmdMagics(MagicsWithOptions):
             read_number("rank", words[0].value(self._namespace)) if words else None
         )
 
-    @no_var_expand
     @line_magic
     def spmd_output(self, line: str) -> None:
         """Show each rank's exact output in the last %%spmd cell, or in an earlier one.
@@ -151,21 +147,18 @@ class SpmdMagics(MagicsWithOptions):
         rich = hasattr(self.shell, "kernel")
         show_exactly(allocation._events_of(cell), allocation._select(chosen), rich)
 
-    @no_var_expand
     @line_magic
     def spmd_status(self, line: str) -> None:
         """Show the job, its time left, and each rank's state, memory and (if busy) where it is."""
         self._options("spmd_status", line)
         print(session.current().status())
 
-    @no_var_expand
     @line_magic
     def spmd_interrupt(self, line: str) -> None:
         """Interrupt the cells that run in the background, and wait for them to end."""
         self._options("spmd_interrupt", line)
         session.current().interrupt(wait=True)
 
-    @no_var_expand
     @line_magic
     def spmd_restart(self, line: str) -> None:
         """Start fresh ranks on the nodes that are held, whatever the old ones are doing.
@@ -180,7 +173,6 @@ class SpmdMagics(MagicsWithOptions):
         allocation.restart(cold=cold, **{name: read_count(name, n) for name, n in options.items()})
         print(f"Restarted, with fresh {name_ranks(range(allocation.world_size))}.")
 
-    @no_var_expand
     @line_magic
     def deallocate(self, line: str) -> None:
         """Give the nodes back. The ranks' variables go with them."""

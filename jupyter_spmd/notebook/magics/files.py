@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 import re
 
-from IPython.core.magic import line_magic, magics_class, no_var_expand
+from IPython.core.magic import magics_class
 
 from ...client import session
 from ...protocol.errors import SpmdError
 from ...protocol.expansion import expand
 from ..parsing.magic_options import MagicsWithOptions, names_of, read_number, read_switch
 from ..parsing.words import Piece, Word, split_words
+from .declaring import line_magic
 
 
 @magics_class
@@ -42,7 +43,6 @@ class FileMagics(MagicsWithOptions):
         unset = {name: f"${name}" for name in re.findall(r"\w+", template)}
         return expand(template, {**unset, **os.environ, "HOME": os.path.expanduser("~")})
 
-    @no_var_expand
     @line_magic
     def spmd_sync(self, line: str) -> None:
         """Copy changed local files to the ranks' working folder.
@@ -56,7 +56,6 @@ class FileMagics(MagicsWithOptions):
         folders, _ = self._arguments("spmd_sync", line, "[FOLDER]", range(2))
         session.current().sync(*map(self._local_path, folders))
 
-    @no_var_expand
     @line_magic
     def spmd_fetch(self, line: str) -> None:
         """Copy a file or folder back from a rank's node.
@@ -70,7 +69,6 @@ class FileMagics(MagicsWithOptions):
         remote = paths[0].value(self._namespace, expands=True)
         session.current().fetch(remote, *map(self._local_path, paths[1:]), rank=rank or 0)
 
-    @no_var_expand
     @line_magic
     def spmd_forward(self, line: str) -> None:
         """Open a node's port, such as TensorBoard's, on this machine's loopback.

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from IPython.core.magic import line_magic, magics_class, no_var_expand
+from IPython.core.magic import magics_class
 
 from ...client import session
 from ...options.request import ENV_PREFIX, option_name
 from ..parsing.magic_options import MagicsWithOptions, names_of, read_count, read_switch
 from ..parsing.words import read_options, split_script_line
+from .declaring import line_magic
 
 _SWITCHES = ("cold", "wait")
 _FLAGS = {"nodes": "--nnodes", "procs": "--nproc-per-node"}
@@ -31,7 +32,6 @@ def _mention_unused_ranks(implied: Collection[str]) -> None:
 
 @magics_class
 class ScriptMagics(MagicsWithOptions):
-    @no_var_expand
     @line_magic
     def spmd_run(self, line: str) -> None:
         """Run a script as torchrun would, on fresh ranks beside the notebook's.

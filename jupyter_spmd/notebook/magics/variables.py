@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from IPython.core.magic import line_magic, magics_class, no_var_expand
+from IPython.core.magic import magics_class
 
 from ...client import session
 from ...client.variables.steps import check_names
 from ...protocol.errors import SpmdError
 from ..parsing.magic_options import MagicsWithOptions, names_of, read_number
 from ..parsing.words import split_words
+from .declaring import line_magic
 
 
 @magics_class
@@ -27,7 +28,6 @@ class VariableMagics(MagicsWithOptions):
             raise SpmdError(f"%{magic} needs a variable's name, as in `%{magic} {example}`.")
         return names, option
 
-    @no_var_expand
     @line_magic
     def spmd_pull(self, line: str) -> None:
         """Copy variables from the ranks into the notebook, under the same names.
@@ -42,7 +42,6 @@ class VariableMagics(MagicsWithOptions):
         assert self.shell is not None
         self.shell.user_ns.update(session.current().pull_many(names, rank=rank))
 
-    @no_var_expand
     @line_magic
     def spmd_push(self, line: str) -> None:
         """Copy variables from the notebook to the ranks, under the same names.

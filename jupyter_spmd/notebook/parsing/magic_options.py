@@ -56,19 +56,27 @@ def names_of(magic: str) -> Callable[[str], str]:
     return name_of
 
 
-def read_request(line: str, setup: str, namespace: Mapping[str, Any]) -> request.Request:
+def read_job_options(
+    line: str, setup: str, namespace: Mapping[str, Any], name_of: Callable[[str], str]
+) -> dict[str, str]:
+    """Of `%allocate` or `%spmd_submit`, with the cell's body as more set-up."""
     options = read_options(
         line,
         namespace,
-        request.option_name,
+        name_of,
         is_switch=lambda name: name == "dry_run",
         expands=lambda name: name not in OPTIONS or OPTIONS[name].expands,
     )
+    if setup.strip():
+        options["setup"] = f"{options.get('setup', '')}\n{setup}"
+    return options
+
+
+def read_request(line: str, setup: str, namespace: Mapping[str, Any]) -> request.Request:
+    options = read_job_options(line, setup, namespace, request.option_name)
     for name in re.findall(r"^[ \t]*([a-z_]+)=\S*[ \t\r]*$", setup, re.MULTILINE):
         if name in OPTIONS and not re.search(rf"\$\{{?{name}\b", setup):
             print(f"Warning: {name}= in the cell's body is shell. Options go on the first line.")
-    if setup.strip():
-        options["setup"] = f"{options.get('setup', '')}\n{setup}"
     return request.make_request(options)
 
 

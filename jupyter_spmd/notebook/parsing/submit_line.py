@@ -6,9 +6,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ...options.batch_request import OPTIONS, option_name
+from ...options.batch_request import option_name
 from ...protocol.errors import SpmdError
-from .words import ScriptLine, read_options, split_script_line
+from .magic_options import read_job_options
+from .words import ScriptLine, split_script_line
 
 _LIKE_AN_OPTION = re.compile("(nodes|gpus|procs|time|partition|account|launcher|requeue)=")
 
@@ -21,13 +22,4 @@ def read_submission(
         raise SpmdError("Nothing was submitted. Options such as dry_run go before the script.")
     if late := [word for word in parts.arguments if _LIKE_AN_OPTION.match(word)]:
         print(f"Warning: the script gets {' '.join(late)}. The job's options go before it.")
-    options = read_options(
-        parts.options,
-        namespace,
-        option_name,
-        is_switch=lambda name: name == "dry_run",
-        expands=lambda name: name not in OPTIONS or OPTIONS[name].expands,
-    )
-    if setup.strip():
-        options["setup"] = f"{options.get('setup', '')}\n{setup}"
-    return options, parts
+    return read_job_options(parts.options, setup, namespace, option_name), parts

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
+import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -122,7 +123,7 @@ def split_leading_options(line: str) -> tuple[str, str]:
     """The options and the code of a one-line `%spmd`, where `ranks=0` could be either."""
     options = []
     while match := _LEADING_OPTION.fullmatch(line):
-        if re.match(r"\w+\s", match["option"]) and _is_python(line):
+        if re.match(r"\w+\s", match["option"]) and parse(line.strip()):
             break
         if match["code"].lstrip()[:1] in ("", ";"):
             raise SpmdError(
@@ -135,11 +136,13 @@ def split_leading_options(line: str) -> tuple[str, str]:
     return " ".join(options), line
 
 
-def _is_python(line: str) -> bool:
-    try:
-        return bool(ast.parse(line.strip()))
-    except (SyntaxError, ValueError):
-        return False
+def parse(source: str) -> ast.Module | None:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # running it will give them
+        try:
+            return ast.parse(source)
+        except (SyntaxError, ValueError, RecursionError, MemoryError):
+            return None
 
 
 def read_options(

@@ -8,9 +8,10 @@ import os
 import select
 import signal
 from collections.abc import Callable
+from dataclasses import replace
 
 from ...protocol.codec import Frame, Message
-from ...protocol.events import Died, Event, Finished, Text, altered
+from ...protocol.events import Died, Event, Finished, Text
 from ...protocol.messages import Interrupt
 from ..common.async_tools import wait_at_most
 from ..common.file_limit import allow_open_files
@@ -58,9 +59,8 @@ class EngineHandle:
     async def open(self) -> list[int]:
         """Returns the engine's ends. fds 1 and 2 share a pipe, which keeps their order."""
         self._output, writer = os.pipe()
-        allow_open_files(
-            writer + _SPARE_FILES
-        )  # the lowest free number, so about how many are open
+        # It has the lowest free number, which says about how many are open.
+        allow_open_files(writer + _SPARE_FILES)
         self._stacks, stack_writer = os.pipe()
         for fd in (self._output, self._stacks, stack_writer):
             os.set_blocking(fd, False)
@@ -177,6 +177,6 @@ class EngineHandle:
                     self.busy = False
                 else:
                     self._side.send(Published())
-                self._emit(self.rank, altered(message, task=self.task))
+                self._emit(self.rank, replace(message, task=self.task))
             case _:
                 self._relay(frame)

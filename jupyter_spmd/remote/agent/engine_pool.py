@@ -109,10 +109,8 @@ class EnginePool:
             await self._changed.wait()
 
     async def _start_fork_server(self, env: dict[str, str]) -> None:
-        started, self._started = (
-            self._started or start_fork_server(env, self.fork_server_role),
-            None,
-        )
+        started = self._started or start_fork_server(env, self.fork_server_role)
+        self._started = None
         self._fork_server, self._handover = started.process, started.handover
         self._channel, self._exited = AsyncChannel(self._on_fork_server_frame), asyncio.Event()
         await self._channel.adopt(started.channel)

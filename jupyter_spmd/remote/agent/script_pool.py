@@ -18,16 +18,8 @@ from ..messages.recovery import Probe, ProbeResult, RankCounters, Report
 from .engine_handle import EngineHandle
 from .engine_pool import EnginePool
 
-_FOR_THE_FORK_SERVER = (
-    *READ_ON_IMPORT,
-    "PYTHON",
-    "TORCH",
-    "PYTORCH",
-    "OMP_",
-    "KMP_",
-    "MKL_",
-    "LD_",
-)
+# A variable whose name begins so may be read by the fork server.
+_EARLY_PREFIXES = (*READ_ON_IMPORT, "PYTHON", "TORCH", "PYTORCH", "OMP_", "KMP_", "MKL_", "LD_")
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
@@ -97,7 +89,7 @@ class ScriptPool(EnginePool):
             return replace(notebooks, record=record, requested={**notebooks.requested, **env})
 
         self.environment, self._visible = with_env(order.env), order.env.get(_VISIBLE)
-        early = {k: v for k, v in order.env.items() if k.startswith(_FOR_THE_FORK_SERVER)}
+        early = {k: v for k, v in order.env.items() if k.startswith(_EARLY_PREFIXES)}
         env = with_env(early).for_fork_server()
         is_stale = order.cold or env != self._warm_env
         self._warm_env = None if order.cold else env

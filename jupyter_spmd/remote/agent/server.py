@@ -25,28 +25,14 @@ from ...protocol.completion import Lookup
 from ...protocol.errors import SpmdError
 from ...protocol.records import HubAddress, Record
 from ...protocol.streams import StreamMessage
-from ...protocol.transfers import DropPush, OpenPush, PushChunk
+from ...protocol.transfers import DropPush, OpenPush, ReadPayload
 from ..common import network, processes
 from ..common.allocation_folder import Folder
 from ..common.async_tools import running_until
 from ..common.environment import NodeEnvironment, other_active_environment
 from ..common.working_folder import WorkingFolder
 from ..common.zmq_socket import ZmqSocket
-from ..messages.agents import (
-    Credit,
-    EndScript,
-    Join,
-    KillScript,
-    Launch,
-    NotStarted,
-    Ping,
-    PrepareScript,
-    ScriptPrepared,
-    Stop,
-    Stopped,
-    Task,
-    ToRanks,
-)
+from ..messages import agents
 from ..messages.node import ForkEngine
 from ..messages.recovery import CloseConnections, Probe, ProbeResults
 from . import placement
@@ -111,7 +97,7 @@ class Agent:
         await asyncio.gather(self._pool.stop(), self._scripts.stop())
         if sender.connected:
             sender.flush()
-            sender.send(Stopped())
+            sender.send(agents.Stopped())
         wire.close()
         context.destroy()
 
@@ -125,7 +111,7 @@ class Agent:
                 self._sender.send(await step, number)
             except (SpmdError, OSError, RuntimeError) as error:  # out of files or threads, say
                 if self._has_launched:
-                    self._sender.send(NotStarted(f"{self._name}: {error}"), number)
+                    self._sender.send(agents.NotStarted(f"{self._name}: {error}"), number)
                 else:
                     self._folder.report_error(self._name, f"{self._name}: {error}")
                     self._stopping.set()
@@ -156,7 +142,7 @@ class Agent:
         self._spawn(self._stop_when_lost(monitor))
         return tuple([wanted] if wanted else routes)
 
-    async def _join(self, cold: bool) -> Join:
+    async def _join(self, cold: bool) -> agents.Join:
         env = self._environment.for_fork_server()
         self._working_folder.enter()
         await self._scripts.end(cold)
@@ -172,7 +158,7 @@ class Agent:
             other_active_environment(),
         )
         reachable = await self._connecting
-        return Join(self._node, info, reachable, self._start_store(self._pool))
+        return agents.Join(self._node, info, reachable, self._start_store(self._pool))
 
     def _plan_gpus(self, record: Record) -> placement.GpuPlan:
         visible = self._environment.for_fork_server().get("CUDA_VISIBLE_DEVICES")
@@ -204,7 +190,7 @@ class Agent:
                 pool.start_store(listener.detach())
         return port
 
-    async def _launch(self, launch: Launch) -> messages.Done:
+    async def _launch(self, launch: agents.Launch) -> messages.Done:
         if self._node < launch.nodes and launch.is_script:
             await self._scripts.launch(launch, self._plan_ranks(launch, self._scripts.environment))
         elif self._node < launch.nodes:
@@ -215,20 +201,22 @@ class Agent:
         self._has_launched = True
         return messages.Done()
 
-    async def _prepare_script(self, order: PrepareScript) -> ScriptPrepared:
+    async def _prepare_script(self, order: agents.PrepareScript) -> agents.ScriptPrepared:
         if self._node >= order.nodes:
             await self._scripts.end()
-            return ScriptPrepared()
+            return agents.ScriptPrepared()
         self._working_folder.enter()
         await self._scripts.prepare(order, self._environment)
         port = self._start_store(self._scripts)
-        return ScriptPrepared(port, await self._usage.most_gpu_memory())
+        return agents.ScriptPrepared(port, await self._usage.most_gpu_memory())
 
     async def _end_script(self) -> messages.Done:
         await self._scripts.end()
         return messages.Done()
 
-    def _plan_ranks(self, launch: Launch, environment: NodeEnvironment) -> Iterator[ForkEngine]:
+    def _plan_ranks(
+        self, launch: agents.Launch, environment: NodeEnvironment
+    ) -> Iterator[ForkEngine]:
         record = replace(self._record, nodes=launch.nodes, procs=launch.procs)
         environment, gpus = replace(environment, record=record), self._plan_gpus(self._record)
         master, has_store = (launch.master_addr, launch.master_port), bool(self._warm.torch_version)
@@ -253,40 +241,34 @@ class Agent:
             return
         message, number, payload = frame
         match message:
-            case ToRanks():
+            case agents.ToRanks():
                 self._to_ranks(message.rank_set, decode(payload))
-            case PushChunk():
-                ranks_here = len(message.ranks & self._pool.engines.keys())
-                self._sender.send(self._push_store.store(message, payload, ranks_here), number)
-            case OpenPush():
-                ranks_here = len(message.ranks & self._pool.engines.keys())
-                self._sender.send(self._push_store.open_endpoint(message, ranks_here), number)
             case DropPush():
                 self._push_store.drop()
             case StreamMessage():
                 self._streams.receive(message, payload)
-            case Ping():
+            case agents.Ping():
                 self._sender.send(message)
-            case Credit():
+            case agents.Credit():
                 self._sender.credit()
             case messages.Restart():
                 self._spawn(self._change(self._join(message.cold), number))
-            case PrepareScript():
+            case agents.PrepareScript():
                 self._spawn(self._change(self._prepare_script(message), number))
-            case EndScript():
+            case agents.EndScript():
                 self._spawn(self._change(self._end_script(), number))
-            case Launch():
+            case agents.Launch():
                 self._spawn(self._change(self._launch(message), number))
-            case Stop():
+            case agents.Stop():
                 self._stopping.set()
 
     def _to_ranks(self, rank_set: int, frame: Frame) -> None:
         """A rank set that is not here has no engines, but a question still gets its answer."""
         pools = (pool for pool in (self._pool, self._scripts) if pool.rank_set == rank_set)
         engines = pool.engines if (pool := next(pools, None)) else {}
-        message, number, _ = frame
+        message, number, payload = frame
         match message:
-            case Task():
+            case agents.Task():
                 message = self._push_store.addressed(message)
                 for rank in message.run.ranks & engines.keys():
                     is_kept = pool is self._pool  # a script's ranks are newer than any sync
@@ -299,7 +281,10 @@ class Agent:
             case messages.Answer() | messages.Halt() | Lookup():
                 for rank in message.ranks & engines.keys():
                     engines[rank].send_to_side_thread(message, number)
-            case messages.ReadChunk() if message.rank in engines:
+            case OpenPush():
+                ranks_here = len(message.ranks & engines.keys())
+                self._sender.send(self._push_store.open(message, payload, ranks_here), number)
+            case ReadPayload() if message.rank in engines:
                 engines[message.rank].send_to_side_thread(message, number)
             case CloseConnections():
                 for engine in engines.values():
@@ -308,7 +293,7 @@ class Agent:
                 self._spawn(self._probe(list(engines.values()), message, number))
             case messages.GetStatus():
                 self._sender.send(self._usage.report(engines, message.pooled), number)
-            case KillScript() if pool:
+            case agents.KillScript() if pool:
                 self._scripts.kill()
 
     async def _probe(self, engines: list[EngineHandle], probe: Probe, number: int) -> None:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 from collections.abc import Iterable, Mapping
+
+import psutil
 
 from ...protocol.events import RankState
 from ...protocol.messages import RankStatus, StatusReport
 from ...protocol.usage import pool
-from ..common import processes
 from ..messages.node import ForkEngine
 from .engine_handle import EngineHandle
 from .nvml import GpuMeter, GpuUse
@@ -34,17 +36,14 @@ class UsageMeter:
         return max((memory or 0 for _, memory in gpus.values()), default=0)
 
     def report(self, engines: Mapping[int, EngineHandle], pooled: bool) -> StatusReport:
-        table = processes.living_processes(
-            [engine.pid for engine in engines.values() if engine.pid]
-        )
         gpus = self._meter.read(set(self._gpu_names.values()))
         ranks = []
         for local_rank, (rank, engine) in enumerate(engines.items()):
-            who = (rank, self._node_name, RankState.IDLE)
-            if engine.pid and engine.pid in table:
-                gpu = gpus.get(self._gpu_names.get(local_rank, ""), GpuUse())
-                ranks.append(RankStatus(*who, engine.pid, table[engine.pid].memory, "", *gpu))
-            else:
-                ranks.append(RankStatus(*who))
+            status = RankStatus(*(who := (rank, self._node_name, RankState.IDLE)))
+            with contextlib.suppress(psutil.Error):  # it has just died
+                if engine.pid and (memory := psutil.Process(engine.pid).memory_info().rss):
+                    gpu = gpus.get(self._gpu_names.get(local_rank, ""), GpuUse())
+                    status = RankStatus(*who, engine.pid, memory, "", *gpu)
+            ranks.append(status)
         report = StatusReport(tuple(ranks))
         return StatusReport((), pooled=pool([report.usage()])) if pooled else report

@@ -14,7 +14,7 @@ from ...protocol.batch_records import Launcher, RunRecord
 from ...protocol.errors import SpmdError
 from ...protocol.expansion import expand
 from ..common import network
-from ..common.environment import SET_BY_HOOKS, account_variables
+from ..common.environment import inherit
 from . import imports, rank, rendezvous, time_warning
 from .failure import ending, fail
 
@@ -67,12 +67,7 @@ class _Task:
 
     def _environment(self) -> dict[str, str]:
         record, folder = self._record, self._folder
-        env = account_variables() | {
-            k: v for k, v in os.environ.items() if not SET_BY_HOOKS.fullmatch(k)
-        }
-        path, programs = env.get("PATH", os.defpath), os.path.dirname(sys.executable)
-        if programs not in path.split(os.pathsep):  # as on the notebook's ranks
-            env["PATH"] = programs + os.pathsep + path
+        env = inherit(os.environ, sys.executable)
         env[batch_records.FOLDER_VARIABLE] = str(folder)
         if record.procs > 1:
             env.setdefault("OMP_NUM_THREADS", "1")

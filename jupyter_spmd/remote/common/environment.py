@@ -27,7 +27,7 @@ READ_ON_IMPORT = (
     "TORCH_LOGS",
 )
 # A container's hooks work these out from SLURM's tasks, of which we have one per node.
-SET_BY_HOOKS = re.compile(r"(LOCAL_|NODE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)")
+_SET_BY_HOOKS = re.compile(r"(LOCAL_|NODE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)")
 _FOR_RECOVERY = {
     # By default, each of these has torch's watchdog kill a rank, and with it the variables.
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
@@ -52,12 +52,18 @@ def other_active_environment() -> str:
     return "" if os.path.realpath(prefix) == os.path.realpath(sys.prefix) else prefix
 
 
-def account_variables() -> dict[str, str]:
-    """For `$USER` and `~` in `env`, where a container has cleared the environment."""
+def inherit(env: Mapping[str, str], python: str) -> dict[str, str]:
+    """What a rank keeps of the job's environment."""
+    kept = {name: value for name, value in env.items() if not _SET_BY_HOOKS.fullmatch(name)}
+    # For `$USER` and `~` in `env`, where a container has cleared the environment.
     with contextlib.suppress(KeyError):
-        entry = pwd.getpwuid(os.getuid())
-        return {"USER": entry.pw_name, "HOME": entry.pw_dir}
-    return {}
+        account = pwd.getpwuid(os.getuid())
+        kept = {"USER": account.pw_name, "HOME": account.pw_dir} | kept
+    # So that `!pip` and `!python` mean the ranks' own, in a venv that nobody activated.
+    path, programs = kept.get("PATH", os.defpath), os.path.dirname(python)
+    if programs not in path.split(os.pathsep):
+        kept["PATH"] = programs + os.pathsep + path
+    return kept
 
 
 @functools.cache
@@ -91,8 +97,7 @@ class NodeEnvironment:
             "PYTHONUNBUFFERED": "1",  # as under torchrun; it also unbuffers C's stdio
             **_FOR_RECOVERY,
             "MPLBACKEND": "module://matplotlib_inline.backend_inline",
-            **account_variables(),
-            **{k: v for k, v in self.inherited.items() if not SET_BY_HOOKS.fullmatch(k)},
+            **inherit(self.inherited, self.python),
             "PAGER": "cat",
             "GIT_PAGER": "cat",
         }
@@ -101,10 +106,6 @@ class NodeEnvironment:
                 env.setdefault(name, value)
         if (self.record.world_size if self.record.local else self.record.procs) > 1:
             env.setdefault("OMP_NUM_THREADS", "1")
-        # So that `!pip` and `!python` mean the ranks' own, in a venv that nobody activated.
-        path, programs = env.get("PATH", os.defpath), os.path.dirname(self.python)
-        if programs not in path.split(os.pathsep):
-            env["PATH"] = programs + os.pathsep + path
         return env
 
     def _torchrun(self, rank: int, master: tuple[str, int], has_store: bool) -> dict[str, str]:

@@ -7,23 +7,15 @@ import ctypes
 import gc
 import os
 import signal
-import subprocess
 import sys
 import time
-from collections.abc import Collection, Iterator
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Iterator
 
 from ..paths import BUNDLE
 
 _PR_SET_CHILD_SUBREAPER = 36
 _TERM_GRACE_S = 1.0
 _KILL_GRACE_S = 5.0  # a process in an uninterruptible wait may outlast even SIGKILL
-
-
-class Process(NamedTuple):
-    parent: int
-    memory: int
 
 
 def command(role: str, *arguments: object) -> list[str]:
@@ -63,36 +55,17 @@ def keep_garbage_from_children() -> None:
     os.register_at_fork(before=before, after_in_parent=after, after_in_child=after)
 
 
-def living_processes(wanted: Collection[int] = ()) -> dict[int, Process]:
-    """At least the `wanted` ones, or else all."""
-    if sys.platform != "linux":
-        listing = subprocess.check_output(["ps", "-Ao", "pid=,ppid=,rss=,state=,comm="], text=True)
-        rows = (line.split(None, 4) for line in listing.splitlines())
-        return {
-            int(pid): Process(int(parent), int(memory) * 1024)
-            for pid, parent, memory, state, name in rows
-            if state[0] != "Z" and (int(parent), name) != (os.getpid(), "ps")
-        }
-    table = {}
-    for pid in wanted or map(int, filter(str.isdigit, os.listdir("/proc"))):
-        with contextlib.suppress(OSError):  # it ended meanwhile
-            fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-            if fields and fields[0] != b"Z":
-                table[pid] = Process(int(fields[1]), int(fields[21]) * os.sysconf("SC_PAGESIZE"))
-    return table
-
-
 def send_signal(pid: int, number: int) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.kill(pid, number)
 
 
-def end_descendants(spare: Collection[int] = ()) -> None:
+def end_descendants() -> None:
     # Polls, because most of these are not our children and cannot be waited for.
     for number, grace in ((signal.SIGTERM, _TERM_GRACE_S), (signal.SIGKILL, _KILL_GRACE_S)):
         deadline = time.monotonic() + grace
         signalled: set[int] = set()
-        while (left := _descendants() - set(spare)) and time.monotonic() < deadline:
+        while (left := _descendants()) and time.monotonic() < deadline:
             for pid in left - signalled:
                 send_signal(pid, number)
             signalled |= left
@@ -100,12 +73,13 @@ def end_descendants(spare: Collection[int] = ()) -> None:
 
 
 def _descendants() -> set[int]:
-    table = living_processes()
-    found: set[int] = set()
-    generation = {os.getpid()}
-    while generation := {pid for pid, process in table.items() if process.parent in generation}:
-        found |= generation
-    return found
+    import psutil  # only now, as the agent's start waits for this module
+
+    living = set()
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):  # it ended meanwhile
+            living |= {process.pid} if process.status() != psutil.STATUS_ZOMBIE else set()
+    return living
 
 
 def describe_exit(code: int) -> str:

@@ -11,7 +11,6 @@ from collections.abc import Callable
 from typing import cast
 
 from ...protocol.codec import Frame, Message, decode, encode
-from ...protocol.events import Finished, RankState
 
 _LENGTH = struct.Struct("!I")
 
@@ -19,10 +18,6 @@ _LENGTH = struct.Struct("!I")
 def _framed(message: Message, number: int, payload: bytes) -> bytes:
     frame = encode(message, number, payload)
     return _LENGTH.pack(len(frame)) + frame
-
-
-DONE = Finished(RankState.DONE)  # how most tasks end
-_FRAMED_DONE = _framed(DONE, 0, b"")
 
 
 class Channel:
@@ -36,7 +31,7 @@ class Channel:
         self._poll.register(fd, select.POLLIN)
 
     def send(self, message: Message, number: int = 0, payload: bytes = b"") -> None:
-        frame = _FRAMED_DONE if message is DONE else _framed(message, number, payload)
+        frame = _framed(message, number, payload)
         with self._sending:
             self.socket.sendall(frame)
 
@@ -61,13 +56,10 @@ class Channel:
         return data
 
 
-class AsyncChannel(asyncio.BufferedProtocol):
-    """The agent's end. Its ranks mostly get and say the same, which is coded only once."""
+class AsyncChannel(asyncio.Protocol):
+    """The agent's end. It owns the bytes of a frame that has not all come. On its loop."""
 
     _transport: asyncio.Transport
-    _inbox = memoryview(bytearray(2**16))  # one will do, as each read is dealt with at once
-    _last_sent: tuple[Message | None, int, bytes] = (None, 0, b"")
-    _last_heard: tuple[bytes, Frame] | None = None
 
     def __init__(self, on_frame: Callable[[Frame], None]) -> None:
         self._on_frame = on_frame
@@ -85,27 +77,20 @@ class AsyncChannel(asyncio.BufferedProtocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
 
-    def get_buffer(self, sizehint: int) -> memoryview:
-        return self._inbox
-
-    def buffer_updated(self, nbytes: int) -> None:
+    def data_received(self, data: bytes) -> None:
         buffer = self._buffer
-        buffer += self._inbox[:nbytes]
+        buffer += data
         while len(buffer) >= _LENGTH.size:
             end = _LENGTH.size + _LENGTH.unpack_from(buffer)[0]
             if len(buffer) < end:
                 break
-            data = bytes(buffer[_LENGTH.size : end])
+            frame = decode(bytes(buffer[_LENGTH.size : end]))
             del buffer[:end]
-            if not ((heard := AsyncChannel._last_heard) and heard[0] == data):
-                heard = AsyncChannel._last_heard = data, decode(data)
-            self._on_frame(heard[1])
+            self._on_frame(frame)
 
     def send(self, message: Message, number: int = 0) -> None:
-        if not ((sent := AsyncChannel._last_sent)[0] is message and sent[1] == number):
-            sent = AsyncChannel._last_sent = message, number, _framed(message, number, b"")
         if not self._transport.is_closing():
-            self._transport.write(sent[2])
+            self._transport.write(_framed(message, number, b""))
 
     def close(self) -> None:
         self._transport.close()

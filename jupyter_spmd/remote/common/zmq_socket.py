@@ -37,7 +37,7 @@ class ZmqSocket:
     def send(self, parts: list[bytes]) -> bool:
         """False if there is no such peer."""
         try:
-            curve.send_parts(self._socket, parts)
+            self._socket.send_multipart(parts, zmq.DONTWAIT)
         except zmq.ZMQError:
             return False
         finally:
@@ -59,7 +59,7 @@ class ZmqSocket:
             for _ in range(_MESSAGES_AT_A_TIME):
                 if is_drained := not curve.is_readable(socket):
                     break
-                self._deliver(curve.receive_parts(socket))
+                self._deliver(socket.recv_multipart())
         finally:
             self._is_reading = False
             if not is_drained:

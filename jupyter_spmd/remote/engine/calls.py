@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import io
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from ...protocol.codec import OLDER_JOB, from_fields, to_json
+from ...protocol.codec import OLDER_JOB, Message, from_fields, to_json
 from ...protocol.errors import SpmdError
-from ...protocol.transfers import OFFSET, Endpoint, Identity
+from ...protocol.messages import Refused
+from ...protocol.transfers import OFFSET, Endpoint, Identity, PayloadOffered, ReadPayload
 from ...protocol.work import Call, Procedure
 from ...transfer.direct import DirectConnection, Listener, enter_nearby
 from ...transfer.serialization import Payload
@@ -63,23 +63,16 @@ class Payloads:
         self._offered[self._task], self._identity = payload, identity
         return payload.size
 
-    def read(self, task: int, start: int, length: int) -> bytes | None:
-        """None if the rank has run other work since."""
-        if (payload := self._offered.get(task)) is None:
-            return None
+    def read(self, request: ReadPayload) -> tuple[Message, bytes]:
+        if (payload := self._offered.get(task := request.task)) is None:
+            return Refused(f"Rank {request.rank} has run other work since. Pull again."), b""
         self._close_endpoint()
-        if not length:
-            return self._open_endpoint(task, payload)
-        if start + length >= payload.size:
+        if not request.directly:
             self._offered.pop(task, None)
-        return payload.read(start, length)
-
-    def _open_endpoint(self, task: int, payload: Payload) -> bytes:
-        with contextlib.suppress(OSError, RuntimeError):  # out of files or threads
-            serve = functools.partial(self._send, task, payload)
-            self._listener = listener = Listener(serve, self._identity, network.own_addresses)
-            return to_json(listener.endpoint).encode()
-        return b""
+            return PayloadOffered(request.rank), bytes(payload)
+        serve = functools.partial(self._send, task, payload)
+        self._listener = listener = Listener(serve, self._identity, network.own_addresses)
+        return PayloadOffered(request.rank, listener.endpoint), b""
 
     def _send(self, task: int, payload: Payload, direct: DirectConnection) -> None:
         direct.writelines(payload.pieces(*OFFSET.unpack(direct.take(OFFSET.size))))

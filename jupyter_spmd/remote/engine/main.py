@@ -20,10 +20,11 @@ from ...protocol.codec import Message
 from ...protocol.completion import Lookup
 from ...protocol.errors import SpmdError
 from ...protocol.events import Display, Event, Failure, Finished, RankState
-from ...protocol.messages import Answer, Chunk, Halt, Interrupt, ReadChunk, Refused
+from ...protocol.messages import Answer, Halt, Interrupt, Refused
+from ...protocol.transfers import ReadPayload
 from ...protocol.work import Call, Cell, PostMortem, Procedure, Work
 from ..common import processes
-from ..common.socketpair import DONE, Channel
+from ..common.socketpair import Channel
 from ..common.stacks import Stack
 from ..messages.agents import Task
 from ..messages.node import EngineReady, Published
@@ -42,7 +43,7 @@ from .debugger.entry_points import Stops
 from .distributed.store import Rendezvous
 from .hooks import frameworks
 from .hooks.current_device import pin_when_used
-from .hooks.late_env import LateSettings
+from .hooks.late_env import warn_of_late_settings
 from .recovery.interface import NoRecovery
 from .recovery.start import start_recovery
 from .runtime import stdio
@@ -53,6 +54,8 @@ from .runtime.tracebacks import being_handled
 from .shell.ipython import RankShell, is_interrupt
 from .variables import Variables
 
+DONE = Finished(RankState.DONE)
+
 
 def main(
     tasks_fd: str, side_fd: str, stacks_fd: str, gpu: str, engine_class: type[Engine] | None = None
@@ -60,9 +63,8 @@ def main(
     dump_stacks_to(int(stacks_fd))
     stdio.install()
     processes.keep_garbage_from_children()
-    engine = (engine_class or Engine)(
-        Channel(int(tasks_fd)), Channel(int(side_fd)), json.loads(gpu)
-    )
+    tasks, side = Channel(int(tasks_fd)), Channel(int(side_fd))
+    engine = (engine_class or Engine)(tasks, side, json.loads(gpu))
     sys.argv = [""]
     sys.path.insert(0, "")
     importlib.invalidate_caches()  # the fork server's are as old as the allocation
@@ -100,7 +102,6 @@ class Engine:
             world_size=int(os.environ["WORLD_SIZE"]),
             device=device,
         )
-        self._late_settings = LateSettings()
         self._procedures, self._payloads = Procedures(), Payloads()
         self._variables = Variables(
             self._rank, self._shell.user_ns, self._procedures, self._payloads
@@ -129,6 +130,7 @@ class Engine:
         import torch
 
         self._adopt_torch()
+        warn_of_late_settings(in_script=False)
         if gpu is None:
             return torch.device("cpu")
         pin_when_used(gpu)
@@ -221,7 +223,6 @@ class Engine:
         self._recovery.begin_cell()
         self._error = self._shell.execute(code, cell)
         self._gate.close()
-        self._late_settings.warn()
         return DONE if self._error is None else self._ended_by(self._error)
 
     def _ended_by(self, error: BaseException) -> Finished:
@@ -261,7 +262,7 @@ class Engine:
                 except Exception as error:  # noqa: BLE001 - or no pull would ever work again
                     if isinstance(message, Probe):
                         self._side.send(ProbeResult(self._rank), number)
-                    elif isinstance(message, ReadChunk):
+                    elif isinstance(message, ReadPayload):
                         self._side.send(Refused(f"Rank {self._rank}: {error!r}"), number)
                     os.write(2, f"Warning: a request to this rank failed: {error!r}\n".encode())
 
@@ -279,8 +280,9 @@ class Engine:
                 self._stops.halt(message.abandon)
             case CloseConnections():
                 self._recovery.unblock(message.latest_task)
-            case ReadChunk():
-                self._send_chunk(message, number)
+            case ReadPayload():
+                reply, data = self._payloads.read(message)
+                self._side.send(reply, number, data)
             case Lookup():
                 self._answerer.start(message.question, number)
 
@@ -297,10 +299,3 @@ class Engine:
             stack=stack.lines() if in_detail else (),
         )
         return self._recovery.probe(seen, busy, in_detail)
-
-    def _send_chunk(self, request: ReadChunk, number: int) -> None:
-        if (data := self._payloads.read(request.task, request.start, request.size)) is None:
-            refusal = Refused(f"Rank {self._rank} has run other work since. Pull again.")
-            self._side.send(refusal, number)
-        else:
-            self._side.send(Chunk(self._rank, request.start), number, data)

@@ -16,7 +16,7 @@ class Python(Patch):
     POST_MORTEM = "pdb:post_mortem"
     # A rank that exits at once leaves its stack, and a script's its counters.
     EXIT = "os:_exit"
-    # A script is warned of variables that it sets too late, and is not given stale bytecode.
+    # Variables that are set too late get a warning, and a script is not given stale bytecode.
     PUTENV = "os:putenv"
     PATH_STATS = "importlib.machinery:SourceFileLoader.path_stats"
     # What cells define reaches spawned workers.

@@ -18,11 +18,6 @@ _LIKELY_IMPORTS = ("torch._dynamo", "numpy.random")
 _ASK_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
 
-def main(channel_fd: str, handover_fd: str) -> None:
-    if child := ScriptForkServer(int(channel_fd), int(handover_fd)).serve():
-        child()
-
-
 class ScriptForkServer(ForkServer):
     engine_role = "script-engine"
     engine_main: Callable[..., None] = staticmethod(engine.main)
@@ -41,3 +36,6 @@ def _import_more() -> None:
             importlib.import_module(name)
     os.environ.clear()
     os.environ.update(before)
+
+
+main = ScriptForkServer.main

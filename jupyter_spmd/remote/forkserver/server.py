@@ -33,12 +33,6 @@ _EXIT_GRACE_S = 3.0  # for engines to close their files and run their atexit han
 _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
 
 
-def main(channel_fd: str, handover_fd: str) -> None:
-    # A forked child comes back here, so that it ends as any Python program does.
-    if child := ForkServer(int(channel_fd), int(handover_fd)).serve():
-        child()
-
-
 class ForkServer:
     """Owns the pids of the node's engines, and the sockets to the agent."""
 
@@ -46,6 +40,12 @@ class ForkServer:
     # Apple's frameworks are not safe to use after a fork.
     starts_afresh = sys.platform == "darwin"
     engine_main: Callable[..., None] = staticmethod(engine.main)
+
+    @classmethod
+    def main(cls, channel_fd: str, handover_fd: str) -> None:
+        # A forked child comes back here, so that it ends as any Python program does.
+        if child := cls(int(channel_fd), int(handover_fd)).serve():
+            child()
 
     def __init__(self, channel_fd: int, handover_fd: int) -> None:
         self._channel = Channel(channel_fd)
@@ -131,6 +131,9 @@ class ForkServer:
         processes.end_descendants()
         self._reap()
         self._ranks.clear()
+
+
+main = ForkServer.main
 
 
 def _warm_up() -> Warm:

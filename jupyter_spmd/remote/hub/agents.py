@@ -5,12 +5,14 @@ from __future__ import annotations
 import asyncio
 import itertools
 import math
-from collections.abc import Callable, Iterable
-from typing import NamedTuple, TypeVar
+from collections.abc import Awaitable, Callable, Iterable
+from typing import TypeVar
 
 from ...output.wording import duration
-from ...protocol.codec import Message, encode
+from ...protocol.codec import Frame, Message, encode
 from ...protocol.errors import SpmdError
+from ...protocol.events import Died, Event
+from ...protocol.ranks import Ranks
 from ..common import network
 from ..common.allocation_folder import Folder
 from ..common.async_tools import wait_at_most
@@ -24,9 +26,12 @@ _PINGS_AT_A_TIME = 64  # so that a large job costs little while it waits
 Reply = TypeVar("Reply", bound=Message)
 
 
-class _Question(NamedTuple):
-    awaited: set[int]  # the nodes that are still there and have not replied
-    replies: dict[int, Message]
+class _Question:
+    def __init__(self, nodes: Iterable[int], is_moot: Callable[[], bool] = bool) -> None:
+        self.awaited = set(nodes)  # those that are still there and have not replied
+        self.is_moot = is_moot
+        self.replies: dict[int, Frame] = {}
+        self.changed = asyncio.Event()
 
 
 class Agents:
@@ -39,24 +44,27 @@ class Agents:
         self.joins: dict[int, Join] = {}
         self._peers: dict[int, bytes] = {}
         self._numbers, self._pings = itertools.count(1), itertools.count()
-        self._questions = {0: _Question(set(range(folder.record.nodes)), {})}  # the first joins
-        self._changed = asyncio.Event()
+        self._questions = {0: _Question(range(folder.record.nodes))}  # the first joins
 
-    def receive(self, peer: bytes, message: Message, number: int) -> None:
-        if isinstance(message, Join):
-            self.nodes[peer], self._peers[message.node] = message.node, peer
-            self.joins[message.node] = message
-        if question := self._questions.get(number):
-            question.replies[self.nodes[peer]] = message
+    def receive(self, peer: bytes, frame: Frame) -> None:
+        if isinstance(join := frame.message, Join):
+            self.nodes[peer], self._peers[join.node], self.joins[join.node] = join.node, peer, join
+        if question := self._questions.get(frame.number):
+            question.replies[self.nodes[peer]] = frame
             question.awaited.discard(self.nodes[peer])
-            self._changed.set()
+            question.changed.set()
 
     def remove(self, peer: bytes) -> int:
         del self._peers[node := self.nodes.pop(peer)]
         for question in self._questions.values():
             question.awaited.discard(node)
-        self._changed.set()
+            question.changed.set()
         return node
+
+    def after(self, event: Event, _: RankSet) -> None:
+        """A death may have made a question moot."""
+        for question in self._questions.values() if isinstance(event, Died) else ():
+            question.changed.set()
 
     def first_lost(self, nodes: int) -> int | None:
         return next((node for node in range(nodes) if node not in self._peers), None)
@@ -67,13 +75,18 @@ class Agents:
         message: Message,
         ranks: Iterable[int] | None = None,
         number: int = 0,
+        payload: bytes = b"",
     ) -> list[int]:
         """Send to the nodes of these ranks, or of the whole set. Returns those that are there."""
         nodes = range(rank_set.nodes) if ranks is None else set(map(rank_set.node_of, ranks))
-        return self._send_to(nodes, encode(ToRanks(rank_set.id), 0, encode(message, number)))
+        frame = encode(message, number, payload)
+        return self._send_to(nodes, encode(ToRanks(rank_set.id), 0, frame))
 
-    def broadcast(self, message: Message, number: int = 0) -> list[int]:
-        return self._send_to(self._peers, encode(message, number))
+    def tell(self, node: int, message: Message, payload: bytes = b"") -> bool:
+        return bool(self._send_to([node], encode(message, 0, payload)))
+
+    def tell_all(self, message: Message) -> None:
+        self._send_to(self._peers, encode(message))
 
     def ping(self) -> list[bytes]:
         """Ping some of the agents, in rotation, and return those that were pinged."""
@@ -87,37 +100,48 @@ class Agents:
             self._send(self._peers[node], frame)
         return connected
 
-    async def ask(
+    def exchange(
         self,
         rank_set: RankSet,
         request: Message,
-        expected: type[Reply],
-        ranks: Iterable[int] | None = None,
-    ) -> list[Reply]:
-        """The replies of those agents of the ranks that answer in time."""
-        number = next(self._numbers)
-        self._questions[number] = _Question(set(self.send(rank_set, request, ranks, number)), {})
-        replies = await self._replies(number, _ANSWER_TIMEOUT_S)
-        return [reply for reply in replies.values() if isinstance(reply, expected)]
+        ranks: Ranks | None = None,
+        payload: bytes = b"",
+        timeout: float = _ANSWER_TIMEOUT_S,
+    ) -> Awaitable[list[Frame]]:
+        """Sends at once. Gives the replies that come in time, unless all of `ranks` die."""
+        nodes = self.send(rank_set, request, ranks, number := next(self._numbers), payload)
+        self._questions[number] = _Question(nodes, lambda: bool(ranks and ranks <= rank_set.dead))
 
-    async def ask_all(self, request: Message, timeout: float) -> dict[int, Message]:
+        async def in_order_of_nodes() -> list[Frame]:
+            return [frame for _, frame in sorted((await self._replies(number, timeout)).items())]
+
+        return in_order_of_nodes()
+
+    async def ask(
+        self, rank_set: RankSet, request: Message, expected: type[Reply], ranks: Ranks | None = None
+    ) -> list[Reply]:
+        frames = await self.exchange(rank_set, request, ranks)
+        return [frame.message for frame in frames if isinstance(frame.message, expected)]
+
+    async def ask_all(self, request: Message, timeout: float) -> dict[int, Frame]:
         """Ask each agent itself, and return the replies by node."""
         number = next(self._numbers)
-        self._questions[number] = _Question(set(self.broadcast(request, number)), {})
+        self._questions[number] = _Question(self._send_to(self._peers, encode(request, number)))
         return await self._replies(number, timeout)
 
-    async def _replies(self, number: int, timeout: float) -> dict[int, Message]:
-        question = self._questions[number]
+    async def _replies(self, number: int, timeout: float) -> dict[int, Frame]:
+        asked = self._questions[number]
         try:
-            await wait_at_most(timeout, self._changed, lambda: not question.awaited)
+            await wait_at_most(timeout, asked.changed, lambda: not asked.awaited or asked.is_moot())
         finally:
             del self._questions[number]
-        return question.replies
+        return asked.replies
 
     async def take_step(self, step: Message | None, nodes: int) -> dict[int, Message]:
         """One step of a start, which the first `nodes` must all take. None is the first join."""
         timeout = self._folder.record.start_timeout
-        replies = await (self.ask_all(step, timeout) if step else self._replies(0, timeout))
+        frames = await (self.ask_all(step, timeout) if step else self._replies(0, timeout))
+        replies = {node: frame.message for node, frame in frames.items()}
         for reply in replies.values():
             if isinstance(reply, NotStarted):
                 raise SpmdError(reply.problem)
@@ -148,5 +172,5 @@ class Agents:
         )
 
     async def stop(self) -> None:
-        self.broadcast(Stop())
-        await wait_at_most(_STOP_TIMEOUT_S, self._changed, lambda: not self.nodes)
+        """An agent's answer is to leave."""
+        await self.ask_all(Stop(), _STOP_TIMEOUT_S)

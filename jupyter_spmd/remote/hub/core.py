@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 
-from ...protocol.events import Event, Started, altered
+from ...protocol.events import Event, Started
 from ...protocol.messages import Run
 from ...protocol.work import Script
 from ..common.async_tools import Spawn
@@ -36,7 +36,7 @@ class Core:
         """From an agent. What comes from a process that has since been replaced is dropped."""
         for rank_set in self.state.rank_sets:
             if ranks := rank_set.of_incarnation(event.ranks, incarnation):
-                self.emit(event if ranks == event.ranks else altered(event, ranks=ranks), rank_set)
+                self.emit(event if ranks == event.ranks else replace(event, ranks=ranks), rank_set)
 
     def emit(self, event: Event, rank_set: RankSet) -> None:
         self._queue.append((event, rank_set))

@@ -11,22 +11,13 @@ import contextlib
 import time
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 from ...output.agreement import Agreement, Output
+from ...protocol import events
 from ...protocol.codec import encode
 from ...protocol.errors import SpmdError
-from ...protocol.events import (
-    Display,
-    Event,
-    Finished,
-    Notice,
-    Recovered,
-    Recovering,
-    Started,
-    Text,
-    altered,
-)
 from ...protocol.messages import Page
 from .journal import Journal
 from .tasks import TaskRecord
@@ -44,6 +35,8 @@ _LONGER_PER_NODE_S = 0.002  # at most, while ranks are still joining in
 _LONGEST_HOLD_S = 1.0
 _HELD_BYTES = 2**18
 _QUICK_S = 0.05  # a task that ends this soon takes a single page
+
+_MILESTONES = (events.Started, events.Finished, events.Recovering, events.Recovered)
 
 SendPage = Callable[[Page, bytes], bool]
 
@@ -74,17 +67,17 @@ class OutputPager:
         self._copies: deque[tuple[int, int]] = deque(maxlen=256)  # unsent: position, and bytes
         self._progress = asyncio.Event()
 
-    def record(self, event: Event, task: TaskRecord | None) -> None:
+    def record(self, event: events.Event, task: TaskRecord | None) -> None:
         if task and task.busy and self._journal.problem and not self._warned:
             self._warned = True
             warning = (
                 f"The output journal is no longer written: {self._journal.problem}. "
                 "Cells are not affected, but %spmd_output has only recent output."
             )
-            self.record(Notice(warning, task=task.number), task)
-        if isinstance(event, Text | Display):
-            event = altered(event, time=round(time.monotonic() - self._began, 2))
-        if task and isinstance(event, Output | Finished):
+            self.record(events.Notice(warning, task=task.number), task)
+        if isinstance(event, events.Text | events.Display):
+            event = replace(event, time=round(time.monotonic() - self._began, 2))
+        if task and isinstance(event, Output | events.Finished):
             self._merge(event, task)
             if not task.busy:
                 self._serve_starter()
@@ -115,7 +108,7 @@ class OutputPager:
             )
         timer.cancel()
 
-    def _merge(self, event: Output | Finished, task: TaskRecord) -> None:
+    def _merge(self, event: Output | events.Finished, task: TaskRecord) -> None:
         self._held_tasks[task.number] = task
         agreed = self._held.add(event)
         if not task.busy or self._held.size > _HELD_BYTES:
@@ -150,16 +143,16 @@ class OutputPager:
             for event in self._held.take():
                 self._write(event, tasks[event.task])
 
-    def _write(self, event: Event, task: TaskRecord | None) -> None:
+    def _write(self, event: events.Event, task: TaskRecord | None) -> None:
         start = self._journal.end
         line = self._journal.append(event)
-        if isinstance(event, Text) and len(event.ranks) > 1:
+        if isinstance(event, events.Text) and len(event.ranks) > 1:
             self._copies.append((start, len(event.text) * (len(event.ranks) - 1)))
         if task:
-            if isinstance(event, Started):
+            if isinstance(event, events.Started):
                 task.span.start = start
                 self._journal.trim()
-            if isinstance(event, Started | Finished | Recovering | Recovered):
+            if isinstance(event, _MILESTONES):
                 task.span.milestones.append(line)
             task.span.end = self._journal.end
             task.grown.set()
@@ -197,7 +190,7 @@ class OutputPager:
         cause = self._journal.problem or "the journal cannot be read"
         if not task.span.milestones:  # it is too old for that
             raise SpmdError(f"The output of {task.title} was not kept: {cause}.")
-        notice = Notice(f"Some output was not kept: {cause}.", task=task.number)
+        notice = events.Notice(f"Some output was not kept: {cause}.", task=task.number)
         return b"".join([*task.span.milestones[0 if first else 1 :], encode(notice)])
 
     async def wait_for_reader(self) -> None:

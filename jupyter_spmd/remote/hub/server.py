@@ -21,7 +21,7 @@ from ...protocol.codec import Frame, Message, decode, encode
 from ...protocol.completion import Lookup
 from ...protocol.errors import SpmdError
 from ...protocol.streams import StreamMessage
-from ...protocol.transfers import DropPush, OpenPush, PushChunk
+from ...protocol.transfers import DropPush, OpenPush, ReadPayload
 from ..common.allocation_folder import Folder
 from ..common.async_tools import Spawn, running_until
 from ..messages.agents import Credit, FromRanks, Join, Ping, Stopped
@@ -36,7 +36,7 @@ from .features.launching import Launcher
 from .features.scripts import ScriptRuns
 from .features.status import gather_status
 from .features.streams import StreamRouter
-from .features.variables import VariableRouter
+from .features.variables import open_push, read_payload
 from .journal import Journal
 from .listener import listen, start_authenticator
 from .node_health import NodeHealth
@@ -88,10 +88,9 @@ class Hub:
         self._recovery: Recovery = Recovery(core)
         self._owners = PromptOwners(core)
         self._control = Control(peers, self._owners, record.local)
-        core.listeners.append(self._control.after)
+        core.listeners += self._control.after, self._agents.after
         self._health = NodeHealth(self._agents.nodes, folder.node_names)
-        self._streams = StreamRouter(self._agents.nodes, self._send)
-        self._variables = VariableRouter(core, self._send)
+        self._streams = StreamRouter(self._agents)
         self._scripts = ScriptRuns(core, self._recovery, log)
         self._launcher = Launcher(core, self._scripts, folder)
         self._requests: Dispatcher = Dispatcher(self._handlers(), peers.send, spawn, log)
@@ -99,13 +98,14 @@ class Hub:
     def _handlers(self) -> dict[type[Message], Handler]:
         """Every request of a notebook, a terminal or a new agent, and what must hold for it."""
         core, owners, recovery, control = self._core, self._owners, self._recovery, self._control
+        agents = self._agents
         cells = Cells(core, self._scripts, owners, recovery, lambda *a: self._requests.finish(*a))
         debugger = DebuggerOpener(core, owners, recovery, lambda: control.notebook)
         in_control: tuple[Check, ...] = (control.check,)
         with_ranks: tuple[Check, ...] = (lambda _: check_ready(self._state.notebook),)
         both = in_control + with_ranks
         return {
-            Join: Handler(lambda join, agent: self._agents.receive(agent.peer, join, agent.number)),
+            Join: Handler(lambda join, by: agents.receive(by.peer, Frame(join, by.number, b""))),
             messages.Attach: Handler(self._attach),
             messages.GetShape: Handler(lambda *_: self._launcher.describe(control.is_connected)),
             messages.GetStatus: Handler(partial(gather_status, core, recovery)),
@@ -124,10 +124,9 @@ class Hub:
             messages.Acknowledge: Handler(cells.acknowledge, both),
             messages.StageScript: Handler(self._scripts.stage, both),
             messages.Restart: Handler(self._launcher.restart, both),
-            messages.ReadChunk: Handler(self._variables.read_chunk, both),
-            OpenPush: Handler(self._variables.fanout.spread, both),
-            PushChunk: Handler(self._variables.fanout.spread, both),
-            DropPush: Handler(self._variables.fanout.drop, both),
+            ReadPayload: Handler(partial(read_payload, core), both),
+            OpenPush: Handler(partial(open_push, core), both),
+            DropPush: Handler(lambda drop, _: agents.tell_all(drop), both),
             Lookup: Handler(partial(ask_a_rank, core), both),
         }
 
@@ -139,7 +138,7 @@ class Hub:
         self._core.pager.flush()
         # At once, since SLURM's SIGKILL may come before a failed node has been given up on.
         for peer in self.peers.callers:
-            self._send(peer, messages.Ending(self._reason))
+            self.peers.send(peer, encode(messages.Ending(self._reason)))
         await self._agents.stop()
         self._core.pager.flush()
         self._journal.close()
@@ -180,11 +179,7 @@ class Hub:
         if caller.peer != self._control.notebook:
             self._streams.notebook_changed()
         self._control.hand_to(caller.peer)
-        self._variables.hand_to(caller.peer)
         return self._launcher.describe()
-
-    def _send(self, peer: bytes, message: Message, number: int = 0, payload: bytes = b"") -> bool:
-        return self.peers.send(peer, encode(message, number, payload))
 
     def _receive(self, peer: bytes, data: bytes) -> None:
         if peer not in self._agents.nodes:
@@ -204,27 +199,26 @@ class Hub:
                 elif isinstance(said, Reports):
                     self._recovery.receive(said, message.incarnation)
             case StreamMessage():
-                self._streams.from_agent(frame)
+                self._streams.from_agent(message, frame.payload)
             case Credit():
                 self._core.spawn(self._grant_credit(peer))
             case Stopped():
                 self._lose(peer)
             case Ping():
                 pass
-            case _ if not self._variables.from_agent(peer, frame):
-                self._agents.receive(peer, message, frame.number)
+            case _:
+                self._agents.receive(peer, frame)
 
     async def _grant_credit(self, peer: bytes) -> None:
         await self._core.pager.wait_for_reader()
-        self._send(peer, Credit())
+        self.peers.send(peer, encode(Credit()))
 
     def _lose(self, peer: bytes) -> None:
         self._control.note_gone(peer)
         if peer not in self._agents.nodes:
             return
         name = self._agents.names[node := self._agents.remove(peer)]
-        self._variables.fanout.note_lost(peer)
-        self._streams.node_lost(node, name)
+        self._streams.node_lost(node)
         for rank_set in () if self._ending.is_set() else self._state.rank_sets:
             if ranks := rank_set.ranks_on(node):
                 death = events.Died(f"was lost with the agent on {name}", ranks=ranks)

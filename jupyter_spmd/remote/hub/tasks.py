@@ -1,10 +1,8 @@
-"""The hub's records of tasks: whole for the latest, and three numbers for each of the older."""
+"""The hub's records of tasks: whole for the latest, and in brief for the older."""
 
 from __future__ import annotations
 
 import asyncio
-from array import array
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from ...protocol.errors import SpmdError
@@ -13,7 +11,6 @@ from ...protocol.ranks import Ranks
 
 _KEPT_WHOLE = 100
 _KEPT = 10_000
-_NOT_CELLS = (TaskKind.DEBUG, TaskKind.CALL, TaskKind.HEAL)
 
 
 @dataclass
@@ -75,40 +72,28 @@ class TaskRecord:
 
 
 class Tasks:
-    """The records by number. Thousands of old cells cost three numbers each, and no object."""
+    """The records by number. Of thousands of old tasks, only a tuple each is kept."""
 
     def __init__(self) -> None:
         self.latest = 0
         self._whole: dict[int, TaskRecord] = {}
-        # Rings, by number. A task that is not a cell has its kind in place of one, below zero.
-        self._cells, self._starts, self._ends = (array("q", [0]) * _KEPT for _ in range(3))
+        self._old: dict[int, tuple[TaskKind, int, int, int]] = {}  # with the cell and the span
 
     def add(self, kind: TaskKind, cell: int | None, ranks: Ranks) -> TaskRecord:
-        self.latest += 1
-        task = TaskRecord(self.latest, kind, cell or self.latest, ranks)
-        self._cells[task.number % _KEPT] = task.cell if task.is_cell else ~_NOT_CELLS.index(kind)
         if len(self._whole) >= _KEPT_WHOLE:
-            self._abridge()
-        self._whole[task.number] = task
+            for task in list(self._whole.values())[: -_KEPT_WHOLE // 2]:
+                if not task.is_open:
+                    del self._whole[task.number]
+                    self._old[task.number] = task.kind, task.cell, task.span.start, task.span.end
+            self._old = {n: old for n, old in self._old.items() if n > self.latest - _KEPT}
+        self.latest += 1
+        task = self._whole[self.latest] = TaskRecord(self.latest, kind, cell or self.latest, ranks)
         return task
 
-    def _abridge(self) -> None:
-        for task in list(self._whole.values())[: -_KEPT_WHOLE // 2]:
-            if not task.is_open:
-                del self._whole[task.number]
-                if self._is_kept(task.number):
-                    at = task.number % _KEPT
-                    self._starts[at], self._ends[at] = task.span.start, task.span.end
-
-    def _is_kept(self, number: int) -> bool:
-        return max(0, self.latest - _KEPT) < number <= self.latest
-
     def get(self, number: int) -> TaskRecord | None:
-        if number not in self._whole and self._is_kept(number):
-            at = number % _KEPT
-            cell, span = self._cells[at], Span(self._starts[at], self._ends[at])
-            kind = _NOT_CELLS[~cell] if cell < 0 else TaskKind.CELL
-            self._whole[number] = TaskRecord(number, kind, max(cell, 0), frozenset(), span)
+        if number in self._old and number > self.latest - _KEPT:
+            kind, cell, start, end = self._old.pop(number)
+            self._whole[number] = TaskRecord(number, kind, cell, frozenset(), Span(start, end))
         return self._whole.get(number)
 
     def __getitem__(self, number: int) -> TaskRecord:
@@ -122,7 +107,9 @@ class Tasks:
     def of_cell(self, wanted: int | None) -> tuple[int, ...]:
         """The latest run of a cell. It has several tasks if it used `%spmd` several times."""
         found: list[int] = []
-        for number, cell in self._cells_latest_first():
+        known = {n: (task.kind, task.cell) for n, task in self._whole.items()} | self._old
+        cells = ((n, cell) for n, (kind, cell, *_) in known.items() if kind is TaskKind.CELL)
+        for number, cell in sorted(cells, reverse=True):
             if cell == (wanted := wanted or cell):
                 found.append(number)
             elif found:
@@ -135,11 +122,3 @@ class Tasks:
                 else "No cell has run on the ranks yet."
             )
         return tuple(reversed(found))
-
-    def _cells_latest_first(self) -> Iterator[tuple[int, int]]:
-        for number in range(self.latest, max(0, self.latest - _KEPT), -1):
-            if (cell := self._cells[number % _KEPT]) >= 0:
-                yield number, cell
-        for task in self._whole.values():  # one may have run for all this time
-            if task.is_cell and not self._is_kept(task.number):
-                yield task.number, task.cell

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from ...protocol.codec import Message
 
 
-@dataclass(frozen=True)
 class Warm(Message):
     """The fork server has finished its imports."""
 
@@ -16,12 +13,10 @@ class Warm(Message):
     gpus: int
 
 
-@dataclass(frozen=True)
 class ForkStore(Message):
     """Comes with the socket to listen on."""
 
 
-@dataclass(frozen=True)
 class ForkEngine(Message):
     """Comes with the output pipe, the task socket, the side socket and the pipe for stacks."""
 
@@ -31,22 +26,18 @@ class ForkEngine(Message):
     gpu: int | None
 
 
-@dataclass(frozen=True)
 class EndChildren(Message):
     """Answered by `Warm`, once none is left."""
 
 
-@dataclass(frozen=True)
 class EngineExited(Message):
     rank: int
     code: int
 
 
-@dataclass(frozen=True)
 class EngineReady(Message):
     pid: int
 
 
-@dataclass(frozen=True)
 class Published(Message):
     """The agent has put an event in its place among the rank's text."""

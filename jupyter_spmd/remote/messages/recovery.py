@@ -70,7 +70,6 @@ class RankCounters:
         return any(counts.is_queued for counts in self.per_group)
 
 
-@dataclass(frozen=True)
 class Report(Message):
     """A rank's counters at the end of a task, if it has changed."""
 
@@ -78,12 +77,10 @@ class Report(Message):
     counters: RankCounters
 
 
-@dataclass(frozen=True)
 class Probe(Message):
     in_detail: bool = False
 
 
-@dataclass(frozen=True)
 class Arm(Probe):
     """Get ready for `CloseConnections`. It is answered as any probe is, which confirms it.
 
@@ -104,7 +101,6 @@ class Operation:
     peer: int | None = None  # None for a collective
 
 
-@dataclass(frozen=True)
 class ProbeResult(Message):
     """One look at a rank."""
 
@@ -126,19 +122,16 @@ class ProbeResult(Message):
     unfinished: tuple[Operation, ...] = ()  # the oldest of each channel, peer and direction
 
 
-@dataclass(frozen=True)
 class ProbeResults(Message):
     ranks: tuple[ProbeResult, ...]
 
 
-@dataclass(frozen=True)
 class CloseConnections(Message):
     """Close the connections of every group, which ends each wait on them."""
 
     latest_task: int  # so that groups that a later healing has made are spared
 
 
-@dataclass(frozen=True)
 class HealPlan(Work):
     kind = TaskKind.HEAL
     rebuild: bool = False  # the groups
@@ -160,7 +153,6 @@ class Replica:
     shares_buffers_with: int = 0  # its group's size, if each forward pass broadcasts its buffers
 
 
-@dataclass(frozen=True)
 class Inspection(Message):
     """What a rank found in its models after a failure."""
 

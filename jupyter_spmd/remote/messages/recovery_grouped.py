@@ -22,7 +22,6 @@ class SharedInspection:
     ranks: Ranks
 
 
-@dataclass(frozen=True)
 class Reports(Message):
     all_counters: tuple[SharedCounters, ...]
     inspections: tuple[SharedInspection, ...]
@@ -58,7 +57,6 @@ class ResultGroup:
             yield ProbeResult(rank, counters, progress, traffic, *rest)
 
 
-@dataclass(frozen=True)
 class GroupedResults(Message):
     """A node's `ProbeResults`, as they travel to the hub."""
 

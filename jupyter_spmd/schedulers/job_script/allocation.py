@@ -103,9 +103,8 @@ def choose_python(plan: Plan) -> str:
         return f"python={shell_word(request.python)}"
     if request.container:  # an image is chosen for its Python, even if it can see the notebook's
         return "python=python3"
-    fallback = (
-        '\n[ -x "$python" ] || python=python3' if not request.wrap else ""
-    )  # else chosen inside
+    # A wrapper has it chosen inside.
+    fallback = "" if request.wrap else '\n[ -x "$python" ] || python=python3'
     return f"python={quote(plan.notebook_python)}{fallback}"
 
 

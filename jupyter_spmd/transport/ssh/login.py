@@ -10,12 +10,13 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Protocol, TypeVar
 
 from ...protocol.errors import Interrupted
 from ..base import ByteStream, Route, TransportError, User
 from ..loopback_bridge import bridge
-from ..timed_call import WAKE_S, Attempt
+from ..timed_call import WAKE_S, Attempt, call_within
 from .config import Destination
 from .prompts import Conversation, needs_user, printable
 from .tcp import check_reachable
@@ -202,17 +203,11 @@ class SshTransport:
             pause = min(2 * pause, 1.0)
 
     def route(self, host: str, port: int) -> Route:
-        login = self._current().login
-        attempt = Attempt(lambda: login.open_tunnel(host, port))
+        tunnel = partial(self._current().login.open_tunnel, host, port)
         try:
-            if not attempt.ends_within(ROUND_TRIP_S):
-                raise TimeoutError("no answer")
-            return bridge(attempt.result())
-        except BaseException as error:
-            attempt.abandon(lambda stream: stream.close())
-            if isinstance(error, OSError | EOFError):
-                raise TransportError(f"{host}:{port}: {error}") from error
-            raise
+            return bridge(call_within(ROUND_TRIP_S, tunnel, lambda late: late.close(), "no answer"))
+        except (OSError, EOFError) as error:
+            raise TransportError(f"{host}:{port}: {error}") from error
 
     def close(self) -> None:
         with self._lock:

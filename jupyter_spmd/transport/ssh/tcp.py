@@ -6,7 +6,7 @@ import socket
 import time
 
 from ..base import TransportError
-from ..timed_call import Attempt
+from ..timed_call import call_within
 from .config import Destination
 
 _FAMILIES = {"inet": socket.AF_INET, "inet6": socket.AF_INET6}
@@ -22,16 +22,10 @@ def unreachable(host: Destination, cause: object) -> TransportError:
 
 
 def dial(host: Destination) -> socket.socket:
-    attempt = Attempt(lambda: _connect(host))  # looking the name up has no timeout of its own
-    try:
-        if not attempt.ends_within(host.timeout):
-            raise TimeoutError("timed out")
-        return attempt.result()
-    except BaseException as error:
-        attempt.abandon(socket.socket.close)
-        if isinstance(error, OSError | UnicodeError):
-            raise unreachable(host, error) from error
-        raise
+    try:  # looking the name up has no timeout of its own
+        return call_within(host.timeout, lambda: _connect(host), socket.socket.close)
+    except (OSError, UnicodeError) as error:
+        raise unreachable(host, error) from error
 
 
 def _connect(host: Destination) -> socket.socket:

@@ -10,8 +10,7 @@ from pathlib import Path
 
 from ....protocol.errors import SpmdError
 from ....transfer import atomic_files
-from ....transfer.file_copy import Entry, why
-from ....transfer.script_sync import CodeStored
+from ....transfer.file_copy import Entry, SyncStep, why
 
 
 class Backups:
@@ -24,9 +23,9 @@ class Backups:
     def note(self, root: Path, entries: Iterable[Entry]) -> None:
         self._sent |= {root / entry.path: entry.version for entry in entries}
 
-    def keep(self, root: Path, entries: Iterable[Entry]) -> CodeStored:
+    def keep(self, root: Path, entries: Iterable[Entry]) -> SyncStep:
         if not (names := tuple(e.path for e in entries if self._is_original(root / e.path))):
-            return CodeStored((), "")
+            return SyncStep()
         folder = next(self._folders)
         for name in names:
             try:
@@ -37,11 +36,10 @@ class Backups:
                     f"{root / name} differs from yours, and cannot be kept in {folder} "
                     f"({why(error)}), so nothing was copied or run. Move it away, or make room."
                 ) from None
-        return CodeStored(names, str(folder))
+        return SyncStep(names, str(folder))
 
     def _is_original(self, path: Path) -> bool:
         with contextlib.suppress(OSError):
-            return path.is_file() and atomic_files.digest(str(path), path.stat()) != self._sent.get(
-                path
-            )
+            sent = self._sent.get(path)
+            return path.is_file() and atomic_files.digest(str(path), path.stat()) != sent
         return True

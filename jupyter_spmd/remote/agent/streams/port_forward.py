@@ -18,7 +18,6 @@ _CONNECT_TIMEOUT_S = 10
 
 def dial(port: int, stream: Stream) -> None:
     with _connect(port) as connection:
-        connection.settimeout(None)
         stream.write(socket.gethostname().encode() or b"?")
         splice(connection, stream)
 

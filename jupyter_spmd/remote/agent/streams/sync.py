@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from ....protocol.errors import SpmdError
-from ....protocol.messages import SyncCode
 from ....protocol.streams import SyncFolder
 from ....transfer import atomic_files
 from ....transfer.file_copy import (
@@ -24,7 +23,6 @@ from ....transfer.file_copy import (
     SyncTarget,
     why,
 )
-from ....transfer.script_sync import CodeTarget
 from ....transfer.streams import Stream
 from .backups import Backups
 
@@ -37,10 +35,8 @@ def store(
     backups: Backups,
 ) -> None:
     talk, ending = Conversation(stream), SyncStep()
-    root, is_home = (
-        working_folder / request.folder,
-        os.path.realpath(os.path.expanduser("~")) == str(working_folder),
-    )
+    root = working_folder / request.folder
+    is_home = os.path.realpath(os.path.expanduser("~")) == str(working_folder)
     nearest = next(folder for folder in (root, *root.parents) if folder.is_dir())
     with atomic_files.marker(nearest / atomic_files.marker_name(request.token, request.node)):
         talk.say(SyncStep())
@@ -50,7 +46,7 @@ def store(
     try:
         if isinstance(message, FileListing):
             wanted = _choose(talk, root, message.entries)
-            if isinstance(request, SyncCode) or is_home:  # where files belong to other projects
+            if request.source or is_home:  # where files belong to other projects
                 ending = backups.keep(root, wanted)
             _receive(talk, root, wanted)
             backups.note(root, message.entries)
@@ -69,10 +65,9 @@ def _locate(request: SyncFolder, root: Path, nearest: Path, is_home: bool) -> Sy
     real = root.resolve()
     source = next(filter(has_marker, (real, *real.parents)), None)
     within = str(real.relative_to(source)) if source else None
-    if not isinstance(request, SyncCode):
-        return SyncTarget(str(root), is_home, writer, within)
-    source = source or next(filter(has_marker, [Path(request.source)]), None)
-    return CodeTarget(str(root), is_home, writer, within, str(source) if source else None)
+    if request.source and not source and has_marker(Path(request.source)):
+        source = Path(request.source)
+    return SyncTarget(str(root), is_home, writer, within, str(source) if source else None)
 
 
 def _choose(talk: Conversation, root: Path, entries: tuple[Entry, ...]) -> list[Entry]:

@@ -6,6 +6,7 @@ import contextlib
 import os
 import tempfile
 from dataclasses import replace
+from typing import IO
 
 import psutil
 
@@ -14,7 +15,7 @@ from ....protocol.codec import Message
 from ....protocol.errors import SpmdError
 from ....protocol.events import TaskKind
 from ....protocol.messages import Refused
-from ....protocol.transfers import OpenPush, PushChunk, PushOpened, PushStored
+from ....protocol.transfers import OpenPush, PushOpened
 from ....transfer.direct import Listener
 from ...common import network
 from ...messages.agents import Task
@@ -28,50 +29,36 @@ class PushStore:
 
     def __init__(self, node_name: str) -> None:
         self._node_name = node_name
-        self._held = contextlib.ExitStack()
+        self._held, self._listening = contextlib.ExitStack(), contextlib.ExitStack()
         self._path = self._name = ""
         self._stored = 0
-        self._listener: Listener | None = None
 
-    def store(self, chunk: PushChunk, data: bytes, ranks_here: int) -> Message:
+    def open(self, push: OpenPush, data: bytes, ranks_here: int) -> Message:
+        self._listening.close()
         try:
-            if chunk.start == 0:
+            if not (self._path and push.name == self._name):
                 self.drop()
-                self._check_room(chunk.total, ranks_here)
-                self._open()
-            if not self._path:
-                return Refused(f"{self._node_name} no longer has the start of it. Push again.")
-            self._write(memoryview(data), chunk.start)
-        except SpmdError as error:
-            return Refused(str(error))
-        except OSError as error:
-            self.drop()
-            return Refused(f"{self._node_name} cannot hold it: {error}.")
-        return PushStored(chunk.start)
-
-    def open_endpoint(self, push: OpenPush, ranks_here: int) -> Message:
-        self._close_endpoint()
-        try:
-            if not (push.identity and self._path and push.name == self._name):
-                self.drop()
-                self._check_room(push.total, ranks_here, in_transit=bool(push.identity))
+                self._check_room(push.total, ranks_here, in_transit=bool(data or push.identity))
+                if data or push.identity:  # or else the ranks read it from the notebook
+                    self._name = push.name
+                    self._create_file()
+                    self._write(memoryview(data), 0)
             if not (identity := push.identity):
-                return PushOpened((), 0)
-            if not self._path:
-                self._open()
-            self._name = push.name
-            self._listener = Listener(
+                return PushOpened()
+            listener = Listener(
                 lambda direct: receive(direct, push.total, identity.certificate, self._write),
                 identity,
                 network.own_addresses,
             )
         except SpmdError as error:
             return Refused(str(error))
-        except (OSError, RuntimeError):  # out of files or threads, so it will come in chunks
-            return PushOpened((), 0)
-        return PushOpened((self._listener.endpoint,), self._stored)
+        except (OSError, RuntimeError) as error:  # out of space, files or threads
+            self.drop()
+            return Refused(f"{self._node_name} cannot hold it: {error}.")
+        self._listening.callback(listener.close)
+        return PushOpened((listener.endpoint,), self._stored)
 
-    def _check_room(self, total: int, ranks_here: int, in_transit: bool = True) -> None:
+    def _check_room(self, total: int, ranks_here: int, in_transit: bool) -> None:
         """Running out of memory would kill ranks, and with them their variables."""
         needed = total * (in_transit + ranks_here)
         if needed > _ALWAYS_FITS and needed > (room := _room()):
@@ -88,22 +75,17 @@ class PushStore:
         self._file.flush()
         self._stored = start + len(data)
 
-    def _close_endpoint(self) -> None:
-        listener, self._listener = self._listener, None
-        if listener:
-            listener.close()
-
-    def _open(self) -> None:
+    def _create_file(self) -> None:
+        self._file: IO[bytes]
         if hasattr(os, "memfd_create"):  # needs no disk, and goes with the agent
             self._file = self._held.enter_context(open(os.memfd_create("spmd-push"), "wb"))  # noqa: SIM115
             self._path = f"/proc/{os.getpid()}/fd/{self._file.fileno()}"
         else:
-            folder = self._held.enter_context(tempfile.TemporaryDirectory(prefix="spmd-push-"))
-            self._path = f"{folder}/payload"
-            self._file = self._held.enter_context(open(self._path, "wb"))  # noqa: SIM115
+            self._file = self._held.enter_context(tempfile.NamedTemporaryFile("wb"))  # noqa: SIM115
+            self._path = self._file.name
 
     def drop(self) -> None:
-        self._close_endpoint()
+        self._listening.close()
         self._path, self._stored = "", 0
         with contextlib.suppress(OSError):  # closing flushes, which may have failed before
             self._held.close()

@@ -80,7 +80,7 @@ class Backend:
 
     def recorded(self) -> bytes:
         """The Flight Recorder's entries, as JSON."""
-        return b"{}"
+        return torch_releases.dump_record(self.name, entries=True) if self.healable else b"{}"
 
 
 class Gloo(Backend):
@@ -108,9 +108,6 @@ class Gloo(Backend):
                         if _TIMED_OUT.search(str(error)):  # otherwise that peer had closed first
                             break
         return []
-
-    def recorded(self) -> bytes:
-        return torch_releases.dump_record(self.name, entries=True)
 
 
 class Nccl(Backend):
@@ -156,9 +153,6 @@ class Nccl(Backend):
         options.is_high_priority_stream = old.is_high_priority_stream
         options.config, options._timeout = old.config, old._timeout
         return options
-
-    def recorded(self) -> bytes:
-        return torch_releases.dump_record(self.name, entries=True)
 
 
 class Nccl2(Nccl):

@@ -6,9 +6,7 @@ import functools
 import os
 import sys
 import weakref
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,14 +14,14 @@ from ..patches import Torch
 from ..runtime import stdio
 from . import backends, torch_releases
 from .op_counters import GroupTrackers
+from .wrapping import around
 
 _OLDEST_TESTED = "2.9"
 _C10D = "torch.distributed.distributed_c10d"
 _FSDP = "torch.distributed.fsdp._fully_shard"
 
 
-@dataclass(frozen=True)
-class _Need:
+class _Need(NamedTuple):
     """Private parts of torch, and what is lost without them."""
 
     module: str  # it is checked once this has been imported
@@ -33,41 +31,24 @@ class _Need:
     backend: str = ""  # it matters only for a group of this kind
 
 
+_BINDINGS = "torch._C._distributed_c10d"
+_SCHEDULES = "torch.distributed.pipelining.schedules"
+_DDP = "DistributedDataParallel"
+_DDP_HELPERS = "_remove_autograd_hooks _build_debug_param_to_name_mapping _ddp_init_helper"
+_NO_RELEASE = "ranks that wait are not released"
+_NO_COMPARING = "collectives of different kinds are released only by an interrupt"
+_EARLY_ABORT = "collectives that could still finish may be aborted"
 _NEEDS = (
     _Need(_C10D, "", "_abort_process_group _new_process_group_helper", "groups are not healed"),
-    _Need(
-        _C10D,
-        "torch._C._distributed_c10d",
-        "_dump_fr_trace_json",
-        "collectives of different kinds are released only by an interrupt",
-        "gloo",
-    ),
-    _Need(
-        _C10D,
-        "torch._C._distributed_c10d",
-        "_dump_nccl_trace_json",
-        "collectives that could still finish may be aborted",
-        "nccl",
-    ),
-    _Need(_C10D, "ProcessGroupNCCL", "abort", "ranks that wait are not released", "nccl"),
+    _Need(_C10D, _BINDINGS, "_dump_fr_trace_json", _NO_COMPARING, "gloo"),
+    _Need(_C10D, _BINDINGS, "_dump_nccl_trace_json", _EARLY_ABORT, "nccl"),
+    _Need(_C10D, "ProcessGroupNCCL", "abort", _NO_RELEASE, "nccl"),
     _Need(_C10D, "ProcessGroupNCCL", "get_error", "NCCL's errors show only as timeouts", "nccl"),
-    _Need(
-        _C10D, "ProcessGroupNCCL2", "abort comm_ptr", "ranks that wait are not released", "nccl2"
-    ),
-    _Need(
-        "torch.nn.parallel",
-        "DistributedDataParallel",
-        "_remove_autograd_hooks _build_debug_param_to_name_mapping _ddp_init_helper",
-        "DDP models are not healed",
-    ),
+    _Need(_C10D, "ProcessGroupNCCL2", "abort comm_ptr", _NO_RELEASE, "nccl2"),
+    _Need("torch.nn.parallel", _DDP, _DDP_HELPERS, "DDP models are not healed"),
     _Need(f"{_FSDP}._fsdp_state", "", "FSDPState", "FSDP2 models are not healed"),
     _Need(f"{_FSDP}._fsdp_param_group", "FSDPParamGroup", "_to_sharded", "FSDP2 is not healed"),
-    _Need(
-        "torch.distributed.pipelining.schedules",
-        "",
-        "_PipelineSchedule",
-        "pipeline schedules are not healed",
-    ),
+    _Need(_SCHEDULES, "", "_PipelineSchedule", "pipeline schedules are not healed"),
 )
 
 
@@ -83,10 +64,10 @@ class Gaps:
         self._has_symmetric_memory = False
 
     def install(self) -> None:
-        Torch.CAPTURE_BEGIN.wrap(self._wrap_capture_begin)
-        Torch.CAPTURE_END.wrap(self._wrap_capture_end)
-        Torch.GRAPH_RESET.wrap(self._wrap_reset)
-        Torch.SYMMETRIC_MEMORY.wrap(lambda plain: staticmethod(self._wrap_rendezvous(plain)))
+        Torch.CAPTURE_BEGIN.wrap(around(self.capture_begin))
+        Torch.CAPTURE_END.wrap(around(self.capture_end))
+        Torch.GRAPH_RESET.wrap(around(self._reset))
+        Torch.SYMMETRIC_MEMORY.wrap(lambda plain: staticmethod(around(self.rendezvous)(plain)))
 
     @property
     def unhealable(self) -> str:
@@ -124,9 +105,8 @@ class Gaps:
                 )
             elif tracker.kind.is_queued:
                 self._check_settings()
-            if isinstance(tracker.kind, backends.Nccl2) and not torch_releases.nccl_with(
-                "ncclCommRevoke"
-            ):
+            needs_revoke = isinstance(tracker.kind, backends.Nccl2)
+            if needs_revoke and not torch_releases.nccl_with("ncclCommRevoke"):
                 self.say(
                     "this NCCL has no ncclCommRevoke, so ranks that wait in a first message, or "
                     "in one of several groups, may not be released."
@@ -147,41 +127,29 @@ class Gaps:
                 "damage its model. Set it to 0 before init_process_group."
             )
 
-    def _wrap_capture_begin(self, original: Any) -> Any:
-        def capture_begin(graph: Any, *arguments: Any, **options: Any) -> Any:
-            self._graphs[graph] = self._trackers.queued_counts()
-            return original(graph, *arguments, **options)
+    def capture_begin(self, original: Any, graph: Any, *arguments: Any, **options: Any) -> Any:
+        self._graphs[graph] = self._trackers.queued_counts()
+        return original(graph, *arguments, **options)
 
-        return capture_begin
+    def capture_end(self, original: Any, graph: Any) -> Any:
+        original(graph)
+        counts = self._trackers.queued_counts()
+        if self._graphs.pop(graph, counts) != counts:
+            self._communicating.add(graph)
+            self.say(
+                "a CUDA graph has captured a collective. While it exists, ranks that wait in "
+                "its replay are released only by an interrupt, and groups are not healed."
+            )
 
-    def _wrap_capture_end(self, original: Any) -> Any:
-        def capture_end(graph: Any) -> Any:
-            original(graph)
-            counts = self._trackers.queued_counts()
-            if self._graphs.pop(graph, counts) != counts:
-                self._communicating.add(graph)
-                self.say(
-                    "a CUDA graph has captured a collective. While it exists, ranks that wait in "
-                    "its replay are released only by an interrupt, and groups are not healed."
-                )
+    def _reset(self, original: Any, graph: Any) -> None:
+        self._communicating.discard(graph)
+        original(graph)
 
-        return capture_end
-
-    def _wrap_reset(self, original: Any) -> Any:
-        def reset(graph: Any) -> None:
-            self._communicating.discard(graph)
-            original(graph)
-
-        return reset
-
-    def _wrap_rendezvous(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        def rendezvous(*arguments: Any, **options: Any) -> Any:
-            self.say("ranks that wait in symmetric memory are not released, nor groups healed.")
-            made = original(*arguments, **options)
-            self._has_symmetric_memory |= made is not None
-            return made
-
-        return rendezvous
+    def rendezvous(self, original: Any, *arguments: Any, **options: Any) -> Any:
+        self.say("ranks that wait in symmetric memory are not released, nor groups healed.")
+        made = original(*arguments, **options)
+        self._has_symmetric_memory |= made is not None
+        return made
 
 
 def _missing(need: _Need) -> str:

@@ -15,6 +15,7 @@ import torch
 
 from ..patches import Torch
 from ..runtime.interrupts import Released
+from .wrapping import around
 
 _BEFORE_TORCHS_OWN = 1  # a priority among those that say where a storage is
 
@@ -52,20 +53,17 @@ class Gpu:
     def install(self) -> None:
         """Saving a tensor holds the GIL until the GPU is ready, so no abort could follow."""
         torch.serialization.register_package(_BEFORE_TORCHS_OWN, self._before_copy, lambda *_: None)
-        Torch.SAVE.wrap(self._wrap_save, also_in="torch")
+        Torch.SAVE.wrap(around(self.save), also_in="torch")
 
     def _before_copy(self, storage: Any) -> None:
         if storage.device.type == "cuda" and self.may_be_stuck():
             self.wait_for_stream()
 
-    def _wrap_save(self, original: Any) -> Any:
-        def save(obj: object, f: Any, *arguments: Any, **options: Any) -> Any:
-            # A release must not come after an earlier checkpoint of that name has been emptied.
-            if isinstance(f, str | os.PathLike) and self.may_be_stuck():
-                self.wait_for_stream()
-            return original(obj, f, *arguments, **options)
-
-        return save
+    def save(self, original: Any, obj: object, f: Any, *arguments: Any, **options: Any) -> Any:
+        # A release must not come after an earlier checkpoint of that name has been emptied.
+        if isinstance(f, str | os.PathLike) and self.may_be_stuck():
+            self.wait_for_stream()
+        return original(obj, f, *arguments, **options)
 
     def for_connecting(self) -> torch.device:
         """A script may choose its device only after it has made its group."""

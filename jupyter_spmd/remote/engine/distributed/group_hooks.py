@@ -22,6 +22,7 @@ from . import backends, sockets, torch_releases
 from .connections import Connections
 from .gaps import Gaps
 from .gpu_waits import Gpu
+from .wrapping import around
 
 # A running collective's timeout cannot be put off for a debugger. So torch gets about the longest
 # that fits its 32-bit milliseconds, and the hub enforces the user's own.
@@ -54,17 +55,17 @@ class Groups:
     def install(self) -> None:
         self.trackers.install()
         self.gaps.install()
-        for patch, wrap in {
-            Torch.INIT: self._wrap_init,
-            Torch.NEW_GROUP: self._wrap_new_group,
-            Torch.SPLIT_GROUP: self._wrap_split,
-            Torch.DESTROY: self._wrap_destroy,
-            Torch.GROUP_HELPER: self._wrap_helper,
-            Torch.CHECKING_WRAPPER: self._wrap_checker,
-            Torch.SET_TIMEOUT: self._wrap_set_timeout,
+        for patch, ours in {
+            Torch.INIT: self.init_process_group,
+            Torch.NEW_GROUP: self.new_group,
+            Torch.SPLIT_GROUP: self.split_group,
+            Torch.DESTROY: self.destroy_process_group,
+            Torch.GROUP_HELPER: self._make_group,
+            Torch.CHECKING_WRAPPER: self._make_checker,
+            Torch.SET_TIMEOUT: self._set_timeout,
         }.items():
-            patch.wrap(wrap, also_in="torch.distributed")
-        Torch.OWN_SET_TIMEOUT.wrap(self._wrap_own_set_timeout)
+            patch.wrap(around(ours), also_in="torch.distributed")
+        Torch.OWN_SET_TIMEOUT.wrap(around(self._set_own_timeout))
 
     def begin_task(self, task: int) -> None:
         self._task, self._attempt = task, 0
@@ -77,38 +78,33 @@ class Groups:
         self.trackers.epoch = f"{self._task}.{self._attempt}" if tracked else ""
         self.connections.gloo_sockets, self.broken = set(), ""
 
-    def _wrap_init(self, original: Any) -> Any:
-        signature = inspect.signature(original)
-
-        def init_process_group(*arguments: Any, **options: Any) -> Any:
-            call = signature.bind(*arguments, **options)
-            call.apply_defaults()
-            settings = _normalised(call.arguments)
-            if dist.is_initialized():
-                return self._initialise_again(settings, lambda: original(*arguments, **options))
-            own_place = (settings["rank"], settings["world_size"]) == (self.rank, self.world_size)
-            tracked = own_place and all(kind.healable for kind in settings["backend"])
-            self._left_open |= self.connections.gloo_sockets
-            alike = tracked and settings["backend"] == self._settings.get("backend")
-            self.begin_epoch(tracked)
-            self._settings, self._initialised_in = settings, self._task
-            if not tracked:
-                self.connections.rearm()
-            everyone = list(range(self.world_size))
-            joined = self.connections.joined("0", everyone, settings["timeout"], everyone)
-            with joined if tracked else self.connections.opening():
-                c10d._world.group_count = 0  # a failed attempt leaves it raised
-                made = original(*arguments, **options)
-                self._retire_predecessors(alike)
-            if not own_place and dist.get_world_size() > 1:
-                self.gaps.say(
-                    "this group is not all ranks under their own numbers. Ranks that wait in it "
-                    "are released only by an interrupt, and it is not healed."
-                )
-            self.gaps.check_new_group()
-            return made
-
-        return init_process_group
+    def init_process_group(self, original: Any, *arguments: Any, **options: Any) -> Any:
+        call = inspect.signature(original).bind(*arguments, **options)
+        call.apply_defaults()
+        settings = _normalised(call.arguments)
+        if dist.is_initialized():
+            return self._initialise_again(settings, lambda: original(*arguments, **options))
+        own_place = (settings["rank"], settings["world_size"]) == (self.rank, self.world_size)
+        tracked = own_place and all(kind.healable for kind in settings["backend"])
+        self._left_open |= self.connections.gloo_sockets
+        alike = tracked and settings["backend"] == self._settings.get("backend")
+        self.begin_epoch(tracked)
+        self._settings, self._initialised_in = settings, self._task
+        if not tracked:
+            self.connections.rearm()
+        everyone = list(range(self.world_size))
+        joined = self.connections.joined("0", everyone, settings["timeout"], everyone)
+        with joined if tracked else self.connections.opening():
+            c10d._world.group_count = 0  # a failed attempt leaves it raised
+            made = original(*arguments, **options)
+            self._retire_predecessors(alike)
+        if not own_place and dist.get_world_size() > 1:
+            self.gaps.say(
+                "this group is not all ranks under their own numbers. Ranks that wait in it "
+                "are released only by an interrupt, and it is not healed."
+            )
+        self.gaps.check_new_group()
+        return made
 
     def _retire_predecessors(self, alike: bool) -> None:
         """A destroyed gloo group would go on working, and nothing would free its waiters."""
@@ -132,75 +128,56 @@ class Groups:
             error.args = (f"{error}{differs} {way_out}",)
             raise
 
-    def _wrap_destroy(self, original: Any) -> Any:
-        def destroy_process_group(*arguments: Any, **options: Any) -> None:
-            if self.trackers.queued_counts() and self._gpu.is_usable:
-                self._gpu.wait_for_device()  # torch would too, with a lock that an abort needs
-            self.connections.wait_for_aborts()
-            list(self.trackers)  # so that each group's last counters are kept
-            if self.trackers.epoch and not self.broken and dist.is_initialized():
-                self._destroyed = weakref.ref(c10d._get_default_group())
-            is_aborted = any(each.is_closed and each.kind.is_queued for each in self.trackers)
-            if is_aborted and not (arguments or options):  # or torch logs a C++ stack for each
-                torch_releases.discard_groups(original)
-            else:
-                original(*arguments, **options)
-            self.trackers.close_destroyed()
+    def destroy_process_group(self, original: Any, *arguments: Any, **options: Any) -> None:
+        if self.trackers.queued_counts() and self._gpu.is_usable:
+            self._gpu.wait_for_device()  # torch would too, with a lock that an abort needs
+        self.connections.wait_for_aborts()
+        list(self.trackers)  # so that each group's last counters are kept
+        if self.trackers.epoch and not self.broken and dist.is_initialized():
+            self._destroyed = weakref.ref(c10d._get_default_group())
+        is_aborted = any(each.is_closed and each.kind.is_queued for each in self.trackers)
+        if is_aborted and not (arguments or options):  # or torch logs a C++ stack for each
+            torch_releases.discard_groups(original)
+        else:
+            original(*arguments, **options)
+        self.trackers.close_destroyed()
 
-        return destroy_process_group
+    def _set_timeout(self, original: Any, timeout: timedelta, group: Any = None) -> None:
+        if not self.trackers.epoch:
+            original(timeout, group)
+            return
+        original(_NO_TIMEOUT, group)  # which checks the group
+        self.trackers.set_timeout(group or c10d._get_default_group(), timeout)
 
-    def _wrap_set_timeout(self, original: Any) -> Any:
-        def _set_pg_timeout(timeout: timedelta, group: Any = None) -> None:
-            if not self.trackers.epoch:
-                original(timeout, group)
-                return
-            original(_NO_TIMEOUT, group)  # which checks the group
-            self.trackers.set_timeout(group or c10d._get_default_group(), timeout)
+    def _set_own_timeout(self, original: Any, group: Any, timeout: timedelta) -> None:
+        self._set_timeout(lambda timeout, group: original(group, timeout), timeout, group)
 
-        return _set_pg_timeout
+    def new_group(self, original: Any, *arguments: Any, **options: Any) -> Any:
+        made = original(*arguments, **options)
+        self.gaps.check_new_group()
+        return made
 
-    def _wrap_own_set_timeout(self, original: Any) -> Any:
-        deferred = self._wrap_set_timeout(lambda timeout, group: original(group, timeout))
-        return lambda group, timeout: deferred(timeout, group)
-
-    def _wrap_new_group(self, original: Any) -> Any:
-        def new_group(*arguments: Any, **options: Any) -> Any:
-            made = original(*arguments, **options)
-            self.gaps.check_new_group()
-            return made
-
-        return new_group
-
-    def _wrap_split(self, original: Any) -> Any:
+    def split_group(self, original: Any, *arguments: Any, **options: Any) -> Any:
         """A device mesh calls this when the device is bound. It bypasses torch's helper."""
-        signature = inspect.signature(original)
+        if not (self.trackers.epoch and dist.is_initialized()):
+            return original(*arguments, **options)
+        call = inspect.signature(original).bind(*arguments, **options).arguments
+        parent = call.get("parent_pg") or c10d._get_default_group()
+        if not (callers := list(c10d._world.pg_group_ranks.get(parent, ()))):
+            return original(*arguments, **options)  # which says what is wrong
+        timeout = call.get("timeout") or c10d._get_default_timeout(dist.get_backend(parent))
+        self._splits[parent.group_name] += 1
+        name = f"{parent.group_name}/split/{self._splits[parent.group_name]}"
+        with self.connections.joined(name, [], timeout, callers), self._noting_gloo(parent):
+            made = original(**call | {"timeout": _NO_TIMEOUT})
+            if isinstance(made, dist.ProcessGroup):
+                self.trackers.set_timeout(made, timeout)
+        return made
 
-        def split_group(*arguments: Any, **options: Any) -> Any:
-            if not (self.trackers.epoch and dist.is_initialized()):
-                return original(*arguments, **options)
-            call = signature.bind(*arguments, **options).arguments
-            parent = call.get("parent_pg") or c10d._get_default_group()
-            if not (callers := list(c10d._world.pg_group_ranks.get(parent, ()))):
-                return original(*arguments, **options)  # which says what is wrong
-            timeout = call.get("timeout") or c10d._get_default_timeout(dist.get_backend(parent))
-            self._splits[parent.group_name] += 1
-            name = f"{parent.group_name}/split/{self._splits[parent.group_name]}"
-            with self.connections.joined(name, [], timeout, callers), self._noting_gloo(parent):
-                made = original(**call | {"timeout": _NO_TIMEOUT})
-                if isinstance(made, dist.ProcessGroup):
-                    self.trackers.set_timeout(made, timeout)
-            return made
-
-        return split_group
-
-    def _wrap_checker(self, original: Any) -> Any:
+    def _make_checker(self, original: Any, *arguments: Any, **options: Any) -> Any:
         """TORCH_DISTRIBUTED_DEBUG=DETAIL gives each group a hidden one of gloo's."""
-
-        def _create_process_group_wrapper(*arguments: Any, **options: Any) -> Any:
-            with self._noting_gloo(None):
-                return original(*arguments, **options)
-
-        return _create_process_group_wrapper
+        with self._noting_gloo(None):
+            return original(*arguments, **options)
 
     @contextlib.contextmanager
     def _noting_gloo(self, parent: dist.ProcessGroup | None) -> Iterator[None]:
@@ -209,33 +186,28 @@ class Groups:
         if not (parent and _has_connected_queue(parent)):
             self.connections.gloo_sockets |= sockets.open_sockets() - before
 
-    def _wrap_helper(self, original: Any) -> Any:
-        signature = inspect.signature(original)
-
-        def _new_process_group_helper(*arguments: Any, **options: Any) -> Any:
-            bound = signature.bind(*arguments, **options)
-            call = bound.arguments
-            kinds = backends.kinds_named(call["backend"])
-            if not (self.trackers.epoch and all(kind.healable for kind in kinds)):
-                return self._make(lambda: original(*arguments, **options), None)
-            members, timeout = call["global_ranks_in_group"], call.get("timeout")
-            is_queued = any(kind.is_queued for kind in kinds)
-            is_member = not members or self.rank in members
-            callers = self._callers(call) if is_queued else members
-            if isinstance(timeout, timedelta):
-                self._defer_timeout(call, is_queued)
-            device = self._open_gpu(call.get("device_id")) if is_queued and is_member else None
-            connections = self.connections
-            with contextlib.ExitStack() as stack:
-                if not connections.is_opening and self.rank in callers:
-                    name = call["group_name"]
-                    stack.enter_context(connections.joined(name, members, timeout, callers))
-                elif is_queued and connections.joining:
-                    # NCCL's first connection cannot be ended, and a peer may have failed by now.
-                    connections.meet(f"{connections.joining.group}/connect", self.world_size)
-                return self._make(lambda: original(*bound.args, **bound.kwargs), device)
-
-        return _new_process_group_helper
+    def _make_group(self, original: Any, *arguments: Any, **options: Any) -> Any:
+        bound = inspect.signature(original).bind(*arguments, **options)
+        call = bound.arguments
+        kinds = backends.kinds_named(call["backend"])
+        if not (self.trackers.epoch and all(kind.healable for kind in kinds)):
+            return self._make(lambda: original(*arguments, **options), None)
+        members, timeout = call["global_ranks_in_group"], call.get("timeout")
+        is_queued = any(kind.is_queued for kind in kinds)
+        is_member = not members or self.rank in members
+        callers = self._callers(call) if is_queued else members
+        if isinstance(timeout, timedelta):
+            self._defer_timeout(call, is_queued)
+        device = self._open_gpu(call.get("device_id")) if is_queued and is_member else None
+        connections = self.connections
+        with contextlib.ExitStack() as stack:
+            if not connections.is_opening and self.rank in callers:
+                name = call["group_name"]
+                stack.enter_context(connections.joined(name, members, timeout, callers))
+            elif is_queued and connections.joining:
+                # NCCL's first connection cannot be ended, and a peer may have failed by now.
+                connections.meet(f"{connections.joining.group}/connect", self.world_size)
+            return self._make(lambda: original(*bound.args, **bound.kwargs), device)
 
     def _callers(self, call: dict[str, Any]) -> list[int]:
         """With a bound device, torch splits the default group, in which all ranks take part."""

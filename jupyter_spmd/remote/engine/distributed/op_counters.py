@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ from ..runtime.interrupts import InterruptGate
 from . import backends
 from .backends import Backend
 from .interruptible_waits import AnySourceWork
+from .wrapping import around
 
 
 def group_key(epoch: str, name: str, members: list[int]) -> str:
@@ -183,34 +185,33 @@ class GroupTrackers:
         return max(fitting, key=lambda tracker: tracker.kind.is_queued, default=None)
 
     def install(self) -> None:
-        Torch.SEND.wrap(lambda method: self._counting(method, "send", "dstRank"))
-        Torch.RECV.wrap(lambda method: self._counting(method, "recv", "srcRank"))
-        Torch.RECV_ANYSOURCE.wrap(self._listening)
-        Torch.MONITORED_BARRIER.wrap(self._as_one_collective)
-        Torch.START_BATCH.wrap(self._beginning_batch)
-        Torch.END_BATCH.wrap(self._ending_batch)
+        Torch.SEND.wrap(around(partial(self._counting, "send")))
+        Torch.RECV.wrap(around(partial(self._counting, "recv")))
+        Torch.RECV_ANYSOURCE.wrap(around(self._listening))
+        Torch.MONITORED_BARRIER.wrap(around(self._as_one_collective))
+        Torch.START_BATCH.wrap(around(self._beginning_batch))
+        Torch.END_BATCH.wrap(around(self._ending_batch))
 
-    def _counting(self, method: Any, kind: str, peer_keyword: str) -> Any:
-        def wrapper(group: Any, tensors: Any, *arguments: Any, **options: Any) -> Any:
-            tracker = self._serving(group, tensors[0].device.type != "cpu")
-            at = arguments[0] if arguments else options[peer_keyword]
-            if not tracker or at not in range(len(tracker.members)):
-                return method(group, tensors, *arguments, **options)
-            with self._gate.held():
-                # First, since NCCL waits in the call for a peer that is new to it.
-                message = tracker.count(kind, tracker.members[at])
-                try:
-                    if tracker.kind.is_queued:
-                        self._prepare(group, tracker, message, at)
-                    work = method(group, tensors, *arguments, **options)
-                except BaseException:
-                    tracker.withdraw(message)
-                    raise
-                message.work = None if self.in_batch else work
-                tracker.not_collectives += tracker.kind.counts_p2p
-            return work
-
-        return wrapper
+    def _counting(
+        self, kind: str, method: Any, group: Any, tensors: Any, *arguments: Any, **options: Any
+    ) -> Any:
+        tracker = self._serving(group, tensors[0].device.type != "cpu")
+        at = arguments[0] if arguments else options["dstRank" if kind == "send" else "srcRank"]
+        if not tracker or at not in range(len(tracker.members)):
+            return method(group, tensors, *arguments, **options)
+        with self._gate.held():
+            # First, since NCCL waits in the call for a peer that is new to it.
+            message = tracker.count(kind, tracker.members[at])
+            try:
+                if tracker.kind.is_queued:
+                    self._prepare(group, tracker, message, at)
+                work = method(group, tensors, *arguments, **options)
+            except BaseException:
+                tracker.withdraw(message)
+                raise
+            message.work = None if self.in_batch else work
+            tracker.not_collectives += tracker.kind.counts_p2p
+        return work
 
     def _prepare(self, group: Any, tracker: GroupTracker, message: Message, peer: int) -> None:
         tracker.forget_finished()
@@ -220,60 +221,47 @@ class GroupTrackers:
             self._meet(f"{tracker.key}/pair/{sorted((peer, group.rank()))}", 2)
             tracker.met.add(peer)
 
-    def _beginning_batch(self, method: Any) -> Any:
-        def wrapper(group: Any, device: Any) -> None:
-            if (tracker := self._serving(group, True)) and tracker.kind.is_queued:
-                self._batch = group, device
-            method(group, device)
+    def _beginning_batch(self, method: Any, group: Any, device: Any) -> None:
+        if (tracker := self._serving(group, True)) and tracker.kind.is_queued:
+            self._batch = group, device
+        method(group, device)
 
-        return wrapper
-
-    def _ending_batch(self, method: Any) -> Any:
-        def wrapper(group: Any, device: Any) -> Any:
-            tracker = self._serving(group, True)
-            batch = [each for each in tracker.in_flight if each.work is None] if tracker else []
-            for message in batch:
-                message.created_ns = batch[0].created_ns
-            with self._gate.held():
-                try:
-                    work = method(group, device)
-                except RuntimeError as error:
-                    if tracker:
-                        tracker.kind.forget_batch(tracker.backend, error)
-                        for message in batch:
-                            tracker.withdraw(message)
-                    raise
-                finally:
-                    self._batch = None
-                for message in batch:
-                    message.work = work
-            return work
-
-        return wrapper
-
-    def _listening(self, method: Any) -> Any:
-        def wrapper(group: Any, tensors: Any, *arguments: Any) -> Any:
-            with self._gate.held():
-                work = method(group, tensors, *arguments)
-                if not (tracker := self._serving(group, on_gpu=False)):
-                    return work
-                tracker.listening += 1
-                tracker.not_collectives += tracker.kind.counts_p2p
-            return AnySourceWork(work, self.freed, tracker.heard_from)
-
-        return wrapper
-
-    def _as_one_collective(self, method: Any) -> Any:
-        """A monitored barrier is made of sends, more of them on rank 0 than on the others."""
-
-        def wrapper(group: Any, *arguments: Any, **options: Any) -> Any:
-            if not (tracker := self._serving(group, on_gpu=False)):
-                return method(group, *arguments, **options)
-            tracker.held_at = expected = tracker.collectives + 1
+    def _ending_batch(self, method: Any, group: Any, device: Any) -> Any:
+        tracker = self._serving(group, True)
+        batch = [each for each in tracker.in_flight if each.work is None] if tracker else []
+        for message in batch:
+            message.created_ns = batch[0].created_ns
+        with self._gate.held():
             try:
-                return method(group, *arguments, **options)
+                work = method(group, device)
+            except RuntimeError as error:
+                if tracker:
+                    tracker.kind.forget_batch(tracker.backend, error)
+                    for message in batch:
+                        tracker.withdraw(message)
+                raise
             finally:
-                tracker.not_collectives = tracker.kind.sequence_number(tracker.backend) - expected
-                tracker.held_at = None
+                self._batch = None
+            for message in batch:
+                message.work = work
+        return work
 
-        return wrapper
+    def _listening(self, method: Any, group: Any, tensors: Any, *arguments: Any) -> Any:
+        with self._gate.held():
+            work = method(group, tensors, *arguments)
+            if not (tracker := self._serving(group, on_gpu=False)):
+                return work
+            tracker.listening += 1
+            tracker.not_collectives += tracker.kind.counts_p2p
+        return AnySourceWork(work, self.freed, tracker.heard_from)
+
+    def _as_one_collective(self, method: Any, group: Any, *arguments: Any, **options: Any) -> Any:
+        """A monitored barrier is made of sends, more of them on rank 0 than on the others."""
+        if not (tracker := self._serving(group, on_gpu=False)):
+            return method(group, *arguments, **options)
+        tracker.held_at = expected = tracker.collectives + 1
+        try:
+            return method(group, *arguments, **options)
+        finally:
+            tracker.not_collectives = tracker.kind.sequence_number(tracker.backend) - expected
+            tracker.held_at = None

@@ -1,27 +1,44 @@
-"""Warning of variables that a cell sets after torch has read them."""
+"""Warning of variables that a cell or a script sets after torch has read them."""
 
 from __future__ import annotations
 
 import os
+from typing import Any
 
 from ...common.environment import READ_ON_IMPORT
+from ..patches import Python
 from ..runtime import stdio
 
-_NAMES = [name.encode() for name in READ_ON_IMPORT]
-_VALUES: dict[bytes, bytes] = vars(os.environ)["_data"]  # os.environ raises for each missing one
+_COMPILERS = ("TORCHINDUCTOR_", "TORCHDYNAMO_", "TORCH_DYNAMO_", "TORCH_COMPILE_")
+_IN_A_CELL = (
+    "this rank read {0} as it started, so changing it now affects only new processes. "
+    "Pass env.{0}=... to %allocate."
+)
+_IN_A_SCRIPT = (
+    "torch read {0} before the script began. For it to take effect, put cold or env.{0}=... "
+    "before the script's name."
+)
 
 
-class LateSettings:
-    def __init__(self) -> None:
-        self._known = list(map(_VALUES.get, _NAMES))
+def warn_of_late_settings(in_script: bool) -> None:
+    """Once for each variable, as it is set."""
+    plain, pid, known = os.putenv, os.getpid(), dict(os.environ)
+    warned: set[str] = set()
 
-    def warn(self) -> None:
-        known, self._known = self._known, list(map(_VALUES.get, _NAMES))
-        if known == self._known:
-            return
-        for name, before, now in zip(READ_ON_IMPORT, known, self._known, strict=True):
-            if before != now:
-                stdio.warn(
-                    f"this rank read {name} as it started, so changing it now affects "
-                    f"only new processes. Pass env.{name}=... to %allocate."
-                )
+    def putenv(key: Any, value: Any, /) -> None:
+        plain(key, value)
+        name = os.fsdecode(key)
+        is_news = name not in warned and known.get(name) != os.fsdecode(value)
+        is_late = _is_late_for_script(name) if in_script else name in READ_ON_IMPORT
+        if is_news and is_late and os.getpid() == pid:
+            warned.add(name)
+            stdio.warn((_IN_A_SCRIPT if in_script else _IN_A_CELL).format(name))
+
+    Python.PUTENV.replace(putenv)  # which os.environ calls
+
+
+def _is_late_for_script(name: str) -> bool:
+    """Whether it would have been in time under torchrun."""
+    if name.startswith("LD_") or name.endswith("_CACHE_DIR"):  # before any Python, and on each use
+        return False
+    return name in READ_ON_IMPORT or name.startswith(_COMPILERS)

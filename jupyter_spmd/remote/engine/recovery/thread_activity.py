@@ -12,9 +12,10 @@ from pathlib import Path
 from traceback import walk_stack
 
 from ...common.stacks import current_frames
+from ..distributed import op_counters
 
 # Where NCCL connects, which it does by sleeping in a loop.
-_CONNECTING = re.compile(r"/torch/(distributed/distributed_c10d|_ops)\.py|/recovery/accounts\.py")
+_CONNECTING = ("/torch/distributed/distributed_c10d.py", "/torch/_ops.py", op_counters.__file__)
 _COMMUNICATION = re.compile(r"/torch/distributed/(distributed_c10d|checkpoint/)")
 
 
@@ -41,7 +42,7 @@ def progress(thread: threading.Thread, waits_by_spinning: bool) -> int | None:
         if not (frame := frames.get(thread.ident or 0)):
             return None
     if "nanosleep" in state and not (
-        waits_by_spinning and _CONNECTING.search(frame.f_code.co_filename)
+        waits_by_spinning and frame.f_code.co_filename.endswith(_CONNECTING)
     ):
         return None
     if waits_by_spinning or sys.platform != "linux":  # as CUDA does

@@ -21,7 +21,7 @@ from ...common import stacks
 from ...messages.agents import Task
 from ...messages.recovery import ProbeResult, RankCounters, Report
 from .. import main as engine
-from ..hooks import torch_import
+from ..hooks import late_env, torch_import
 from ..patches import Python
 from ..recovery.interface import NoRecovery
 from ..runtime.exit import wait_for_gloos_workers
@@ -41,7 +41,7 @@ class ScriptEngine(engine.Engine):
     def _prepare_torch(self, gpu: int | None) -> str:
         if "torch" in sys.modules:
             self._adopt_torch()
-            torch_import.warn_of_late_settings()
+            late_env.warn_of_late_settings(in_script=True)
         else:
             torch_import.call_afterwards(self._catch_up_with_torch)
         # torchrun makes no GPU the current one, and a script has to work under that too.

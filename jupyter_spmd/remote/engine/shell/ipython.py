@@ -34,7 +34,6 @@ from ...common.stacks import Stack
 from ..hooks import multiprocessing
 from ..runtime.tracebacks import chain_of, drop_our_frames, users_frames
 from .history import ForgetfulCompiler, RecentHistory
-from .plain_cells import PlainCells
 from .widgets import VIEW, TextWidgets
 
 MAX_DISPLAY_BYTES = 16 * 2**20
@@ -102,7 +101,6 @@ class RankShell(InteractiveShell):
     _predefined: Mapping[str, object] = {}
     _shown: tuple[BaseException, str] | None = None
     _failed_at = 0.0
-    _plain_cells: PlainCells | None = None
     # Not traits, which are slow to set, as each cell does.
     execution_count: Any = 1
     last_execution_result: Any = None
@@ -118,7 +116,6 @@ class RankShell(InteractiveShell):
             displayhook_class=_ResultHook,
             display_pub_class=_Publisher,
         )
-        shell._plain_cells = PlainCells(shell)
         shell.loop_runner = _run_async
         shell.widgets = TextWidgets(lambda display: shell.publish(display))
         warnings.filterwarnings("ignore", "To exit: use 'exit'")  # ranks refuse that too
@@ -136,10 +133,6 @@ class RankShell(InteractiveShell):
     def init_history(self) -> None:
         self.history_manager = RecentHistory(shell=self, parent=self)
         self.configurables.append(self.history_manager)  # type: ignore[arg-type]
-
-    def transform_cell(self, raw_cell: str) -> str:
-        plain = self._plain_cells and self._plain_cells.transform(raw_cell)
-        return plain or str(super().transform_cell(raw_cell))
 
     def should_run_async(self, raw_cell: str, **known: Any) -> bool:
         """IPython compiles the cell one more time to find out."""
@@ -193,17 +186,13 @@ class RankShell(InteractiveShell):
         self._failed_at = time.time()  # formatting takes longer on some ranks than on others
         error = sys.exc_info()[1]
         if isinstance(error, SystemExit):
-            self._shown = (
-                error,
-                f"SystemExit: {error.code}\nThe rank lives on; only the cell ended.",
-            )
+            text = f"SystemExit: {error.code}\nThe rank lives on; only the cell ended."
+            self._shown = error, text
             return
         if error is not None and self.was_released(error):
             # Shown only on request, so not worth the second that IPython takes to format it.
-            self._shown = (
-                error,
-                "".join(traceback.format_exception(None, error, users_frames(error))),
-            )
+            lines = traceback.format_exception(None, error, users_frames(error))
+            self._shown = error, "".join(lines)
             return
         for each in chain_of(error):
             drop_our_frames(each)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from functools import partial
 
 from ....protocol import messages
@@ -16,19 +17,15 @@ from ..requests import Caller
 from .scripts import ScriptRuns
 
 
+@dataclass
 class Cells:
-    """The handlers of those requests. `finish` does the rest of one in the background."""
+    """The handlers of those requests. It keeps no state, and runs on the hub's loop."""
 
-    def __init__(
-        self,
-        core: Core,
-        scripts: ScriptRuns,
-        owners: PromptOwners,
-        recovery: Recovery,
-        finish: Callable[[Caller, Awaitable[None]], None],
-    ) -> None:
-        self._core, self._state, self._scripts = core, core.state, scripts
-        self._owners, self._recovery, self._finish = owners, recovery, finish
+    _core: Core
+    _scripts: ScriptRuns
+    _owners: PromptOwners
+    _recovery: Recovery
+    _finish: Callable[[Caller, Awaitable[None]], None]  # does the rest in the background
 
     def run(self, run: messages.Run, caller: Caller) -> Awaitable[None] | None:
         if self._scripts.is_in_use and not isinstance(run.work, Script):
@@ -38,19 +35,19 @@ class Cells:
 
     async def _run_after_script(self, run: messages.Run, caller: Caller) -> None:
         async with self._scripts.changing():
-            self._state.check_nothing_unseen()  # whose frames would go
-            if self._state.script:
-                check_idle(self._state.script)
+            self._core.state.check_nothing_unseen()  # whose frames would go
+            if self._core.state.script:
+                check_idle(self._core.state.script)
             await self._scripts.clear()
             self._start(run, caller)
 
     def _start(self, run: messages.Run, caller: Caller) -> None:
         if run.work.kind is TaskKind.CELL:
-            self._state.check_nothing_unseen()
+            self._core.state.check_nothing_unseen()
         if isinstance(run.work, Script):
             task = self._scripts.begin(run)
         else:
-            task = self._core.start_task(self._state.notebook, run)
+            task = self._core.start_task(self._core.state.notebook, run)
         if run.background:
             caller.reply(messages.Begun(task.cell))
             return
@@ -60,19 +57,21 @@ class Cells:
     def follow(self, request: messages.Follow, caller: Caller) -> Awaitable[None]:
         if not request.position:  # who asks for all of it wants the very latest too
             self._core.pager.flush()
-        task = self._state.tasks[request.task]
+        task = self._core.state.tasks[request.task]
         return self._core.pager.send(task, request.position, caller.reply)
 
     def find(self, request: messages.FindCell, _: Caller) -> messages.CellFound:
-        tasks = self._state.tasks.of_cell(request.cell)
-        return messages.CellFound(tasks, any(self._state.tasks[task].is_open for task in tasks))
+        tasks = self._core.state.tasks.of_cell(request.cell)
+        return messages.CellFound(
+            tasks, any(self._core.state.tasks[task].is_open for task in tasks)
+        )
 
     def find_running(self, *_: object) -> messages.CellFound:
-        tasks = tuple(task.number for task in self._state.tasks.open() if task.is_cell)
+        tasks = tuple(task.number for task in self._core.state.tasks.open() if task.is_cell)
         return messages.CellFound(tasks, bool(tasks))
 
     def interrupt(self, request: messages.Interrupt, _: Caller) -> None:
-        rank_set = self._state.current
+        rank_set = self._core.state.current
         self._core.agents.send(rank_set, request)
         for task in [*rank_set.running_tasks(), *filter(None, [rank_set.recovering])]:
             if request.task in (None, task.number):
@@ -82,7 +81,7 @@ class Cells:
 
     def leave(self, request: messages.Leave, caller: Caller) -> None:
         self._owners.let_go(caller.peer, vanished=False)
-        self._state.leave_unwatched(request.task)
+        self._core.state.leave_unwatched(request.task)
 
     def acknowledge(self, request: messages.Acknowledge, _: Caller) -> None:
-        self._state.acknowledge(request.task)
+        self._core.state.acknowledge(request.task)

@@ -18,9 +18,8 @@ async def ask_a_rank(core: Core, lookup: Lookup, _: Caller) -> Found:
     if notebook.recovering or not (living := lookup.ranks & notebook.alive):
         return Found()
     rank = min(living, key=lambda rank: (notebook.ranks[rank].task is not None, rank))
-    for found in await core.agents.ask(
-        notebook, replace(lookup, ranks=frozenset({rank})), Found, [rank]
-    ):
+    lookup = replace(lookup, ranks=frozenset({rank}))
+    for found in await core.agents.ask(notebook, lookup, Found, lookup.ranks):
         if found.problem:
             _log.error("A look-up failed on rank %d:\n%s", rank, found.problem)
         return found

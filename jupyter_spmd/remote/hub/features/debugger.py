@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from ....protocol import events
 from ....protocol.codec import encode
@@ -28,17 +28,14 @@ _PEERS_S = 2  # a collective that lasts this long is not one of a running loop's
 _OWN_WORK_S = 8
 
 
+@dataclass
 class DebuggerOpener:
-    """`notebook` gives the peer that is in control."""
+    """It keeps no state, and runs on the hub's loop."""
 
-    def __init__(
-        self,
-        core: Core,
-        owners: PromptOwners,
-        recovery: Recovery,
-        notebook: Callable[[], bytes | None],
-    ) -> None:
-        self._core, self._owners, self._recovery, self._notebook = core, owners, recovery, notebook
+    _core: Core
+    _owners: PromptOwners
+    _recovery: Recovery
+    _notebook: Callable[[], bytes | None]  # gives the peer that is in control
 
     async def open(self, request: Debug, caller: Caller) -> None:
         """The reply comes with events that sum up the task so far."""
@@ -86,9 +83,8 @@ class DebuggerOpener:
         ranks = refusals.post_mortem_ranks(rank_set, rank)
         task = self._core.start_task(rank_set, Run(ranks, PostMortem(), cell))
         self._owners.hold(peer, ranks)
-        if (
-            failed := self._core.state.tasks.get(rank_set.ranks[rank].last_task)
-        ) and not failed.busy:
+        failed = self._core.state.tasks.get(rank_set.ranks[rank].last_task)
+        if failed and not failed.busy:
             self._core.state.acknowledge(failed.number)
         await wait_at_most(_POST_MORTEM_S, task.grown, lambda: task.busy <= rank_set.prompting)
         return task

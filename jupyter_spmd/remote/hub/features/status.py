@@ -36,17 +36,14 @@ async def gather_status(
         )
         if rank.stop:
             post_mortem = rank.failure if rank.task and not rank.task.is_cell else None
-            why = (
-                f": {post_mortem.summary}"
-                if post_mortem and rank.outcome is RankState.FAILED
-                else ""
-            )
+            has_failed = rank.outcome is RankState.FAILED
+            why = f": {post_mortem.summary}" if post_mortem and has_failed else ""
             status = replace(status, detail=f"at {rank.stop.where}{why}")
         elif rank.task and at in seen:
             status = replace(status, detail=describe_place(seen[at].call, seen[at].line))
         elif rank.failure and not rank.task:
             status = replace(status, detail=rank.failure.summary)
-        ranks.append(_in_state(status, rank.state))
+        ranks.append(replace(status, state=rank.state))
     if not request.stacks:
         sources = (seen[at].source if at in seen else "" for at in range(len(ranks)))
         return StatusReport(tuple(ranks), sources=tuple(sources) if seen else ())
@@ -56,9 +53,3 @@ async def gather_status(
         notes.append("These are the script's ranks. The notebook's are back with its next cell.")
     notes += (explain_pause(rank_set, task) for task in rank_set.running_tasks())
     return StatusReport(tuple(ranks), "\n".join(filter(None, notes)))
-
-
-def _in_state(status: RankStatus, state: RankState) -> RankStatus:
-    """Without `replace`, which would take most of the time of a large world's status."""
-    rank, node, _, *rest = vars(status).values()
-    return RankStatus(rank, node, state, *rest)

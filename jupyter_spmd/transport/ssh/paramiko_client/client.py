@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import os
 import socket
@@ -17,7 +18,7 @@ from paramiko.ssh_exception import IncompatiblePeer
 from ....protocol.errors import SpmdError
 from ...base import ByteStream, TransportError
 from ...subprocess_stream import Child
-from ...timed_call import Attempt
+from ...timed_call import Attempt, call_within
 from ..askpass import is_readable
 from ..config import Destination
 from ..login import SHELL_COMMAND, Login, Session, SessionRefused
@@ -129,11 +130,9 @@ def _has_greeted(proxy: Child) -> bool:
 
 
 def _jump(host: Destination, jump: _Connection) -> _Channel:
-    attempt = Attempt(lambda: jump.tunnel(host.hostname, host.port))
+    tunnel = functools.partial(jump.tunnel, host.hostname, host.port)
     try:
-        if not attempt.ends_within(host.timeout):
-            raise TimeoutError("timed out")
-        return _Channel(attempt.result())
+        return _Channel(call_within(host.timeout, tunnel, paramiko.Channel.close))
     except _NETWORK_ERRORS as error:
         if getattr(error, "code", None) == _PROHIBITED and host.jump:
             raise SpmdError(

@@ -127,11 +127,10 @@ class Identities:
             return None
         try:
             digest = hashlib.sha256(text := file.read_bytes()).digest()
-            try:
-                return _unlocked.get(digest) or _parse(text, None)
-            except _Locked:
-                if key := self._unlock(file, text):
-                    return _unlocked.setdefault(digest, key)
+            if not _is_locked(text):
+                return _parse(text, None)
+            if key := _unlocked.get(digest) or self._unlock(file, text):
+                return _unlocked.setdefault(digest, key)
         except _UNREADABLE:
             self._notes.append(f"{file} is not a key that paramiko can read, so try ssh=openssh")
         self._given_up.add(file)
@@ -151,14 +150,8 @@ class Identities:
         return None
 
 
-class _Locked(Exception):
-    pass
-
-
 def _parse(text: bytes, passphrase: bytes | None) -> PKey:
     key: object
-    if passphrase is None and _is_locked(text):
-        raise _Locked
     if _OPENSSH_KEY.search(text):
         key = serialization.load_ssh_private_key(text, passphrase)
     else:
@@ -201,9 +194,11 @@ def _read_public(file: Path) -> bytes | None:
 
 
 def _public_half(file: Path) -> bytes | None:
-    with contextlib.suppress(*_UNREADABLE, _Locked):
+    with contextlib.suppress(*_UNREADABLE):
         if public := _read_public(file):
             return public
-        header = _header(text := file.read_bytes())
-        return header[1] if header else _parse(text, None).asbytes()
+        if header := _header(text := file.read_bytes()):
+            return header[1]
+        if not _is_locked(text):
+            return _parse(text, None).asbytes()
     return _read_public(Path(f"{file}.pub"))

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import secrets
+import socket
 import threading
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from ...protocol.errors import SpmdError
-from ...protocol.streams import StreamMessage, StreamOpened
+from ...protocol.streams import DialPort, StreamMessage, StreamOpened
 from ...transfer.streams import Stream, StreamBroken, Streams
-from ..connection.job_link import JobLink
-from ..connection.requests import HubConnection, LinkLost
+from ...transfer.tcp_splice import splice
+from .job_link import JobLink
+from .requests import HubConnection, LinkLost
 
 NOT_CONNECTED = "The connection to the allocation is down. If that lasts, run %spmd_status."
 _IDLE_S = 3600  # losing the connection wakes the thread
@@ -80,11 +82,13 @@ class NodeStreams:
                     raise LinkLost from None  # for the link to find out why
                 raise SpmdError(str(error)) from None
 
-    def current(self) -> Dispatcher:
-        """For background threads, which must not log in."""
+    def splice_to_port(self, carrier: socket.socket, request: DialPort) -> None:
+        """Join a socket to a node's port until either ends. It never logs in, nor prompts."""
         if (connection := self.link.last_connection) is None or not connection.is_up:
             raise StreamBroken(NOT_CONNECTED)
-        return self._on(connection)
+        with self._on(connection).open(request) as stream:
+            stream.read()  # the host's name
+            splice(carrier, stream)
 
     def _on(self, connection: HubConnection) -> Dispatcher:
         with self._lock:

@@ -1,4 +1,4 @@
-"""Whose an allocation is: its name's, else the notebook's, else the kernel's."""
+"""An allocation's owner: its name if it has one, else the notebook, else the kernel."""
 
 from __future__ import annotations
 

@@ -45,9 +45,9 @@ class Conversation:
     def heartbeat(self) -> Parts:
         return self._stamped(0, b"")
 
-    def repeat(self, still_meant: Callable[[bytes], bool] = bool) -> list[Parts]:
+    def repeat(self, should_resend: Callable[[bytes], bool] = bool) -> list[Parts]:
         """What to send first on a new connection."""
-        frames = [self._stamped(n, f if still_meant(f) else b"") for n, f in self._unconfirmed]
+        frames = [self._stamped(n, f if should_resend(f) else b"") for n, f in self._unconfirmed]
         return [*frames, self.heartbeat()]
 
     def hear(self, stamp: Stamp) -> bool:

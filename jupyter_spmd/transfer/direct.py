@@ -1,4 +1,4 @@
-"""Direct connections: connections of their own for the bytes of a large pull or push.
+"""Direct connections, which carry a large pull or push past the hub.
 
 CURVE is slow, and the hub would copy each byte twice more. Within one machine the connection is a
 Unix socket. Otherwise it is TLS 1.3, and the caller trusts one certificate, which the notebook

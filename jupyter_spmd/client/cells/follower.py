@@ -101,9 +101,9 @@ class Follower:
         return self.transcript
 
     def _wait_if_job_is_ending(self) -> None:
-        """Then that is the news, and not the failures that it causes."""
+        """If the job is ending, report that instead of the failures that it causes."""
         if self.transcript.ranks_in(RankState.DEAD):
-            self._connection.monitor.wait_for_last_word()
+            self._connection.monitor.wait_for_end_reason()
         while self.transcript.failures and self._connection.ending:
             self._exchange.poll(_TICK_S)  # which raises once the hub has gone
 

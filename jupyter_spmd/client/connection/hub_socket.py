@@ -17,7 +17,7 @@ import zmq
 from ...protocol import curve
 from ...protocol.replay import Conversation, Parts, read_stamp
 from ...transport.base import Route
-from .link_state import LinkMachine, News
+from .link_state import LinkEvent, LinkMachine
 
 _SILENT_AFTER_S = 5  # the hub sends something every second
 _LOST_AFTER_S = 15  # short, because a notebook loses nothing by connecting again
@@ -30,8 +30,8 @@ class Listener(Protocol):
 
     def deliver(self, frame: bytes) -> None: ...
 
-    def still_means(self, frame: bytes) -> bool:
-        """Whether to send this again, after a drop that it may not have got through."""
+    def should_resend(self, frame: bytes) -> bool:
+        """Whether to resend this frame, which a drop may have lost."""
 
     def closed(self) -> None: ...
 
@@ -68,7 +68,7 @@ class HubSocket:
 
     def dial(self, route: Route) -> None:
         self._route, self._heard_at = route, time.monotonic()
-        self._machine.note(News.DIALLED)
+        self._machine.note(LinkEvent.DIALLED)
         self._order(_DIAL)
 
     def hang_up(self) -> None:
@@ -92,7 +92,7 @@ class HubSocket:
             while self._step():
                 pass
         finally:
-            self._machine.note(News.CLOSED)
+            self._machine.note(LinkEvent.CLOSED)
             with self._sending:
                 self.is_closed = True
                 self._context.destroy(linger=0)
@@ -116,7 +116,7 @@ class HubSocket:
     def _note_silence(self, is_silent: bool) -> None:
         if is_silent != self._is_silent:
             self._is_silent = is_silent
-            self._machine.note(News.WENT_SILENT if is_silent else News.HEARD)
+            self._machine.note(LinkEvent.WENT_SILENT if is_silent else LinkEvent.HEARD)
 
     def _obey(self, order: bytes) -> bool:
         kind, content = order[:1], order[1:]
@@ -138,7 +138,7 @@ class HubSocket:
         for socket in (self._socket, self._monitor):
             self._poller.register(socket, zmq.POLLIN)
         self._conversation.connection += 1
-        for parts in self._conversation.repeat(self._listener.still_means):
+        for parts in self._conversation.repeat(self._listener.should_resend):
             self._write(parts)
 
     def _drop(self) -> bool:
@@ -148,7 +148,7 @@ class HubSocket:
             self._poller.unregister(socket)
             socket.close(linger=0)
         self._socket, self._has_heard, self._is_silent = None, False, True
-        return self._machine.note(News.DROPPED).is_resumable
+        return self._machine.note(LinkEvent.DROPPED).is_resumable
 
     def _hear(self, frame: bytes, *rest: bytes) -> bool:
         self._heard_at, self._has_heard = time.monotonic(), True

@@ -22,7 +22,7 @@ from ...schedulers import base
 from ...transport.base import TransportError
 from ..ui.user_interface import UserInterface
 from .job_monitor import JobMonitor
-from .link_state import LinkMachine, News, Phase
+from .link_state import LinkEvent, LinkMachine, Phase
 from .release import ask_hub_to_end
 from .requests import HubConnection, LinkLost
 from .routes import Routes
@@ -43,7 +43,7 @@ class JobLink:
         self.monitor = JobMonitor(job, self._machine, self._close_connection)
         self._waiter = Waiter(self._machine, self.monitor, ui, self._redial)
         self.routes = Routes(job)
-        # Lost or not. It is for onlookers, who must neither log in nor wait for one who does.
+        # The latest connection, even if lost, for callers that must not wait for a login.
         self.last_connection: HubConnection | None = None
         self.nodes: tuple[messages.NodeInfo, ...] = ()
         self.procs = job.record.procs
@@ -97,7 +97,7 @@ class JobLink:
             if not (self.last_connection and self._machine.state.is_resumable):
                 self._close_connection()  # so that its last news comes before the next one's first
                 self.last_connection = connection = self._attach()
-                self._machine.note(News.ATTACHED)
+                self._machine.note(LinkEvent.ATTACHED)
                 threading.Thread(
                     target=self._keep_up, args=[connection], name="spmd-reconnect", daemon=True
                 ).start()
@@ -158,9 +158,9 @@ class JobLink:
                 if self._machine.state.is_down and not self.monitor.is_suspended:
                     self._dial()
             except SpmdError as error:
-                self._machine.note(News.TRY_ENDED, error)
+                self._machine.note(LinkEvent.TRY_ENDED, error)
             else:
-                self._machine.note(News.TRY_ENDED)
+                self._machine.note(LinkEvent.TRY_ENDED)
 
     def _dial(self) -> None:
         assert self.last_connection
@@ -200,7 +200,7 @@ class JobLink:
         if self.ended:
             self.job.site.close()
             return
-        self._machine.note(News.RELEASE_BEGUN)
+        self._machine.note(LinkEvent.RELEASE_BEGUN)
         try:
             connection = self.last_connection
             self._end_job(
@@ -209,7 +209,7 @@ class JobLink:
         except TransportError as error:
             raise SpmdError(f"{self.job.title} was not released. {error}") from error
         finally:
-            self._machine.note(News.RELEASE_ENDED)
+            self._machine.note(LinkEvent.RELEASE_ENDED)
 
     def _dial_anew(self) -> bool:
         """False if the hub is out of reach. Raises `TransportError` if the whole cluster is."""
@@ -232,7 +232,7 @@ class JobLink:
                 if not hub_is_ending_it:
                     raise
             text = f"{self.job.title} was released. Run %allocate for new ranks."
-            self._machine.note(News.RELEASED, text)
+            self._machine.note(LinkEvent.RELEASED, text)
             self._close_connection()
 
     def _hang_up(self) -> None:

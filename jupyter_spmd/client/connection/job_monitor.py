@@ -15,11 +15,11 @@ from ...protocol.events import Event
 from ...schedulers import base
 from ...transport.base import TransportError
 from ..ui.interrupts import interrupts_raise
-from .link_state import LinkMachine, News, Phase
+from .link_state import LinkEvent, LinkMachine, Phase
 from .time_limit import TimeLimit
 
 _FRESH_STATE_S = 2.0
-_LAST_WORD_S = 1.0  # for the hub to say that it is ending, or the nodes to write down why it went
+_END_REASON_S = 1.0  # for the hub to say that it is ending, or the nodes to write down why it went
 _WAKE_S = 0.1
 
 
@@ -72,7 +72,7 @@ class JobMonitor:
             if (link := self._machine.state).ending:
                 return
             if link.phase is Phase.LOST and not link.hub_ending:
-                time.sleep(_LAST_WORD_S)
+                time.sleep(_END_REASON_S)
             try:
                 self.look_for_ending()
             except TransportError:
@@ -94,16 +94,16 @@ class JobMonitor:
     def _note_ending(self, cause: str, log: str) -> None:
         """The login stays, since reading the output would otherwise cost another."""
         self._machine.note(
-            News.JOB_ENDED,
+            LinkEvent.JOB_ENDED,
             f"{self.job.title} has ended{cause and ': '}{cause}. Its variables are gone; run "
             "%allocate for new ranks. Until then, %spmd_output still shows its cells' output."
             + log,
         )
         self._on_ended()
 
-    def wait_for_last_word(self) -> None:
+    def wait_for_end_reason(self) -> None:
         """SLURM signals each process by itself, so ranks may die before the hub has heard why."""
-        deadline = time.monotonic() + (0 if self.job.record.local else _LAST_WORD_S)
+        deadline = time.monotonic() + (0 if self.job.record.local else _END_REASON_S)
         while not self._machine.state.hub_ending and time.monotonic() < deadline:
             time.sleep(_WAKE_S)
 

@@ -34,7 +34,7 @@ class Phase(enum.Enum):
     RELEASED = "released"
 
 
-class News(enum.Enum):
+class LinkEvent(enum.Enum):
     DIALLED = enum.auto()
     ATTACHED = enum.auto()
     HEARD = enum.auto()
@@ -85,39 +85,39 @@ class LinkState:
 
 
 def transition(
-    state: LinkState, news: News, detail: str | SpmdError | None, now: float
+    state: LinkState, event: LinkEvent, detail: str | SpmdError | None, now: float
 ) -> LinkState:
-    """News that does not fit the phase is late, from another thread, and changes nothing."""
+    """An event that does not fit the phase is late, from another thread, and changes nothing."""
     phase = state.phase
     if phase in _FINAL:
         return state
     left_at = now if phase is Phase.CONNECTED else state.left_at
-    match news:
-        case News.DIALLED if phase in (Phase.DETACHED, Phase.LOST):
+    match event:
+        case LinkEvent.DIALLED if phase in (Phase.DETACHED, Phase.LOST):
             return LinkState(Phase.ATTACHING, is_releasing=state.is_releasing)
-        case News.DIALLED if state.is_down:
+        case LinkEvent.DIALLED if state.is_down:
             return replace(state, phase=Phase.SILENT, problem=None)
-        case News.ATTACHED if phase is Phase.ATTACHING:
+        case LinkEvent.ATTACHED if phase is Phase.ATTACHING:
             return replace(state, phase=Phase.CONNECTED)
-        case News.HEARD if phase is Phase.SILENT:
+        case LinkEvent.HEARD if phase is Phase.SILENT:
             return replace(state, phase=Phase.CONNECTED)
-        case News.WENT_SILENT if phase is Phase.CONNECTED:
+        case LinkEvent.WENT_SILENT if phase is Phase.CONNECTED:
             return replace(state, phase=Phase.SILENT, left_at=left_at)
-        case News.DROPPED if state.is_dialled and not state.hub_ending:
+        case LinkEvent.DROPPED if state.is_dialled and not state.hub_ending:
             return replace(state, phase=Phase.DOWN, left_at=left_at)
-        case News.DROPPED | News.CLOSED if state.is_resumable:
+        case LinkEvent.DROPPED | LinkEvent.CLOSED if state.is_resumable:
             return replace(state, phase=Phase.LOST, problem=None)
-        case News.DROPPED | News.CLOSED if phase is Phase.ATTACHING:
+        case LinkEvent.DROPPED | LinkEvent.CLOSED if phase is Phase.ATTACHING:
             return replace(state, phase=Phase.DETACHED)
-        case News.TRY_ENDED if state.is_down and not isinstance(detail, str):
+        case LinkEvent.TRY_ENDED if state.is_down and not isinstance(detail, str):
             return replace(state, phase=_after_a_try(detail), problem=detail)
-        case News.HUB_IS_ENDING:
+        case LinkEvent.HUB_IS_ENDING:
             return replace(state, hub_ending=str(detail))
-        case News.JOB_ENDED | News.RELEASED:
-            phase = Phase.RELEASED if news is News.RELEASED else Phase.ENDED
+        case LinkEvent.JOB_ENDED | LinkEvent.RELEASED:
+            phase = Phase.RELEASED if event is LinkEvent.RELEASED else Phase.ENDED
             return LinkState(phase, hub_ending=state.hub_ending, ending=str(detail))
-        case News.RELEASE_BEGUN | News.RELEASE_ENDED:
-            return replace(state, is_releasing=news is News.RELEASE_BEGUN)
+        case LinkEvent.RELEASE_BEGUN | LinkEvent.RELEASE_ENDED:
+            return replace(state, is_releasing=event is LinkEvent.RELEASE_BEGUN)
     return state
 
 
@@ -135,9 +135,9 @@ class LinkMachine:
         self.wake = threading.Event()  # for the thread that reconnects
         self._clock, self._lock = clock, threading.Lock()
 
-    def note(self, news: News, detail: str | SpmdError | None = None) -> LinkState:
+    def note(self, event: LinkEvent, detail: str | SpmdError | None = None) -> LinkState:
         with self._lock:
-            state = self.state = transition(self.state, news, detail, self._clock())
-        if news in (News.DROPPED, News.CLOSED):
+            state = self.state = transition(self.state, event, detail, self._clock())
+        if event in (LinkEvent.DROPPED, LinkEvent.CLOSED):
             self.wake.set()
         return state

@@ -15,7 +15,7 @@ from ...protocol.messages import Attached, Ending, GetShape, Refused, Release, R
 from ...transport.base import Route
 from .hub_socket import HubSocket
 from .job_monitor import JobMonitor
-from .link_state import LinkMachine, News, Phase
+from .link_state import LinkEvent, LinkMachine, Phase
 from .waiter import Waiter
 
 _WAKE_S = 0.2  # Windows delivers an interrupt only between waits
@@ -147,11 +147,11 @@ class HubConnection:
     def deliver(self, data: bytes) -> None:
         frame = decode(data)
         if isinstance(frame.message, Ending):
-            self._machine.note(News.HUB_IS_ENDING, frame.message.reason)
+            self._machine.note(LinkEvent.HUB_IS_ENDING, frame.message.reason)
         elif exchange := self._exchanges.get(frame.number):
             exchange.inbox.put(frame)
 
-    def still_means(self, data: bytes) -> bool:
+    def should_resend(self, data: bytes) -> bool:
         message, number, _ = decode(data)
         return number in self._exchanges or not isinstance(message, _WITH_SIDE_EFFECTS)
 

@@ -75,7 +75,7 @@ class NodeStreams:
                 yield self._on(connection)
             except StreamBroken as error:
                 if not error.is_answer:
-                    connection.monitor.wait_for_last_word()
+                    connection.monitor.wait_for_end_reason()
                 if connection.ending:
                     connection.close()
                 if connection.lost:

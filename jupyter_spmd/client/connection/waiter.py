@@ -30,7 +30,7 @@ class Waiter:
         self._machine, self._monitor, self.ui, self._redial = machine, monitor, ui, redial
         self._threads: set[int] = set()
         self._shown_since: float | None = None
-        self._last_word: str | None = None  # what stays in the cell, if it has shown anything
+        self._final_message: str | None = None  # what stays in the cell, if it has shown anything
 
     @property
     def says_reconnecting(self) -> bool:
@@ -55,9 +55,9 @@ class Waiter:
         finally:
             if thread in self._threads:
                 self._threads.remove(thread)
-                if self._last_word is not None:
-                    self.ui.frontend.progress(self._last_word, final=True)
-                self._shown_since = self._last_word = None
+                if self._final_message is not None:
+                    self.ui.frontend.progress(self._final_message, final=True)
+                self._shown_since = self._final_message = None
 
     def _wait_for_link(self) -> None:
         while self.attend():
@@ -74,12 +74,12 @@ class Waiter:
         if state.phase is Phase.CONNECTED:
             if self._shown_since:
                 waited = duration(max(1, time.time() - self._shown_since))
-                self._shown_since, self._last_word = None, f"Reconnected after {waited}."
-                self.ui.frontend.progress(self._last_word)
+                self._shown_since, self._final_message = None, f"Reconnected after {waited}."
+                self.ui.frontend.progress(self._final_message)
             return False
         if not (self._monitor.job.record.local or state.hub_ending):
             if not self._shown_since:
-                self._shown_since, self._last_word = time.time(), ""
+                self._shown_since, self._final_message = time.time(), ""
                 self._machine.wake.set()
             self.ui.frontend.progress(
                 self._why(state.problem if state.phase is Phase.DOWN else None)

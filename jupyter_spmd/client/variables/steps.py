@@ -84,7 +84,7 @@ def transfer(connector: DirectConnector, verb: str, names: Iterable[str]) -> Ite
         except KeyboardInterrupt as interrupt:
             if type(interrupt) is not KeyboardInterrupt:
                 raise
-            # Their views of a bytearray would keep it from being resized.
+            # The frames' memoryviews would keep a bytearray from being resized.
             traceback.clear_frames(interrupt.__traceback__)
             raise Interrupted(f"The {verb} was interrupted, and nothing was changed.") from None
 

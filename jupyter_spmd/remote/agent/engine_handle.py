@@ -59,7 +59,7 @@ class EngineHandle:
     async def open(self) -> list[int]:
         """Returns the engine's ends. fds 1 and 2 share a pipe, which keeps their order."""
         self._output, writer = os.pipe()
-        # It has the lowest free number, which says about how many are open.
+        # A new descriptor gets the lowest free number, so it estimates how many are open.
         allow_open_files(writer + _SPARE_FILES)
         self._stacks, stack_writer = os.pipe()
         for fd in (self._output, self._stacks, stack_writer):

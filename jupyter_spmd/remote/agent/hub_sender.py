@@ -58,7 +58,7 @@ class HubSender:
     def relay(self, incarnation: int, frame: Frame) -> None:
         self._collect_for(incarnation)
         match message := frame.message:
-            case Report():  # which goes with its rank's finish, as does the next
+            case Report():  # reports and inspections are sent with the rank's finish
                 self._all_counters[message.rank] = message.counters
             case Inspection():
                 self._inspections[message.rank] = message

@@ -1,4 +1,4 @@
-"""The agent's part: a node's engines for a script, their fork server and their store."""
+"""A node's engines for a script, their fork server and their store."""
 
 from __future__ import annotations
 

@@ -14,7 +14,7 @@ class Python(Patch):
     GETPASS = "getpass:getpass"
     SET_TRACE = "pdb:set_trace"
     POST_MORTEM = "pdb:post_mortem"
-    # A rank that exits at once leaves its stack, and a script's its counters.
+    # On `os._exit`, a rank dumps its stack, and a script's rank also reports its counters.
     EXIT = "os:_exit"
     # Variables that are set too late get a warning, and a script is not given stale bytecode.
     PUTENV = "os:putenv"

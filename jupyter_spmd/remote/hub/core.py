@@ -1,4 +1,4 @@
-"""The one way in which the hub's state changes: events, taken in order."""
+"""Applying, journalling and publishing events, in order."""
 
 from __future__ import annotations
 

@@ -194,7 +194,7 @@ class OutputPager:
         return b"".join([*task.span.milestones[0 if first else 1 :], encode(notice)])
 
     async def wait_for_reader(self) -> None:
-        """So that what a notebook shows is never far behind the ranks."""
+        """Wait until the notebook has caught up, so that it is never far behind the ranks."""
         while self._journal.end - self._read_to + sum(n for _, n in self._copies) > _UNSENT_BYTES:
             patience = self._reader_due - time.monotonic()
             if patience <= 0:

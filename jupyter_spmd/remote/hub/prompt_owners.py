@@ -1,6 +1,6 @@
 """The hub's record of which notebook or terminal is at each rank's prompt.
 
-A rank is held from a claim until it runs on for good. Without a owner, only `input()` and a
+A rank is held from a claim until it runs on for good. Without an owner, only `input()` and a
 `breakpoint()` that nobody has opened yet go on waiting; any other stop is ended at once.
 """
 

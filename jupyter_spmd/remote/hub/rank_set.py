@@ -55,7 +55,7 @@ class RankSet:
         self.running: dict[int, TaskRecord] = {}
         self.dead: set[int] = set()
         self.prompting: set[int] = set()
-        self.stopped: set[int] = set()
+        self.in_debugger: set[int] = set()
 
     def node_of(self, rank: int) -> int:
         return rank // self.procs
@@ -85,7 +85,7 @@ class RankSet:
     @property
     def paused(self) -> bool:
         """Whether any rank is at a prompt, or is running a command for its debugger."""
-        return bool(self.prompting or self.stopped)
+        return bool(self.prompting or self.in_debugger)
 
     def root_cause(self) -> int | None:
         """The rank whose failure explains the others of the latest cell that had any."""

@@ -1,7 +1,7 @@
 """The hub process: it puts the features together, and runs from the job's start to its end.
 
-One asyncio loop, and one ROUTER socket for notebooks and agents alike. Only the journal's writing
-to disk has a thread of its own.
+One asyncio loop, and one ROUTER socket for notebooks and agents alike. Only the journal's
+reading and writing of the disk have threads of their own.
 """
 
 from __future__ import annotations

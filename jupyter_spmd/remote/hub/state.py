@@ -110,9 +110,9 @@ class HubState:
     def acknowledge(self, task: int) -> None:
         self._unwatched.pop(task, None)
 
-    def note_stopped(self, task: TaskRecord) -> None:
+    def note_interrupted_by_hub(self, task: TaskRecord) -> None:
         """The hub has interrupted a script's ranks itself, because one of them has failed."""
-        task.stopped = True
+        task.interrupted_by_hub = True
 
     def apply(self, event: Event, rank_set: RankSet) -> list[Event]:
         """Take note of an event of these ranks. Returns what to journal for it."""
@@ -153,7 +153,7 @@ class HubState:
                 stop = event if isinstance(event, events.DebuggerOpened) else None
                 for rank in map(rank_set.ranks.__getitem__, ranks := event.ranks & task.busy):
                     rank.stop, rank.prompt = stop, None
-                _mark(rank_set.stopped, ranks, stop is not None)
+                _mark(rank_set.in_debugger, ranks, stop is not None)
                 rank_set.prompting -= ranks
         return [event]
 
@@ -178,14 +178,14 @@ class HubState:
             return []
         if len(ranks) < len(event.ranks):
             event = replace(event, ranks=ranks)
-        if task.stopped and event.state is RankState.INTERRUPTED:
+        if task.interrupted_by_hub and event.state is RankState.INTERRUPTED:
             event = _stopped_for_a_peer(event)
         state, failure, is_cell = event.state, event.failure, task.is_cell
         for rank in map(rank_set.ranks.__getitem__, ranks):
             if is_cell:
                 rank.outcome, rank.failure, rank.last_task = state, failure, task.number
             rank.task, rank.prompt, rank.stop, rank.waiting = None, None, None, False
-        for marked in (task.busy, rank_set.prompting, rank_set.stopped):
+        for marked in (task.busy, rank_set.prompting, rank_set.in_debugger):
             marked.difference_update(ranks)
         if state is not RankState.DONE:
             was_stopped = state in (RankState.INTERRUPTED, RankState.RELEASED)

@@ -33,14 +33,14 @@ class TaskRecord:
     span: Span = field(default_factory=Span)
     grown: asyncio.Event = field(default_factory=asyncio.Event)  # set by each journalled event
     interrupts: int = 0  # from the user
-    stopped: bool = False  # it was sent an interrupt of the hub's own
+    interrupted_by_hub: bool = False
     troubled: bool = False  # it did not end well on some rank
     problem: str = ""  # the first failure
     alarming: bool = False  # more went wrong than the user's own interrupt
     reported: bool = False  # a later cell has been refused because of that
     recovering: bool = False
     began_at: float = 0.0
-    heard_at: float = 0.0  # when it last printed, or a prompt of its was answered
+    heard_at: float = 0.0  # when it last printed, or one of its prompts was answered
 
     def __post_init__(self) -> None:
         self.busy = set(self.ranks)

@@ -57,7 +57,7 @@ class RankCounters:
     mid_step: bool = False  # a failure has left a model between forward and the end of backward
     steps_begun: int = 0  # by optimizers, in the latest cell
     steps_ended: int = 0
-    stepped_blind: bool = False  # a step was queued behind an operation that was then aborted
+    stepped_after_abort: bool = False  # a step was queued behind an operation that was then aborted
     lost_untracked_work: bool = False  # to an abort, in a group of which the hub has no counters
     histories: tuple[History, ...] = ()  # only at a task's end and in detail
     gpu_busy: bool = False  # with work that a task has left behind
@@ -71,7 +71,7 @@ class RankCounters:
 
 
 class Report(Message):
-    """A rank's counters at the end of a task, if it has changed."""
+    """A rank's counters at the end of a task, if they have changed."""
 
     rank: int
     counters: RankCounters
@@ -102,7 +102,7 @@ class Operation:
 
 
 class ProbeResult(Message):
-    """One look at a rank."""
+    """One rank's answer to a probe."""
 
     rank: int
     counters: RankCounters | None = None  # None if the rank did not answer

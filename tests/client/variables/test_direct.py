@@ -1,4 +1,4 @@
-"""The ways of a large transfer: a Unix socket, TLS as between machines, and that by the hub."""
+"""Large transfers over a Unix socket, over TLS, and over TLS that the hub relays."""
 
 import contextlib
 import socket

@@ -115,7 +115,7 @@ def test_a_script_and_the_notebook_keep_their_own_ranks(hub):
 
 def test_ranks_that_are_stopped_for_a_scripts_failure_were_not_interrupted(hub):
     task = hub.run("0-1", SCRIPT, on=hub.add(1, 2, is_script=True))
-    hub.state.note_stopped(task)
+    hub.state.note_interrupted_by_hub(task)
     (finished,) = hub.finish(task, "1", RankState.INTERRUPTED)
     assert finished.state is RankState.RELEASED
     assert finished.failure.summary == "was stopped, as the script had failed"

@@ -1,4 +1,4 @@
-"""The agent's part. Each stream runs in a thread of its own, so that no disk stalls the loop."""
+"""Serves a node's streams, each in a thread of its own, so that no disk stalls the loop."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""All that differs between gloo, NCCL and the backends that recovery does not know."""
+"""How gloo, NCCL and unknown backends each count, connect, abort and report errors."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _TIMED_OUT = re.compile(r"gloo.*Timed out waiting|monitoredBarrier")
 
 
 class Backend:
-    """A kind of backend that can be neither freed nor healed, and the base of those that can.
+    """A kind of backend that can be neither unblocked nor healed, and the base of those that can.
 
     The methods take torch's own objects of that kind, of which a group has one for each device.
     """
@@ -204,7 +204,7 @@ def backends_of(group: dist.ProcessGroup) -> dict[Backend, Any]:
 def _in_a_thread(abort: Callable[[], None]) -> threading.Event:
     def run() -> None:
         try:
-            with contextlib.suppress(RuntimeError):  # CUDA has failed, which the counters reports
+            with contextlib.suppress(RuntimeError):  # CUDA has failed, which the counters report
                 abort()
         finally:
             returned.set()

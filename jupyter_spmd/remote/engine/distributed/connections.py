@@ -45,7 +45,7 @@ class Connections:
 
     def meet(self, key: str, size: int) -> None:
         def give_up() -> bool:
-            return self._gate.pending or self.trackers.freed.done()
+            return self._gate.pending or self.trackers.unblocked.done()
 
         with self._gate.held():
             self.is_meeting = True
@@ -92,8 +92,8 @@ class Connections:
 
     def abort(self) -> bool:
         """End every wait on the groups. Returns whether any was still open."""
-        if not self.trackers.freed.done():
-            self.trackers.freed.set_result(None)
+        if not self.trackers.unblocked.done():
+            self.trackers.unblocked.set_result(None)
         fresh = [tracker for tracker in self.trackers if not tracker.is_closed]
         for tracker in fresh:
             tracker.is_closed = True
@@ -116,4 +116,4 @@ class Connections:
             returned.wait()
 
     def rearm(self) -> None:
-        self.trackers.freed = Future()
+        self.trackers.unblocked = Future()

@@ -47,7 +47,7 @@ class Gpu:
         self._is_given_up = False
         self.is_draining = False
         # Whether what is on the GPU depends on an operation that has been aborted, or will be.
-        self.is_spoilt: Callable[[], bool] = lambda: False
+        self.depends_on_aborted_work: Callable[[], bool] = lambda: False
         self.may_be_stuck: Callable[[], bool] = lambda: False
 
     def install(self) -> None:
@@ -102,13 +102,13 @@ class Gpu:
     def _wait(self, sync: _Sync, patience: float | None = None) -> None:
         try:
             self._waits[sync] = threading.current_thread()
-            while not (sync.is_done or self.is_spoilt()):
+            while not (sync.is_done or self.depends_on_aborted_work()):
                 sync.wake.get(timeout=patience)
         except queue.Empty:
             return
         finally:
             self._waits.pop(sync, None)
-        if self.is_spoilt():
+        if self.depends_on_aborted_work():
             raise Released
         if sync.error:
             raise sync.error

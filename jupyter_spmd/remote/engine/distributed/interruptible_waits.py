@@ -34,9 +34,11 @@ class AnySourceWork(dist.Work):
     So a thread does the waiting. If it is given up, that thread stays until the rank ends.
     """
 
-    def __init__(self, work: Any, freed: Future[None], on_source: Callable[[int], None]) -> None:
+    def __init__(
+        self, work: Any, unblocked: Future[None], on_source: Callable[[int], None]
+    ) -> None:
         super().__init__()
-        self._work, self._freed, self._on_source = work, freed, on_source
+        self._work, self._unblocked, self._on_source = work, unblocked, on_source
         self._result: Future[bool] | None = None
 
     def wait(self, *arguments: Any, **options: Any) -> bool:
@@ -52,7 +54,7 @@ class AnySourceWork(dist.Work):
                     result.set_exception(error)
 
             threading.Thread(target=wait_for_source, name="spmd-recv", daemon=True).start()
-        either: list[Future[Any]] = [self._result, self._freed]
+        either: list[Future[Any]] = [self._result, self._unblocked]
         if self._result not in wait(either, return_when="FIRST_COMPLETED").done:
             raise Released
         return self._result.result()

@@ -121,7 +121,7 @@ class GroupTrackers:
     def __init__(self, gate: InterruptGate, meet: Callable[[str, int], None]) -> None:
         self._gate, self._meet = gate, meet
         self.epoch = ""  # names the default group on all ranks; empty for one that is not kept
-        self.freed: Future[None] = Future()
+        self.unblocked: Future[None] = Future()
         self.destroyed: list[GroupCounters] = []
         self.timeouts: dict[str, timedelta] = {}  # by the group's name
         self._batch: tuple[Any, Any] | None = None  # the group and device of one that is open
@@ -253,7 +253,7 @@ class GroupTrackers:
                 return work
             tracker.listening += 1
             tracker.not_collectives += tracker.kind.counts_p2p
-        return AnySourceWork(work, self.freed, tracker.heard_from)
+        return AnySourceWork(work, self.unblocked, tracker.heard_from)
 
     def _as_one_collective(self, method: Any, group: Any, *arguments: Any, **options: Any) -> Any:
         """A monitored barrier is made of sends, more of them on rank 0 than on the others."""

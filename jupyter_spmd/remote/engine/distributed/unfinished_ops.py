@@ -23,7 +23,7 @@ def read(trackers: Sequence[GroupTracker], since_ns: int, stepped_at_ns: int) ->
     kinds = {tracker.kind for tracker in trackers}
     try:
         recorded = {kind: flight_recorder.read(kind.recorded(), since_ns) for kind in kinds}
-    except RuntimeError:  # CUDA has failed, which the counters reports
+    except RuntimeError:  # CUDA has failed, which the counters report
         return Backlog()
     found: list[tuple[int, Operation, bool]] = []
     histories = []

@@ -43,7 +43,7 @@ class RankRecovery(NoRecovery):
         self._trackers, self._gaps = self._groups.trackers, self._groups.gaps
         self._steps = Steps(gate, self._trackers, self._gpu, self._gaps)
         self._closing = threading.RLock()
-        self._damaged = self._mid_step = self._stepped_blind = False
+        self._damaged = self._mid_step = self._stepped_after_abort = False
         self._task = self._healed_in = 0
         self._is_closing_batch = False
         self._is_affected = False  # the running task has queued something that is being aborted
@@ -51,7 +51,7 @@ class RankRecovery(NoRecovery):
         self._counted: object = ()  # the same, when the histories were last read
         self._histories: tuple[History, ...] = ()
         gate.is_bad_moment = lambda: self._steps.is_stepping or self._trackers.in_batch
-        self._gpu.is_spoilt = self._is_spoilt
+        self._gpu.depends_on_aborted_work = self._depends_on_aborted_work
         self._gpu.may_be_stuck = lambda: bool(self._trackers.queued_counts())
         for part in (self._groups, self._steps, self._gpu, Ddp):
             part.install()
@@ -81,7 +81,7 @@ class RankRecovery(NoRecovery):
             self._is_closing_batch = True  # which may wait for peers, like the GPU at a cell's end
             self._trackers.close_batch()
             self._is_closing_batch = False
-            with contextlib.suppress(Released, RuntimeError):  # the counters have both
+            with contextlib.suppress(Released, RuntimeError):  # the counters report either
                 self._gpu.drain(_QUICK_DRAIN_S)
         self._trackers.close_destroyed()
         self._gaps.check_torch()
@@ -94,7 +94,11 @@ class RankRecovery(NoRecovery):
 
     def was_released(self, error: BaseException) -> bool:
         # What NCCL raises as it is aborted depends on where it was.
-        cut = (dist.DistNetworkError, dist.DistBackendError) if self._trackers.freed.done() else ()
+        cut = (
+            (dist.DistNetworkError, dist.DistBackendError)
+            if self._trackers.unblocked.done()
+            else ()
+        )
         return any(
             isinstance(each, (Released, cut)) or backends.lost_connection(each)
             for each in chain_of(error)
@@ -129,7 +133,7 @@ class RankRecovery(NoRecovery):
             self._mid_step,
             self._steps.begun,
             self._steps.ended,
-            self._stepped_blind,
+            self._stepped_after_abort,
             lost_untracked_work=self._is_affected and not self._trackers.epoch,
             gpu_busy=self._gpu.is_busy,
             gpu_error=self._gpu.error,
@@ -163,7 +167,7 @@ class RankRecovery(NoRecovery):
             unfinished=found.unfinished,
         )
 
-    def _is_spoilt(self) -> bool:
+    def _depends_on_aborted_work(self) -> bool:
         if (armed_at := self._armed_at) is None:
             return False
         return self._is_affected or armed_at != self._trackers.queued_counts()
@@ -176,9 +180,11 @@ class RankRecovery(NoRecovery):
                 return
             counts, queued_at = self._trackers.queued_counts(), self._backlog().queued_at
             is_named = self._groups.rank in order.affected
-            if is_named and not queued_at:  # it is on no record, so it may be of any age
+            if (
+                is_named and not queued_at
+            ):  # the operation's time is unknown, so assume the earliest
                 queued_at = (1,)
-            self._stepped_blind |= self._steps.depends_on(queued_at)
+            self._stepped_after_abort |= self._steps.depends_on(queued_at)
             if is_affected := bool(queued_at or self._gaps.unhealable):
                 self._gate.release()
             self._is_affected, self._armed_at = is_affected, counts
@@ -191,7 +197,7 @@ class RankRecovery(NoRecovery):
                 return
             if self._armed_at is None and self._trackers.queued_counts():
                 self.arm(Arm(latest_task=latest_task))  # the hub's own has not got through
-            elif self._is_spoilt() and not self._is_affected:
+            elif self._depends_on_aborted_work() and not self._is_affected:
                 self._is_affected = True
                 self._gate.release()
             self._damaged |= self._connections.abort() and self._is_tracked
@@ -204,7 +210,7 @@ class RankRecovery(NoRecovery):
             for kind in {tracker.kind for tracker in self._trackers}:
                 kind.retire()
         with self._closing:
-            self._damaged = self._mid_step = self._stepped_blind = self._is_affected = False
+            self._damaged = self._mid_step = self._stepped_after_abort = self._is_affected = False
             self._armed_at, self._healed_in = None, self._task
             self._connections.rearm()
         if plan.hopeless:

@@ -35,7 +35,7 @@ class Cells:
 
     async def _run_after_script(self, run: messages.Run, caller: Caller) -> None:
         async with self._scripts.changing():
-            self._core.state.check_nothing_unseen()  # whose frames would go
+            self._core.state.check_nothing_unseen()  # as clearing discards its frames
             if self._core.state.script:
                 check_idle(self._core.state.script)
             await self._scripts.clear()
@@ -55,7 +55,7 @@ class Cells:
         self._core.pager.expect_quick(task, caller.reply, lambda: self._finish(caller, pages()))
 
     def follow(self, request: messages.Follow, caller: Caller) -> Awaitable[None]:
-        if not request.position:  # who asks for all of it wants the very latest too
+        if not request.position:  # a new reader also needs the events that are held for merging
             self._core.pager.flush()
         task = self._core.state.tasks[request.task]
         return self._core.pager.send(task, request.position, caller.reply)

@@ -1,4 +1,4 @@
-"""The hub's part: choosing the rank that answers."""
+"""Choosing the rank that answers Tab and Shift-Tab."""
 
 from __future__ import annotations
 

@@ -51,7 +51,7 @@ class ScriptRuns:
 
     async def stage(self, request: StageScript, _: Caller) -> Done:
         async with self.changing():
-            self._state.check_nothing_unseen()  # whose frames would go
+            self._state.check_nothing_unseen()  # as a new script discards the last one's frames
             check_idle(self._state.current)
             nodes, procs = self._shape(request)
             self._core.retire(self._state.script)  # preparing ends its processes
@@ -128,9 +128,9 @@ class ScriptRuns:
         await wait_at_most(None, task.grown, lambda: is_ending() or not script.paused)
         if not is_ending():
             self._core.agents.send(script, Interrupt(task.number))
-            self._state.note_stopped(task)
+            self._state.note_interrupted_by_hub(task)
             self._recovery.of(script).nudge()
-        enough = 1 if task.stopped else 2
+        enough = 1 if task.interrupted_by_hub else 2
         await wait_at_most(_STOP_S, task.grown, lambda: not task.busy or task.interrupts >= enough)
         await wait_at_most(_DOUBLE_CLICK_S, task.grown, lambda: not task.busy)
         if task.busy:

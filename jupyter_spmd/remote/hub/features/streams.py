@@ -1,4 +1,4 @@
-"""The hub's part: passing streams between the notebook that is in control and the agents."""
+"""Passing streams between the notebook that is in control and the agents."""
 
 from __future__ import annotations
 

@@ -68,7 +68,7 @@ class Recovery:
         return self._coordinators[rank_set]
 
     def receive(self, reports: Reports, incarnation: int) -> None:
-        """Only the notebook's ranks send any."""
+        """Pass reports to the notebook's coordinator. A script's ranks send none."""
         if (notebook := self._core.state.notebook).of_incarnation(reports.ranks, incarnation):
             self.of(notebook).receive(reports)
 
@@ -205,9 +205,9 @@ class Coordinator:
             unpaused_for=now - self._paused_at,
             compared_at=idle_times.compared_at,
             interrupts={
-                rank: task.interrupts or int(task.stopped)
+                rank: task.interrupts or int(task.interrupted_by_hub)
                 for task in tasks
-                if task.interrupts or task.stopped
+                if task.interrupts or task.interrupted_by_hub
                 for rank in task.busy or task.ranks
             },
             is_unblocked=self._phase is Phase.UNBLOCKED,
@@ -334,7 +334,7 @@ class Coordinator:
         return outcome.notes(plan, before, has_groups, self._inspections, unblocking, ran)
 
     async def _sync_buffers(self, task: TaskRecord) -> str:
-        """It takes a collective, so only now is it known that every rank will take part."""
+        """Copy DDP's buffers from the first rank. That is a collective, so it follows healing."""
         found = self._inspections
         if not (models := advice.buffers_to_sync(found)):
             return ""

@@ -32,7 +32,7 @@ class Situation:
     in_detail: bool = False
     traffic_is_still: bool = True
     unpaused_for: float = float("inf")  # since a debugger last held up any rank
-    compared_at: float | None = None  # how far into this rest the last look in detail came
+    compared_at: float | None = None  # how long they had been still at the last detailed probe
     interrupts: Mapping[int, int] = field(default_factory=dict)  # of each rank's open task
     is_unblocked: bool = False  # and not healed since
 
@@ -55,7 +55,7 @@ class Unblock:
     why: str
     stuck: Mapping[int, Wait]  # to be explained to the user
     affected: Ranks = frozenset()  # their GPUs will go on without some operation's result
-    misled: Ranks = frozenset()  # a step of theirs may have used the nonsense of a clash
+    misled: Ranks = frozenset()  # their optimizers may have used the result of a clash
 
 
 @dataclass(frozen=True)

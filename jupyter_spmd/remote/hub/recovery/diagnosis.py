@@ -38,11 +38,11 @@ def counters_of(seen: Seen) -> dict[int, RankCounters]:
     return {rank: result.counters for rank, result in seen.items() if result.counters}
 
 
-class _Books:
+class _Channel:
     """All members' counters of one backend of one group."""
 
     def __init__(self) -> None:
-        self.per_group: dict[int, GroupCounters] = {}
+        self.by_rank: dict[int, GroupCounters] = {}
         self._behind: dict[int, Ranks] = {}
 
     def behind(self, counts: GroupCounters) -> Ranks:
@@ -51,27 +51,26 @@ class _Books:
             self._behind[counts.collectives] = frozenset(
                 rank
                 for rank in counts.members
-                if rank not in self.per_group
-                or self.per_group[rank].collectives < counts.collectives
+                if rank not in self.by_rank or self.by_rank[rank].collectives < counts.collectives
             )
         return self._behind[counts.collectives] if counts.collectives else frozenset()
 
     def unread(self, sender: int, receiver: int) -> int:
         """Sends beyond the receives that name the sender; negative if there are more of those."""
-        source, sink = self.per_group.get(sender), self.per_group.get(receiver)
+        source, sink = self.by_rank.get(sender), self.by_rank.get(receiver)
         sent = dict(source.sent).get(receiver, 0) if source else 0
         return sent - (dict(sink.received).get(sender, 0) if sink else 0)
 
     def listening(self, rank: int) -> int:
-        return self.per_group[rank].listening if rank in self.per_group else 0
+        return self.by_rank[rank].listening if rank in self.by_rank else 0
 
 
-def _books(all_counters: CountersByRank) -> dict[tuple[str, str], _Books]:
-    books: dict[tuple[str, str], _Books] = defaultdict(_Books)
+def _by_channel(all_counters: CountersByRank) -> dict[tuple[str, str], _Channel]:
+    channels: dict[tuple[str, str], _Channel] = defaultdict(_Channel)
     for rank, counters in all_counters.items():
         for counts in counters.per_group:
-            books[counts.group, counts.backend].per_group[rank] = counts
-    return books
+            channels[counts.group, counts.backend].by_rank[rank] = counts
+    return channels
 
 
 def _distinct(all_counters: CountersByRank) -> list[tuple[RankCounters, int]]:
@@ -100,12 +99,12 @@ def waits(all_counters: CountersByRank) -> dict[int, list[Wait]]:
     if _plainly_matched(_distinct(all_counters)):
         return {}
     found: dict[int, list[Wait]] = defaultdict(list)
-    for book in _books(all_counters).values():
-        for rank, counts in book.per_group.items():
+    for channel in _by_channel(all_counters).values():
+        for rank, counts in channel.by_rank.items():
             if not counts.destroyed:
                 found[rank] += (
                     replace(wait, timeout=counts.timeout, is_queued=counts.is_queued)
-                    for wait in _unmatched(rank, book)
+                    for wait in _unmatched(rank, channel)
                 )
     arrived: dict[str, set[int]] = defaultdict(set)
     for rank, counters in all_counters.items():
@@ -117,20 +116,20 @@ def waits(all_counters: CountersByRank) -> dict[int, list[Wait]]:
     return {rank: unmatched for rank, unmatched in found.items() if unmatched}
 
 
-def _unmatched(rank: int, book: _Books) -> Iterator[Wait]:
-    counts = book.per_group[rank]
+def _unmatched(rank: int, channel: _Channel) -> Iterator[Wait]:
+    counts = channel.by_rank[rank]
     # gloo's count also rises with sends that bypass the group, so ask that something is pending.
-    if (behind := book.behind(counts)) and counts.may_be_pending:
+    if (behind := channel.behind(counts)) and counts.may_be_pending:
         yield Wait("collective", behind)
     for peer, _ in counts.sent:
-        if book.unread(rank, peer) > book.listening(peer):
+        if channel.unread(rank, peer) > channel.listening(peer):
             yield Wait("send", frozenset({peer}))
     for peer, _ in counts.received:
-        if book.unread(peer, rank) < 0:
+        if channel.unread(peer, rank) < 0:
             yield Wait("recv", frozenset({peer}))
     if counts.listening:
         others = counts.members - {rank}
-        if counts.listening > sum(max(0, book.unread(peer, rank)) for peer in others):
+        if counts.listening > sum(max(0, channel.unread(peer, rank)) for peer in others):
             yield Wait("recv", others, any_will_do=True)
 
 
@@ -229,8 +228,8 @@ def partial_groups(all_counters: CountersByRank) -> tuple[str, ...]:
     return tuple(
         {
             group: None
-            for (group, _), book in _books(all_counters).items()
-            if (holders := [t for t in book.per_group.values() if not t.destroyed])
+            for (group, _), channel in _by_channel(all_counters).items()
+            if (holders := [each for each in channel.by_rank.values() if not each.destroyed])
             and len(holders) < len(holders[0].members)
         }
     )
@@ -250,8 +249,8 @@ def in_step(all_counters: CountersByRank) -> bool:
             return False
     if _plainly_matched(distinct):
         return True
-    for book in _books(all_counters).values():
-        if len({t.collectives for t in book.per_group.values() if not t.destroyed}) > 1:
+    for channel in _by_channel(all_counters).values():
+        if len({each.collectives for each in channel.by_rank.values() if not each.destroyed}) > 1:
             return False
     return not (waits(all_counters) or partial_groups(all_counters))
 

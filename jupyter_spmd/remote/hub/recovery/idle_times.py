@@ -16,7 +16,7 @@ class IdleTimes:
         self._since: dict[int, float] = {}
         self.traffic_is_still = False
         self.is_at_work = True  # some thread has moved between the last two probes
-        self.compared_at: float | None = None  # how far into this rest a look in detail last came
+        self.compared_at: float | None = None  # the time still, at the last detailed probe
 
     def note(self, seen: Seen, now: float) -> None:
         before, earlier, self._seen = self._seen, self._since, seen
@@ -37,7 +37,7 @@ class IdleTimes:
             self.compared_at = None
 
     def note_detail(self, seen: Seen, now: float) -> None:
-        """A look in detail has followed the latest probe. Ranks may have moved in between."""
+        """A detailed probe has followed the latest probe. Ranks may have moved in between."""
         self._since = {
             rank: since
             for rank, since in self._since.items()

@@ -56,7 +56,9 @@ def notes(
     ran: Ranks,
 ) -> list[str]:
     """`before` are the counters from before the healing, and `ran` the ranks of a failed task."""
-    had_groups = any(not t.destroyed for counters in before.values() for t in counters.per_group)
+    had_groups = any(
+        not each.destroyed for counters in before.values() for each in counters.per_group
+    )
     said = []
     if had_groups and plan.hopeless:
         said.append(f"The process groups cannot be healed: {plan.hopeless}. {_RESTART}")
@@ -68,7 +70,7 @@ def notes(
             "ranks, under their own numbers, can be healed. Initialise it again."
         )
     said += _about_gpus(before)
-    blind = unblocking.misled.union(rank for rank in before if before[rank].stepped_blind)
+    blind = unblocking.misled.union(rank for rank in before if before[rank].stepped_after_abort)
     affected = unblocking.affected.union(
         blind, (r for r in before if before[r].lost_untracked_work)
     )

@@ -26,7 +26,7 @@ class Queues:
 
 
 def analyse(seen: Seen, clashes: Mapping[str, Clash]) -> Queues:
-    """From probe results in detail."""
+    """Tell blocked GPUs from moving ones, by the results of a detailed probe."""
     per_group: dict[str, dict[int, GroupCounters]] = defaultdict(dict)
     for rank, counters in counters_of(seen).items():
         for counts in counters.per_group:

@@ -72,7 +72,8 @@ def run_cell(client: BlockingKernelClient, cell: dict[str, Any], source: str) ->
         source, allow_stdin=bool(typed), output_hook=outputs.add, stdin_hook=on_prompt
     )["content"]
     cell.update(outputs=outputs.visible(), execution_count=reply["execution_count"])
-    print("".join(map(as_text, cell["outputs"])), flush=True)
+    text = "".join(map(as_text, cell["outputs"]))
+    print(text if sys.stdout.isatty() else re.sub(r"\x1b\[[0-9;]*m", "", text), flush=True)
     return bool(reply["status"] == "ok")
 
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import itertools
+import math
 import sys
 from collections.abc import Iterator
 
@@ -112,8 +114,12 @@ def _print_output(site: Site, arguments: argparse.Namespace) -> None:
             "For a cluster's, pass --host."
         )
     record = job.record
-    exact = ExactOutput(select_ranks(arguments.ranks, record.world_size, record.procs))
-    for event in read_journal.events_of_cell(job, arguments.cell):
+    events = read_journal.events_of_cell(job, arguments.cell)
+    started = next(events)
+    # `%spmd_restart procs=` may have given each node more ranks than the record says.
+    procs = max(record.procs, math.ceil((max(started.ranks) + 1) / record.nodes))
+    exact = ExactOutput(select_ranks(arguments.ranks, record.nodes * procs, procs))
+    for event in itertools.chain([started], events):
         exact.apply(event)
     print(exact.under_headings(), end="")
 

@@ -17,11 +17,14 @@ from typing import Any
 class Patch(enum.Enum):
     """A member's value is its target, as `module:name` or `module:Owner.name`."""
 
+    @property
+    def module(self) -> str:
+        return str(self.value.partition(":")[0])
+
     def locate(self) -> tuple[Any, str]:
         """The target's owner, which may be None, and its name there. It imports the module."""
-        module, _, path = self.value.partition(":")
-        *owners, name = path.split(".")
-        return functools.reduce(_member, owners, import_module(module)), name
+        *owners, name = self.value.partition(":")[2].split(".")
+        return functools.reduce(_member, owners, import_module(self.module)), name
 
     def wrap(self, wrap: Callable[[Any], Any], on: object = None, also_in: str = "") -> None:
         """Put `wrap(original)` in the target's place, if there is an original.

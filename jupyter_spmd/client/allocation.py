@@ -23,9 +23,11 @@ from .connection.job_link import JobLink
 from .connection.requests import HubConnection
 from .connection.streams import NodeStreams
 from .files import fetch, script_sync, sync
+from .files.edited_code import EditedCode
 from .files.port_forward import Forwards
-from .status import Status, heading
+from .status import Status, describe_no_limit, heading
 from .ui import frontend
+from .ui.interrupts import interruptible
 from .variables import pull, push
 from .variables.direct import DirectConnector
 
@@ -42,6 +44,7 @@ class Allocation:
         self._link = link
         self._node_streams = NodeStreams(link)
         self._connector = DirectConnector(self._node_streams)
+        self._edited = EditedCode(self._node_streams)
         self._forwards = Forwards(self._node_streams)
 
     @property
@@ -75,6 +78,7 @@ class Allocation:
         view: str | int = ...,
     ) -> CellResult | None: ...
 
+    @interruptible
     def run(
         self,
         code: str,
@@ -97,13 +101,17 @@ class Allocation:
             )
         chosen, cell = self._select(ranks), self._link.ui.frontend.cell_number()
         apart = self._shown_apart(view, chosen, wait)
-        run = messages.Run(chosen, Cell(code), cell, background=not wait)
+        self._edited.before_cell(quiet)
+        work = Cell(code, self._edited.imported.checksum)
+        run = messages.Run(chosen, work, cell, background=not wait)
         with self._link.connected() as connection, running.earlier_failures(connection):
             if not wait:
                 running.begin(connection, run, quiet)
                 return None
-            return running.finish(connection, run, self._view(connection, quiet, apart))
+            shown = self._view(connection, quiet, apart)
+            return running.finish(connection, run, shown, self._edited.after_cell)
 
+    @interruptible
     def run_script(
         self,
         script: str | os.PathLike[str],
@@ -141,6 +149,7 @@ class Allocation:
                 return None
             return running.finish(connection, run, self._view(connection, quiet, apart, procs))
 
+    @interruptible
     def follow(
         self, *, ranks: RankSelection = "all", cell: int | None = None, quiet: bool = False
     ) -> CellResult:
@@ -157,26 +166,31 @@ class Allocation:
             ]
         return results[-1]
 
+    @interruptible
     def is_running(self, cell: int | None = None) -> bool:
         """Whether the latest cell, or the one with that number, has yet to end."""
         with self._link.unless_ended(), self._link.connected() as connection:
             return connection.call(messages.FindCell(cell), messages.CellFound).running
         return False
 
+    @interruptible
     def pull(self, name: str, *, rank: int | None = None) -> Any:
         """A variable's values as a list by rank, or with `rank` that rank's value itself."""
         return self.pull_many([name], rank=rank)[name]
 
+    @interruptible
     def pull_many(self, names: list[str], *, rank: int | None = None) -> dict[str, Any]:
         """Like `pull`, for several variables at once."""
         ranks = self._select("all") if rank is None else self._select_one(rank)
         values = pull.pull(self._connector, list(dict.fromkeys(names)), ranks)
         return values if rank is None else {name: only for name, (only,) in values.items()}
 
+    @interruptible
     def push(self, values: Mapping[str, Any], *, ranks: RankSelection = "all") -> None:
         """Set variables on the ranks, each to a copy of its value. If one fails, none is set."""
         push.push(self._connector, values, self._select(ranks))
 
+    @interruptible
     def sync(self, folder: str | os.PathLike[str] = ".", *, quiet: bool = False) -> list[str]:
         """Copy a local folder's changed files to the ranks' working folder, and return their names.
 
@@ -184,6 +198,7 @@ class Allocation:
         """
         return sync.sync(self._node_streams, os.fspath(folder), quiet)
 
+    @interruptible
     def fetch(
         self,
         path: str | os.PathLike[str],
@@ -200,15 +215,18 @@ class Allocation:
         chosen = min(self._select_one(rank))
         return fetch.fetch(self._node_streams, remote, os.fspath(dest), chosen, quiet)
 
+    @interruptible
     def forward(self, port: int, *, rank: int = 0, quiet: bool = False) -> str:
         """Open a port of a rank's node on this machine's loopback, and return its URL."""
         return self._forwards.start(port, min(self._select_one(rank)), quiet)
 
+    @interruptible
     def stop_forwarding(self, port: int | None = None, *, rank: int | None = None) -> list[str]:
         """Close the forwards of that port and that rank's node, or of all. Returns their URLs."""
         node = None if rank is None else min(self._select_one(rank)) // self._link.procs
         return self._forwards.stop(port, node)
 
+    @interruptible
     def debug(self, rank: int | None = None) -> None:
         """Open pdb on a rank: where it has stopped, where it is running, or where it failed.
 
@@ -218,6 +236,7 @@ class Allocation:
         with self._link.connected() as connection:
             debug_attach.debug(connection, chosen)
 
+    @interruptible
     def output(self, *, ranks: RankSelection = "all", cell: int | None = None) -> dict[int, str]:
         """The exact text of each rank so far, in the latest cell or in the one with that number."""
         exact = ExactOutput(self._select(ranks))
@@ -225,6 +244,7 @@ class Allocation:
             exact.apply(event)
         return exact.by_rank()
 
+    @interruptible
     def interrupt(self, *, wait: bool = False) -> None:
         """Interrupt whatever the ranks are running. Any thread may call this.
 
@@ -240,6 +260,7 @@ class Allocation:
             if not tasks:
                 print("No cell is running on the ranks.")
 
+    @interruptible
     def restart(
         self, *, cold: bool = False, nodes: int | None = None, procs: int | None = None
     ) -> None:
@@ -252,13 +273,17 @@ class Allocation:
             messages.Restart(cold, None if nodes is None else shape.nodes, shape.procs)
         )
 
+    @interruptible
     def status(self) -> Status:
         self._link.monitor.refresh_state()
         with self._link.connected() as connection:
             report = connection.call(messages.GetStatus(), messages.StatusReport)
         left, title = self._link.monitor.limit.left, heading(self._link)
-        return Status(self.job, left, report.ranks, title, report.stacks)
+        return Status(
+            self.job, left, report.ranks, title, report.stacks, describe_no_limit(self._link)
+        )
 
+    @interruptible
     def release(self) -> None:
         """Give the nodes back. Doing so again does nothing."""
         self._link.release()

@@ -7,7 +7,7 @@ import shlex
 
 from ..jobs.end_reason import how_it_ended
 from ..jobs.find import held_jobs
-from ..jobs.job import Job
+from ..jobs.job import Job, owner_tag
 from ..jobs.site import Site
 from ..options.compare import differences
 from ..options.request import PLACE_OPTIONS, Request
@@ -37,6 +37,18 @@ def find(site: Site, request: Request, owner: str | None, ui: UserInterface) -> 
                 f"If that was this notebook, %deallocate and then {line_for(job, request)}."
             )
     return None
+
+
+def tell_of_lost_jobs(site: Site, owner: str, ui: UserInterface) -> None:
+    """The owner's jobs that the scheduler knows, when the state folder has none."""
+    for job in site.scheduler.jobs_named(f"{owner_tag(owner)}-"):
+        title = f"the local allocation {job}" if site.local else f"job {job} on {site.name}"
+        ending = "It ends by itself once it is idle." if site.local else f"`scancel {job}` ends it."
+        ui.tell(
+            f"Warning: {title} is still running for this notebook, but "
+            f"{site.state_dir} has no record of it, so it cannot be re-attached. If its state_dir= "
+            f"was another, pass that. {ending}"
+        )
 
 
 def line_for(job: Job, request: Request) -> str:

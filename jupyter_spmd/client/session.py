@@ -25,6 +25,7 @@ from .allocation import Allocation
 from .connection.job_link import JobLink
 from .owner import kernel_id, lasting_owner
 from .status import banner
+from .ui.interrupts import interruptible
 from .ui.user_interface import UserInterface
 
 if TYPE_CHECKING:
@@ -179,6 +180,8 @@ class Session:
             if owner and (last := ended_unnoticed(site, owner)):
                 self.ui.tell(reattach.describe_ending(last, request))
                 last.forget()
+            if owner:
+                reattach.tell_of_lost_jobs(site, owner, self.ui)
             with self._ended_on_failure(job, can_be_found=owner is not None):
                 job.submit(plan)
                 wait_until_ready(job, self.ui.frontend.progress)
@@ -233,7 +236,7 @@ class Session:
                     raise Interrupted(keeps) from None
             try:
                 link.release() if link else job.end()
-            except SpmdError as failure:
+            except (SpmdError, KeyboardInterrupt) as failure:
                 if job.record.job:
                     # scancel with a job's id would end all of a job that is the user's own.
                     advice = f"`jupyter spmd cancel {job.id}`" if job.record.step else ""
@@ -249,6 +252,7 @@ class Session:
 default = Session()  # of the magics and the functions below
 
 
+@interruptible
 def allocate(**options: Unpack[Options]) -> Allocation:
     """Get nodes and start the ranks, or re-attach to them. The options are those of `%allocate`.
 

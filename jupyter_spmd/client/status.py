@@ -23,6 +23,7 @@ class Status:
     ranks: tuple[RankStatus, ...]
     _heading: str
     _stacks: str
+    _no_limit: str = "no time limit"
 
     def __repr__(self) -> str:
         groups: dict[object, list[RankStatus]] = {}
@@ -34,7 +35,7 @@ class Status:
         rows = [("rank", "node", "state", "memory", ""), *map(_row, groups.values())]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-        left = "no time limit" if self.time_left is None else f"{duration(self.time_left)} left"
+        left = self._no_limit if self.time_left is None else f"{duration(self.time_left)} left"
         return "\n".join((f"{self._heading}, {left}", *lines, self._stacks)).rstrip()
 
 
@@ -48,6 +49,11 @@ def _row(group: list[RankStatus]) -> tuple[str, ...]:
         "…".join(dict.fromkeys(map(size, amounts[:1] + amounts[-1:]))),
         group[0].detail,
     )
+
+
+def describe_no_limit(link: JobLink) -> str:
+    is_known = link.monitor.limit.is_known
+    return "no time limit" if is_known else "time limit unknown, as SLURM does not answer"
 
 
 def heading(link: JobLink) -> str:
@@ -65,7 +71,7 @@ def banner(link: JobLink, found: Status | None, edits: Sequence[str] = ()) -> st
     """`found` is the state of ranks that were there already, and `edits` their profile's since."""
     record, nodes = link.job.record, link.nodes
     limit, left = link.monitor.state.limit, link.monitor.limit.left
-    granted = "no time limit" if limit is None else f"{duration(limit)} granted"
+    granted = describe_no_limit(link) if limit is None else f"{duration(limit)} granted"
     if (found or record.step) and left is not None:
         granted += f", {duration(left)} left"
     ending = "at %deallocate"
@@ -87,6 +93,12 @@ def banner(link: JobLink, found: Status | None, edits: Sequence[str] = ()) -> st
         lines.append(
             f"Warning: the profile has been edited since these ranks started: {'; '.join(edits)}. "
             "To apply that, %deallocate and %allocate again."
+        )
+    if link.procs < record.gpus:
+        lines.append(
+            f"Note: each node has {count(link.procs, 'rank')} for its {record.gpus} GPUs. For a "
+            f"rank on each GPU, run `%spmd_restart procs={record.gpus}`, or leave procs= and "
+            "--ntasks-per-node out."
         )
     if nodes[0].activated and "setup" in record.options and "python" not in record.options:
         lines.append(

@@ -8,7 +8,7 @@ from ..options import values
 from ..options.request import Request
 from ..protocol.errors import SpmdError
 from ..protocol.expansion import shell_word
-from ..schedulers.base import Scheduler
+from ..schedulers.base import SiteScheduler
 from ..schedulers.local import LocalScheduler
 from ..schedulers.slurm import sbatch
 from ..transport.base import User
@@ -28,7 +28,7 @@ class Site:
         return self.shell.transport.name
 
     @property
-    def scheduler(self) -> Scheduler:
+    def scheduler(self) -> SiteScheduler:
         return LocalScheduler() if self.local else sbatch.Slurm(self.shell)
 
     def close(self) -> None:

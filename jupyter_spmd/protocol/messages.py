@@ -64,6 +64,7 @@ class Attached(Message):
     nodes: tuple[NodeInfo, ...]  # those that have ranks
     procs: int
     attended: bool = False  # whether the notebook in control is connected
+    may_change: bool = False  # a restart has been asked for, and has not begun
 
 
 class Restart(Message):

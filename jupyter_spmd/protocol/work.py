@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar, get_args
 
 from .codec import Variant, from_fields
@@ -28,10 +29,27 @@ class Work(Variant):
 class Cell(Work):
     kind = TaskKind.CELL
     code: str
+    known_code: int = 0  # the checksum of the `ImportedCode` that the notebook has
 
     @property
     def source(self) -> str:
         return self.code
+
+
+@dataclass(frozen=True)
+class ImportedFile:
+    path: str  # within the working folder
+    digest: str  # of the version that was imported
+    stamp: str  # of the file as it is now
+
+
+@dataclass(frozen=True)
+class ImportedCode:
+    """The result of a cell on the first of its ranks, if that has changed."""
+
+    files: tuple[ImportedFile, ...] = ()
+    reloads: bool = False  # whether autoreload is on
+    checksum: int = 0
 
 
 class Script(Work):

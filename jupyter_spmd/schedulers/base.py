@@ -40,3 +40,10 @@ class Scheduler(Protocol):
 
     def cancel(self, record: Record) -> None:
         """Also ends a job whose id never reached its record."""
+
+
+class SiteScheduler(Scheduler, Protocol):
+    """One that starts jobs of its own, and not steps in the user's."""
+
+    def jobs_named(self, prefix: str) -> list[str]:
+        """The ids of the user's live jobs whose allocations' ids begin so."""

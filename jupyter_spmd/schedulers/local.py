@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import subprocess
 
 import psutil
@@ -44,6 +45,18 @@ class LocalScheduler:
 
     def state(self, record: Record) -> JobState:
         return JobState(Phase.RUNNING if _script_process(record) else Phase.ENDED)
+
+    def jobs_named(self, prefix: str) -> list[str]:
+        script = re.compile(rf"/allocations/{prefix}\w+/{records.SCRIPT}\Z")
+        shells = (each for each in psutil.process_iter(["name"]) if each.info["name"] == "bash")
+        found = []
+        for process in shells:
+            with contextlib.suppress(psutil.Error, OSError):
+                # A subshell has the script's words too, but does not lead a session.
+                is_script = any(map(script.search, process.cmdline()))
+                if is_script and os.getsid(process.pid) == process.pid:
+                    found.append(str(process.pid))
+        return found
 
     def cancel(self, record: Record) -> None:
         if not (script := _script_process(record)):

@@ -63,9 +63,10 @@ class _Collector:
     def take(self, pickler: Pickler, name: str, value: Any) -> list[memoryview]:
         try:
             pickler.dump(value)
-        except Exception as error:  # the value's own __reduce__ may raise anything
+        except (Exception, SystemExit) as error:  # the value's own __reduce__ may raise anything
             self.pieces.clear()
-            raise SpmdError(f"`{name}` cannot be pickled: {error}") from error
+            cause = repr(error) if isinstance(error, SystemExit) else error
+            raise SpmdError(f"`{name}` cannot be pickled: {cause}") from error
         pieces, self.pieces = self.pieces, []
         return pieces
 
@@ -132,7 +133,7 @@ def unpack(stream: io.BufferedIOBase, names: Sequence[str], arrival: Arrival) ->
 def _rebuilding(name: str) -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # the value's own classes may raise anything
+    except (Exception, SystemExit) as error:  # the value's own classes may raise anything
         text = f"`{name}` cannot be rebuilt ({type(error).__name__}: {error})"
         code = Code.NO_MODULE if isinstance(error, ModuleNotFoundError) else None
         raise NotRebuilt(text, code=code) from error

@@ -43,6 +43,10 @@ def code(marshalled: bytes, lines: list[str]) -> types.CodeType:
     return made
 
 
+def _typed(storage: Any, dtype: Any) -> Any:
+    return sys.modules["torch"].TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
 class Arrival:
     """What one payload does to a namespace and its classes."""
 
@@ -67,10 +71,7 @@ class Arrival:
             self._namespace.pop(name, None)
 
     def storage(self, index: int, dtype: Any) -> Any:
-        if dtype is None:
-            return self.storages[index]
-        typed = sys.modules["torch"].TypedStorage
-        return typed(wrap_storage=self.storages[index], dtype=dtype, _internal=True)
+        return self.storages[index] if dtype is None else _typed(self.storages[index], dtype)
 
     def cell_globals(self) -> dict[str, Any]:
         return self._namespace
@@ -114,6 +115,9 @@ class Unpickler(pickle.Unpickler):
         found, arrival = super().find_class(module, name), self._arrival
         if module == __name__:
             return getattr(arrival, name, found)
+        if (module, name) == ("torch._utils", "_rebuild_tensor_v3"):
+            # Types such as float8 are saved with an untyped storage, and loaded from a typed one.
+            return lambda storage, *rest: found(_typed(storage, sys.modules["torch"].uint8), *rest)
         setters = {
             "_class_setstate": arrival.set_class_state,
             "_function_setstate": arrival.set_function_state,

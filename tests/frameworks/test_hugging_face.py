@@ -84,3 +84,16 @@ def test_accelerate_does_so_too_and_goes_on_after_a_fault(loaded):
     assert seen == [(2, "DistributedDataParallel", 1)] * 2
     assert "failed on rank 1: AssertionError" in loaded.fail("%spmd train(failing=1)").error
     assert loaded.by_rank("train(), is_as_expected(model)") == [(4, True)] * 2
+
+
+def test_a_function_that_ends_training_can_be_called_again(loaded):
+    loaded.run("""
+        %%spmd
+        from accelerate import Accelerator
+        def main():
+            accelerator = Accelerator()
+            total = int(accelerator.reduce(torch.ones(())))
+            accelerator.end_training()
+            return total
+    """)
+    assert loaded.by_rank("main(), main()") == [(2, 2)] * 2

@@ -104,7 +104,8 @@ def test_banners_and_a_cluster_in_sbatchs_answer(site, cluster, answer):
         site.replace(command, f"echo CLUSTER: west; {without}")
     assert site.notebook.run(site.allocate).text.startswith(f"Job {cluster.jobs()[0]} on ")
     site.notebook.run("%deallocate")
-    assert all("--clusters=west" in call for call in site.calls("squeue") + site.calls("scancel"))
+    later = site.calls("squeue")[1:] + site.calls("scancel")  # the first looks for lost jobs
+    assert all("--clusters=west" in call for call in later)
 
 
 TIMES_OUT = '$real "$@" >/dev/null; echo "Socket timed out on send/recv operation" >&2; exit 1'
@@ -175,6 +176,35 @@ def test_the_countdown_asks_nothing_of_slurm(site):
     assert " left\n" in site.notebook.run("%spmd_status").text
     assert "variables were kept" in site.notebook.run(site.allocate).text
     assert site.calls("squeue") == calls
+
+
+def test_a_time_limit_that_cannot_be_read_is_unknown_until_it_can(site):
+    site.notebook.run(f"{site.allocate} time=1h name=limit")
+    site.replace("squeue", NO_ANSWER)
+    later = NotebookOnCluster(site.cluster, env={"PATH": f"{site.cluster.HOME}/site:/usr/bin"})
+    try:
+        said = later.run(f"{site.allocate} time=1h name=limit").text
+        assert "time limit unknown, as SLURM does not answer" in said
+        site.restore()
+        eventually(lambda: " left\n" in later.run("%spmd_status").text)
+    finally:
+        later.run("%deallocate")
+        later.close()
+
+
+def test_a_job_whose_folder_was_deleted_is_named(site, cluster):
+    site.notebook.run(f"{site.allocate} state_dir=~/lost name=lost")
+    (job,) = cluster.jobs()
+    cluster.shell("rm -r ~/lost")
+    later = NotebookOnCluster(cluster)
+    try:
+        assert (
+            f"`scancel {job}` ends it"
+            in later.run(f"{site.allocate} state_dir=~/lost name=lost").text
+        )
+    finally:
+        later.run("%deallocate")
+        later.close()
 
 
 def test_a_sites_refusal_is_shown_whole(site):

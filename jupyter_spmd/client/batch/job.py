@@ -14,6 +14,7 @@ from ...jobs.batch.status import BatchState, BatchStatus
 from ...jobs.site import Site
 from ...protocol.errors import Interrupted, SpmdError
 from ...transport.base import TransportError
+from ..ui.interrupts import interruptible
 from ..ui.user_interface import UserInterface
 
 _FIRST_GAP_S = 0.5
@@ -47,10 +48,12 @@ class BatchJob:
         """The run folder, on the cluster."""
         return self._run.folder
 
+    @interruptible
     def status(self) -> BatchStatus:
         with contextlib.closing(self._run.site.shell):
             return run_folder.statuses(self._run.site, [self._run])[0]
 
+    @interruptible
     def logs(self, lines: int | None = 200) -> str:
         """The last lines that the job has printed, over all of its starts. `None` gives all."""
         if lines is not None and (type(lines) is not int or lines < 1):
@@ -62,6 +65,7 @@ class BatchJob:
         """End it for good. Its run folder stays."""
         cancel([self])
 
+    @interruptible
     def wait(self) -> BatchStatus:
         """Wait for its end, through any requeues. Raises `SpmdError` unless it completed."""
         try:
@@ -90,6 +94,7 @@ class BatchJob:
             time.sleep(min(_FIRST_GAP_S + (time.monotonic() - began) / 5, _LONGEST_GAP_S))
 
 
+@interruptible
 def cancel(jobs: BatchJob | Iterable[BatchJob]) -> None:
     """Cancel batch jobs, such as those of a sweep. Any that have ended stay as they are."""
     chosen = jobs.values() if isinstance(jobs, dict) else jobs

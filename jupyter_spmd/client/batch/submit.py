@@ -18,6 +18,7 @@ from ...options.request import MAX_VALUE_CHARS, PLACE_OPTIONS, Request, make_req
 from ...output.wording import count
 from ...protocol.errors import Interrupted, SpmdError
 from .. import session
+from ..ui.interrupts import interruptible
 from ..ui.progress import ProgressLine
 from .choose_code import Frozen, as_typed, freeze
 from .job import BatchJob
@@ -32,6 +33,7 @@ class BatchOptions(session.Options, total=False):
     warn: str
 
 
+@interruptible
 def submit(
     script: str | os.PathLike[str],
     args: Sequence[object] = (),
@@ -49,6 +51,7 @@ def submit(
     return submit_request(batch, _text(script), module, list(map(str, args)), quiet)
 
 
+@interruptible
 def submitted(
     name: str | int | None = None,
     *,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
+from ...output.allowance import Allowance
 from ...output.ranklog import RankLog
 from ...output.replies import group_replies
 from ...output.transcript import Transcript
@@ -43,6 +44,7 @@ class Debugger:
         self._repeat = ""
         self._left_out: Ranks = frozenset()
         self._explained = False
+        self._allowance = Allowance()
 
     @property
     def stopped(self) -> Ranks:
@@ -85,7 +87,8 @@ class Debugger:
 
     def _show(self, rank: int, event: events.Text | events.Display) -> None:
         if rank == self._streaming:
-            self._connection.ui.frontend.show(event)
+            if shown := self._allowance.admit(event):
+                self._connection.ui.frontend.show(shown)
         elif rank not in self._carry_on:
             log = self._collected.setdefault(rank, RankLog(_REPLY_CHARS))
             log.write(event.text) if isinstance(event, events.Text) else log.display(event, None)
@@ -127,8 +130,9 @@ class Debugger:
             print(news, flush=True)
 
     def flush(self) -> None:
-        if text := group_replies(self._collected):
-            print(text, flush=True)
+        text = group_replies(self._collected)
+        if text and (shown := self._allowance.admit(events.Text(f"{text}\n"))):
+            self._connection.ui.frontend.show(shown)
         self._collected = {}
 
     def leave(self) -> None:
@@ -171,6 +175,7 @@ class Debugger:
 
     def obey(self, line: str) -> None:
         assert self.focus is not None
+        self._allowance.renew()
         prompts = self._transcript.prompts
         if not (asked := prompts[self.focus]).command:  # such as `cl`'s, which `all` asks of all
             self._send((r for r in self.stopped if prompts[r].prompt == asked.prompt), line)

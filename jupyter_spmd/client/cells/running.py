@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from ...output.transcript import Transcript
 from ...protocol import messages
@@ -28,9 +28,15 @@ class _Watcher(Follower):
         return bool(self.interrupts) or super().is_done()
 
 
-def finish(connection: HubConnection, run: messages.Run, view: View) -> CellResult:
+def finish(
+    connection: HubConnection,
+    run: messages.Run,
+    view: View,
+    at_end: Callable[[Transcript], None] = lambda _: None,
+) -> CellResult:
     follower = Follower(connection, view)
-    if not (transcript := follower.follow(run)).ended:
+    at_end(transcript := follower.follow(run))
+    if not transcript.ended:
         stacks = connection.call(messages.GetStatus(), messages.StatusReport).stacks
         return conclude(transcript, stacks)
     result = conclude(transcript)

@@ -190,7 +190,7 @@ class JobLink:
     def _note_shape(self, attached: messages.Attached) -> None:
         self.nodes, self.procs = attached.nodes, attached.procs
         self.is_attended = attached.attended
-        self._shape_is_stale = False
+        self._shape_is_stale = attached.may_change
 
     @property
     def world_size(self) -> int:
@@ -208,6 +208,10 @@ class JobLink:
             )
         except TransportError as error:
             raise SpmdError(f"{self.job.title} was not released. {error}") from error
+        except KeyboardInterrupt:
+            if self.ended:
+                raise Interrupted(self.ended) from None
+            raise Interrupted(f"{self.job.title} may still be held. %deallocate again.") from None
         finally:
             self._machine.note(LinkEvent.RELEASE_ENDED)
 

@@ -65,6 +65,7 @@ class NodeStreams:
     def __init__(self, link: JobLink) -> None:
         self.link = link
         self.synced: dict[Path, str] = {}  # local files that the ranks have, with their stamps
+        self.places: dict[Path, str] = {}  # folders that were synced, and where to
         self._latest: Dispatcher | None = None
         self._lock = threading.Lock()
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 
 from ...output.wording import duration
-from ...schedulers.base import JobState
+from ...schedulers.base import JobState, Phase
 
 _LONGEST_NOTICE_S = 600
 _SHARE_OF_LIMIT = 0.25
@@ -24,9 +24,15 @@ class TimeLimit:
         self._next_check = self._noted_at = -math.inf
 
     def note(self, state: JobState) -> None:
+        if state.phase is Phase.UNKNOWN:  # the controller is silent
+            return
         self.deadline = None if state.left is None else time.time() + state.left
         self._notice = min(_LONGEST_NOTICE_S, (state.limit or 0) * _SHARE_OF_LIMIT)
         self._noted_at = time.monotonic()
+
+    @property
+    def is_known(self) -> bool:
+        return self._noted_at > -math.inf
 
     @property
     def is_fresh(self) -> bool:
@@ -37,8 +43,8 @@ class TimeLimit:
         return None if self.deadline is None else max(0.0, self.deadline - time.time())
 
     def check(self, ask_again: Callable[[], None]) -> None:
-        """Near the end, since the limit may have been raised."""
-        left = self.left
+        """Near the end, since the limit may have been raised, and for as long as it is unknown."""
+        left = self.left if self.is_known else 0
         if left is None or left > self._notice + _CHECK_AHEAD_S:
             return
         if time.monotonic() > self._next_check:

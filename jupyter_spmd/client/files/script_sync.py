@@ -59,6 +59,20 @@ def send_code(node_streams: NodeStreams, script: Script, quiet: bool) -> Script:
     return replace(script, target=literal(file.relative_to(source).as_posix()))
 
 
+def send_edits(
+    node_streams: NodeStreams, source: Path, folder: str, edited: Collection[Path], quiet: bool
+) -> None:
+    """Copy these files, and any code that they may need and the ranks lack altogether."""
+    request = SyncFolder(node=0, folder=folder, token="", source=str(source))
+    stamps = {path: atomic_files.stamp(path.stat()) for path in edited}
+    with (
+        ProgressLine(node_streams.link.ui, quiet) as progress,
+        sync.meeting(node_streams, source, request, progress) as nodes,
+    ):
+        _CodeSync(node_streams, source, nodes, progress).send(edited, True, only_adds=True)
+    node_streams.synced |= stamps
+
+
 def _since_synced(synced: dict[Path, str]) -> tuple[list[Path], list[Path]]:
     """Files of any kind that have been edited, and code that is gone, which is then forgotten."""
     edited, removed = [], []
@@ -139,17 +153,21 @@ class _CodeSync(sync.Sync):
         paths = {node.target.source_path for node in self._nodes}
         return paths.pop() if len(paths) == 1 else None
 
-    def send(self, named: Collection[Path], with_rest: bool) -> None:
-        if self.shared_as or not self._writers:
+    def send(self, named: Collection[Path], with_rest: bool, only_adds: bool = False) -> None:
+        """With `only_adds`, the rest replaces nothing, and no script runs in the source."""
+        if (self.shared_as and not only_adds) or not self._writers:
             self._writers = {}
             self._finish({})
             return
         code = _Code(self._source, self._excluded, named, with_rest)
-        # What was fetched is no exception here: the copy beside the notebook is the one to run.
-        entries = tuple(
-            replace(entry, yields=False) if entry.path.endswith(".py") else entry
-            for entry in self._with_digests(code)
-        )
+
+        def to_send(entry: Entry) -> Entry:
+            if only_adds:
+                return replace(entry, yields=self._source / entry.path not in named)
+            # What was fetched is no exception here: the copy beside the notebook is the one to run.
+            return replace(entry, yields=False) if entry.path.endswith(".py") else entry
+
+        entries = tuple(map(to_send, self._with_digests(code)))
         copied, _, notes = self._copy(code, entries)
         if copied:
             where = next(iter(self._writers.values())).target.path

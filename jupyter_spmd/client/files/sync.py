@@ -81,6 +81,8 @@ def meeting(
             for _, talk in talks:
                 talk.say(SyncStep())
             nodes = [Node(name, talk, talk.hear(SyncTarget)) for name, talk in talks]
+        node_streams.places.pop(source, None)
+        node_streams.places[source] = request.folder
         yield nodes
 
 
@@ -134,8 +136,10 @@ class Sync:
             notes.append(f"What was there before is kept in {folders}: {some(names)}")
         if project.left_out:
             notes.append(f"Left out: {some(sorted(project.left_out))}")
-        self._synced |= self._stamps
         kept = sorted({path for answer in answers.values() for path in answer.kept})
+        self._synced |= self._stamps
+        for path in kept:
+            self._synced.pop(self._source / path, None)
         return _files_among([entry for each in wanted.values() for entry in each]), kept, notes
 
     def _with_digests(self, project: Project) -> Iterator[Entry]:

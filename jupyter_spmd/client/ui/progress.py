@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 
 from ...output import wording
+from .interrupts import raise_if_interrupted
 from .user_interface import UserInterface
 
 _INTERVAL_S = 0.5  # a copy that takes less shows only its result
@@ -41,6 +42,7 @@ class ProgressLine:
             self._ui.frontend.progress(_printable(self.result), final=True)
 
     def say(self, text: str) -> None:
+        raise_if_interrupted()
         if not self._quiet and (now := time.monotonic()) >= self._due:
             self._due = now + _INTERVAL_S
             self._ui.frontend.progress(_printable(text))
@@ -49,6 +51,7 @@ class ProgressLine:
         self._doing, self._total, self._done, self._began = doing, total, 0, time.monotonic()
 
     def advance(self, nbytes: int) -> None:
+        raise_if_interrupted()
         self._done += nbytes
         if (now := time.monotonic()) >= self._due:
             rate = self._done / max(now - self._began, 1e-3)

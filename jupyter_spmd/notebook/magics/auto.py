@@ -10,7 +10,7 @@ import re
 from typing import Any
 
 from IPython.core.interactiveshell import InteractiveShell
-from IPython.core.magic import Magics, magics_class
+from IPython.core.magic import Magics, cell_magic, magics_class, no_var_expand
 from traitlets import Bool
 
 from ...client import session
@@ -23,7 +23,7 @@ from ..parsing.words import split_words
 from ..patches import Kernel
 from . import classify_cell
 from .classify_cell import Part
-from .declaring import cell_magic, line_magic
+from .declaring import line_magic
 
 _WAYS_OUT = "Start a cell with %%local to run it in the notebook, or use `%spmd_auto off`."
 
@@ -61,6 +61,7 @@ class AutoMagics(Magics):
                 raise SpmdError("%spmd_auto takes on or off, as in `%spmd_auto on`.") from None
         self._say_state()
 
+    @no_var_expand
     @cell_magic
     def local(self, line: str, cell: str) -> None:
         """Run this cell in the notebook, as a plain cell, even under `%spmd_auto on`."""

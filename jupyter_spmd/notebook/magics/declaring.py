@@ -7,11 +7,15 @@ from typing import Any
 
 from IPython.core import magic
 
+from ...client.ui.interrupts import interruptible
+
 
 def _declaring(register: Callable[[Any], Any]) -> Callable[[Callable[..., Any]], Any]:
-    return lambda method: register(magic.no_var_expand(method))
+    def declare(method: Callable[..., Any]) -> Any:
+        return register(magic.no_var_expand(interruptible(method, f"%{method.__name__}")))
+
+    return declare
 
 
 line_magic = _declaring(magic.line_magic)
-cell_magic = _declaring(magic.cell_magic)
 line_cell_magic = _declaring(magic.line_cell_magic)

@@ -40,6 +40,17 @@ _LEADING_OPTION = re.compile(
     re.VERBOSE | re.IGNORECASE | re.DOTALL,
 )
 
+_MISTYPED_OPTION = re.compile(r"\s*(?P<option>-{0,2}\w+=[\w,.:-]+)\s+(?P<code>\S.*)", re.DOTALL)
+# What only a shell could work out, unless it is quoted.
+_SUBSTITUTION = re.compile(
+    r"""'[^']*'|"(?:\\.|[^"\\])*"|\\.
+      | (?P<found>\$\((?P<command>(?:[^()]|\([^()]*\))*)\)
+                 |`(?P<ticked>[^`]*)`|\$\{\w+[-:#%/][^}]*\})""",
+    re.VERBOSE | re.DOTALL,
+)
+_MARK = "\0"  # its number stands between two of these while the line is split
+_MARKED = re.compile(f"{_MARK}([0-9]+){_MARK}")
+
 
 @dataclass(frozen=True)
 class Piece:
@@ -80,13 +91,35 @@ def split_script_line(
 
     `switches` are the options that need no value. torchrun's flags become our options.
     """
+    found: list[re.Match[str]] = []
+
+    def mark(match: re.Match[str]) -> str:
+        found.extend([match] if match["found"] else [])
+        return f"{_MARK}{len(found) - 1}{_MARK}" if match["found"] else match[0]
+
+    marked = _SUBSTITUTION.sub(mark, line[: MAX_LINE_CHARS + 1])
     words = [
         "".join(f"{_QUOTES[piece.quote]}{piece.text}{_QUOTES[piece.quote]}" for piece in pieces)
-        for pieces in _split(line)
+        for pieces in _split(marked)
     ]
-    options, is_module, command, implied = without_launcher(words, magic, switches)
+    try:
+        options, is_module, command, implied = without_launcher(words, magic, switches)
+    except SpmdError as error:
+        raise SpmdError(_MARKED.sub(lambda at: found[int(at[1])][0], str(error))) from None
+    if left := _MARKED.search(" ".join([*options, *command])):
+        raise _needs_a_shell(found[int(left[1])], magic)
     script, *arguments = [text for word in command for text in _arguments(word, namespace)] or [""]
     return ScriptLine(" ".join(options), script, is_module, tuple(arguments), implied)
+
+
+def _needs_a_shell(match: re.Match[str], magic: str) -> SpmdError:
+    command = match["command"] or match["ticked"] or f"echo {match[0]}"
+    command = f"echo {match[0]}" if command.startswith("(") else command  # arithmetic
+    line = f"{match.string[: match.start()]}{{value}}{match.string[match.end() :]}".strip()
+    return SpmdError(
+        f"No shell reads a %{magic} line, so {match[0][:80]} would not be filled in. Quote it for "
+        f"the text itself, or write:\n    [value] = !{command}\n    %{magic} {line[:2000]}"
+    )
 
 
 def _arguments(typed: str, namespace: Mapping[str, Any]) -> list[str]:
@@ -133,6 +166,11 @@ def split_leading_options(line: str) -> tuple[str, str]:
             )
         options.append(re.sub(r"(?<=,)\s+", "", match["option"]))
         line = match["code"].strip()
+    # No Python begins so, and its error would not say that the option is at fault.
+    if (match := _MISTYPED_OPTION.fullmatch(line)) and not parse(line.strip()):
+        code = match["code"]
+        if parse(code) or code.startswith(("%", "!")):
+            return " ".join([*options, match["option"]]), code
     return " ".join(options), line
 
 

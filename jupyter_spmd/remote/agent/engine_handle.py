@@ -51,7 +51,7 @@ class EngineHandle:
         self._side = AsyncChannel(self._on_frame)
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._gathering: asyncio.TimerHandle | None = None
-        self._last_place = ""
+        self._last_place, self._seen_at = "", 0.0
         self._probing = asyncio.Lock()
         self._answered = asyncio.Event()
         self._result: ProbeResult | None = ProbeResult(rank)  # None while a probe is unanswered
@@ -123,8 +123,9 @@ class EngineHandle:
     def _note_death(self, cause: str) -> Died:
         self._read_output()
         # SIGKILL leaves no dump.
-        last_seen = [f"last seen {self._last_place}"] if self.busy and self._last_place else []
-        stack = self._read_dump().lines() or tuple(last_seen)
+        age = f"{self._loop.time() - self._seen_at:.1f} s earlier"
+        seen = f"last seen {self._last_place}, {age}; it may have moved on since"
+        stack = self._read_dump().lines() or ((seen,) if self.busy and self._last_place else ())
         self.pid, self.busy = None, False
         return Died(cause, stack, task=self.task)
 
@@ -170,6 +171,7 @@ class EngineHandle:
             case ProbeResult():
                 self._result = message
                 self._last_place = describe_place(message.call, message.line)
+                self._seen_at = self._loop.time()
                 self._answered.set()
             case Event():
                 self._read_output()  # all that was printed before the event is in the pipe

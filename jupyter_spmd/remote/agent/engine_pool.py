@@ -86,6 +86,7 @@ class EnginePool:
             if self._warm is None:  # it is still importing, and would not notice
                 processes.send_signal(fork_server.pid, signal.SIGTERM)
             await self._exited.wait()
+        self._close_engines()
 
     def _let_go_of_fork_server(self) -> None:
         self._fork_server = None

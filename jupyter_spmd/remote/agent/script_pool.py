@@ -111,6 +111,5 @@ class ScriptPool(EnginePool):
     async def end(self, cold: bool = False) -> None:
         if cold or not self._fork_server:
             await self.stop()
-            self._close_engines()
         else:
             await self.warm_up({})

@@ -63,7 +63,7 @@ def run(folder: Folder, node: int, fork_server: ForkServerProcess | None) -> Non
 
 
 class Agent:
-    """Owns the node's two engine pools, its streams and its copy of a push. On the agent's loop."""
+    """Owns the node's engine pools, its streams and its copy of a push. On the agent's loop."""
 
     def __init__(self, folder: Folder, node: int, hub: subprocess.Popen[bytes] | None) -> None:
         self._folder, self._record, self._node, self._hub = folder, folder.record, node, hub
@@ -90,11 +90,12 @@ class Agent:
         )
         async with running_until(self._stopping) as self._spawn:
             self._pool = EnginePool(self._name, sender, self._spawn, fork_server)
+            self._spare = EnginePool(self._name, sender, self._spawn)  # for a cold restart
             self._scripts = ScriptPool(self._name, sender, self._spawn)
             self._connecting = asyncio.ensure_future(self._connect())
             self._spawn(self._change(self._join(cold=False), 0))
         self._streams.stop()
-        await asyncio.gather(self._pool.stop(), self._scripts.stop())
+        await asyncio.gather(self._pool.stop(), self._spare.stop(), self._scripts.stop())
         if sender.connected:
             sender.flush()
             sender.send(agents.Stopped())
@@ -142,11 +143,21 @@ class Agent:
         self._spawn(self._stop_when_lost(monitor))
         return tuple([wanted] if wanted else routes)
 
+    async def _check_restart(self, cold: bool) -> messages.Done:
+        self._working_folder.enter()
+        await self._spare.stop()
+        if cold:
+            await self._spare.warm_up(self._environment.for_fork_server())
+        return messages.Done()
+
     async def _join(self, cold: bool) -> agents.Join:
         env = self._environment.for_fork_server()
         self._working_folder.enter()
         await self._scripts.end(cold)
-        self._warm = await self._pool.warm_up(env, cold)
+        if cold:
+            await self._pool.stop()
+            self._pool, self._spare = self._spare, self._pool
+        self._warm = await self._pool.warm_up(env)
         self._sender.flush()
         info = messages.NodeInfo(
             self._name,
@@ -251,6 +262,8 @@ class Agent:
                 self._sender.send(message)
             case agents.Credit():
                 self._sender.credit()
+            case agents.CheckRestart():
+                self._spawn(self._change(self._check_restart(message.cold), number))
             case messages.Restart():
                 self._spawn(self._change(self._join(message.cold), number))
             case agents.PrepareScript():

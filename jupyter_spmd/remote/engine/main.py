@@ -41,16 +41,20 @@ from .calls import Payloads, Procedures
 from .completion.server import Answerer
 from .debugger.entry_points import Stops
 from .distributed.store import Rendezvous
-from .hooks import frameworks
+from .hooks import frameworks, own_launchers, profiler_threads, timeit_loops
 from .hooks.current_device import pin_when_used
 from .hooks.late_env import warn_of_late_settings
+from .hooks.source_files import SourceFiles
 from .recovery.interface import NoRecovery
 from .recovery.start import start_recovery
 from .runtime import stdio
 from .runtime.exit import dump_stacks_to, exit_quickly
 from .runtime.interrupts import InterruptGate, Released
 from .runtime.prompts import Prompts
-from .runtime.tracebacks import being_handled
+from .runtime.tracebacks import being_handled, users_frames
+from .runtime.user_hooks import Tracers, shield_from_handlers
+from .shell.edited_modules import EditedModules
+from .shell.installs import Installs
 from .shell.ipython import RankShell, is_interrupt
 from .variables import Variables
 
@@ -76,11 +80,14 @@ def main(
 class Engine:
     """Owns the rank's shell and its parts, and the last cell's error."""
 
+    exits_on: tuple[type[BaseException], ...] = ()
+    on_one_rank = "%%spmd ranks=0"
+
     def __init__(self, tasks: Channel, side: Channel, gpu: int | None) -> None:
         self._tasks, self._side = tasks, side
         self._pid = os.getpid()
         self._rank = int(os.environ["RANK"])
-        self._gate = InterruptGate()
+        self._gate, self._tracers = InterruptGate(), Tracers()
         self._publishing = threading.Lock()
         self._published = threading.Semaphore(0)
         self._error: BaseException | None = None
@@ -88,6 +95,7 @@ class Engine:
         self._recovery = NoRecovery()
         self._reported = RankCounters()
         self._busy = False
+        self._copies = 0  # how many ranks run the current task
         self._gpu = gpu
         device = self._prepare_torch(gpu) if find_spec("torch") else "cpu"
         if "numpy.random" in sys.modules:
@@ -102,6 +110,11 @@ class Engine:
             world_size=int(os.environ["WORLD_SIZE"]),
             device=device,
         )
+        self._shell.installs = Installs()
+        self._streams = stdio.StandardStreams()
+        self._edited = EditedModules(self._shell, SourceFiles())
+        self._rendezvous.pass_on_to_children()
+        timeit_loops.install(self._rendezvous.agree)
         self._procedures, self._payloads = Procedures(), Payloads()
         self._variables = Variables(
             self._rank, self._shell.user_ns, self._procedures, self._payloads
@@ -123,7 +136,9 @@ class Engine:
         # On a GPU, hooks would run in a thread that neither an interrupt nor the debugger reaches.
         torch.autograd.set_multithreading_enabled(False)
         if torch.distributed.is_available():
+            profiler_threads.install()
             self._rendezvous.install()
+            own_launchers.install(lambda: self._copies, self.on_one_rank)
             self._recovery = start_recovery(self._gate, self._gpu)
 
     def _prepare_torch(self, gpu: int | None) -> Any:
@@ -140,34 +155,43 @@ class Engine:
         self._gate.install()
         self._prompts.install()
         self._stops.install()
+        shield_from_handlers(self._gate)
         threading.Thread(target=self._serve_side, name="spmd-side", daemon=True).start()
         self._tasks.send(EngineReady(self._pid))
         while True:
+            try:
+                self._tasks.wait()
+            except BaseException as error:  # noqa: BLE001 - a watchdog's thread has sent it
+                self._gate.divert(error, "another thread")
+                continue
             # Anything else is an interrupt that came after its task had ended.
             if isinstance(message := self._tasks.receive().message, Task):
-                self._busy = True
+                self._busy, self._copies = True, len(message.run.ranks)
                 self._prompts.begin_task()
-                finished = self._run_task(message)
-                self._stops.end_task()
-                self._prompts.end_task()
-                stdio.flush()
-                if os.getpid() != self._pid:
-                    os._exit(0)  # the child of a bare os.fork() reached the end of the cell
-                counters = self._recovery.end_task(finished.state is RankState.DONE)
-                if counters != self._reported:
-                    self._tasks.send(Report(self._rank, counters))
-                    self._reported = counters
-                self._busy = False
-                self._tasks.send(finished)
+                self._end_task(self._run_task(message))
+
+    def _end_task(self, finished: Finished) -> None:
+        self._stops.end_task()
+        self._prompts.end_task()
+        self._streams.settle()
+        if os.getpid() != self._pid:
+            os._exit(0)  # the child of a bare os.fork() reached the end of the cell
+        counters = self._recovery.end_task(finished.state is RankState.DONE)
+        if counters != self._reported:
+            self._tasks.send(Report(self._rank, counters))
+            self._reported = counters
+        self._busy = False
+        self._tasks.send(finished)
 
     def _run_task(self, task: Task) -> Finished:
-        stdio.reopen_closed()
-        self._rendezvous.begin_task(task.task)
-        self._recovery.begin_task(task.task)
-        self._payloads.begin_task(task)
         try:
+            self._streams.settle()
+            self._shell.installs.begin_task(task.task)
+            self._rendezvous.begin_task(task.task)
+            self._recovery.begin_task(task.task)
+            self._payloads.begin_task(task)
             if task.after_sync:
-                self._shell.expect_edits()
+                importlib.invalidate_caches()
             work = task.run.work
             procedure = self._procedures.read(work) if isinstance(work, Call) else None
             self._variables.begin_task(procedure)
@@ -186,6 +210,7 @@ class Engine:
                     return self._wait_for_gpu() or finished
                 return finished
             finally:
+                self._tracers.pause()
                 if self._gate.is_open:
                     self._gate.close()
         except (KeyboardInterrupt, Released):
@@ -193,7 +218,10 @@ class Engine:
             return Finished(RankState.INTERRUPTED)
         except SpmdError as error:
             return Finished(RankState.FAILED, Failure(str(error), code=error.code))
-        except Exception as error:  # noqa: BLE001 - reported; it must not cost the variables
+        except self.exits_on:
+            raise
+        except BaseException as error:  # noqa: BLE001 - reported; it must not cost the variables
+            self._gate.close()
             return Finished(RankState.FAILED, self._shell.failure(error))
 
     def _wait_for_gpu(self) -> Finished | None:
@@ -210,18 +238,29 @@ class Engine:
         if isinstance(work, Procedure):
             return Finished(RankState.DONE, result=self._procedures.perform(work))
         if isinstance(work, Cell):
-            return self._run_cell(work.code, task.run.cell or task.task)
+            is_first = self._rank == min(task.run.ranks)
+            finished = self._run_cell(work.code, task.run.cell or task.task, is_first)
+            report = self._edited.report(work.known_code) if is_first else ""
+            return replace(finished, result=report) if report else finished
         assert isinstance(work, PostMortem)
         assert self._error is not None
         self._stops.post_mortem(self._error)
         return DONE
 
-    def _run_cell(self, code: str, cell: int) -> Finished:
+    def _run_cell(self, code: str, cell: int, is_first: bool) -> Finished:
         if self._error is not None:
+            self._shell.forget_failure(self._error)
             self._error = None
-            self._shell.forget_failure()
+            self._recovery.forget_failure()
         self._recovery.begin_cell()
-        self._error = self._shell.execute(code, cell)
+        try:
+            self._edited.before_cell(code, warns=is_first)
+        except (Exception, SystemExit) as error:  # noqa: BLE001 - the edited module's own
+            self._shell.showtraceback((type(error), error, users_frames(error)), tb_offset=0)
+            self._error = error
+        else:
+            self._tracers.resume()
+            self._error = self._shell.execute(code, cell)
         self._gate.close()
         return DONE if self._error is None else self._ended_by(self._error)
 
@@ -274,6 +313,7 @@ class Engine:
                 if isinstance(message, Arm):
                     self._recovery.arm(message)
                 self._side.send(self._probe(message.in_detail), number)
+                self._streams.flush_replacements()
             case Answer():
                 self._prompts.deliver(message)
             case Halt() if self._busy:

@@ -16,8 +16,12 @@ class Python(Patch):
     POST_MORTEM = "pdb:post_mortem"
     # On `os._exit`, a rank dumps its stack, and a script's rank also reports its counters.
     EXIT = "os:_exit"
-    # Variables that are set too late get a warning, and a script is not given stale bytecode.
+    # What a signal handler raises reaches only the user's code.
+    SIGNAL = "_signal:signal"
+    GETSIGNAL = "_signal:getsignal"
+    # Variables that are set too late get a warning.
     PUTENV = "os:putenv"
+    # Edits to imported modules are noticed, and never hidden by stale bytecode.
     PATH_STATS = "importlib.machinery:SourceFileLoader.path_stats"
     # What cells define reaches spawned workers.
     PREPARATION_DATA = "multiprocessing.spawn:get_preparation_data"
@@ -27,6 +31,12 @@ class Python(Patch):
 
 class Ipython(Patch):
     SET_TRACE = "IPython.core.debugger:set_trace"
+    # The user's modules are reloaded by us, as soon as autoreload is on.
+    AUTORELOAD = "IPython.extensions.autoreload:AutoreloadMagics.autoreload"
+    # Tracebacks leave out torch's own frames.
+    FRAME_RECORDS = "IPython.core.ultratb:VerboseTB.get_records"
+    # All ranks choose one number of loops.
+    TIMEIT = "IPython.core.magics.execution:Timer.timeit"
 
 
 class Torch(Patch):
@@ -50,9 +60,20 @@ class Torch(Patch):
     MONITORED_BARRIER = "torch.distributed:ProcessGroup.monitored_barrier"
     START_BATCH = "torch.distributed:ProcessGroup._start_coalescing"
     END_BATCH = "torch.distributed:ProcessGroup._end_coalescing"
+    # Code that is its own launcher gets a warning.
+    START_PROCESSES = "torch.multiprocessing.spawn:start_processes"
+    # Profiles leave out our threads.
+    PROFILE_EVENTS = "torch.autograd.profiler:profile._parse_kineto_results"
     # A save that waits for the GPU can be released.
     SAVE = "torch.serialization:save"
-    # Healing knows which parameters a DDP model was made with.
+    # Healing knows the models, optimizers and schedulers, and what a DDP model was made with.
+    NEW_DDP = "torch.nn.parallel:DistributedDataParallel.__new__"
+    NEW_FSDP2 = "torch.distributed.fsdp._fully_shard._fsdp_state:FSDPState.__new__"
+    NEW_FSDP1 = "torch.distributed.fsdp:FullyShardedDataParallel.__new__"
+    NEW_PIPELINE = "torch.distributed.pipelining.schedules:_PipelineSchedule.__new__"
+    NEW_SCALER = "torch.amp.grad_scaler:GradScaler.__new__"
+    NEW_OPTIMIZER = "torch.optim:Optimizer.__new__"
+    NEW_SCHEDULER = "torch.optim.lr_scheduler:LRScheduler.__new__"
     DDP_PARAMETERS = "torch.nn.parallel:DistributedDataParallel._build_params_for_reducer"
     # What cannot be healed gets a warning.
     CAPTURE_BEGIN = "torch.cuda:CUDAGraph.capture_begin"

@@ -30,6 +30,7 @@ from ..engine.shell.ipython import RankShell
 from ..messages.node import EndChildren, EngineExited, ForkEngine, ForkStore, Warm
 
 _EXIT_GRACE_S = 3.0  # for engines to close their files and run their atexit handlers
+_MAX_REVIVALS = 20  # of a store, which may be unable to start
 _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
 
 
@@ -52,6 +53,8 @@ class ForkServer:
         self._handover = socket.socket(fileno=handover_fd)
         self._signals, self._signal_writer = socket.socketpair()
         self._ranks: dict[int, int] = {}  # by pid
+        self._listener: int | None = None  # the store's, which is kept to start that again
+        self._store_pid = self._revivals = 0
         self._working_folder = WorkingFolder()
 
     def serve(self) -> Callable[[], None] | None:
@@ -74,26 +77,37 @@ class ForkServer:
                     if isinstance(request, EndChildren):
                         self._end_children()
                         self._channel.send(warm)
-                    elif child := self._fork(request):
+                    elif child := self._fork(request, socket.recv_fds(self._handover, 1, 4)[1]):
                         return child
                 elif set(self._signals.recv(256)) & set(_ENDING_SIGNALS):
                     break
                 else:
                     for exited in self._reap():
                         self._channel.send(exited)
+                    if child := self._revive_store():
+                        return child
         self._end_children()
         os._exit(0)  # finalising torch takes a second and has nothing to save
 
     def warm_up(self) -> Warm:
         return _warm_up()
 
-    def _fork(self, request: Message) -> Callable[[], None] | None:
-        _, fds, _, _ = socket.recv_fds(self._handover, 1, 4)
+    def _revive_store(self) -> Callable[[], None] | None:
+        """On the same port. The groups that used the old one fail once, and are then healed."""
+        if self._store_pid or self._listener is None or self._revivals == _MAX_REVIVALS:
+            return None
+        self._revivals += 1
+        print("torch's rendezvous store has ended, and is started again.", flush=True)
+        return self._fork(ForkStore(), [self._listener])
+
+    def _fork(self, request: Message, fds: list[int]) -> Callable[[], None] | None:
         if pid := os.fork():
-            for fd in fds:
-                os.close(fd)
             if isinstance(request, ForkEngine):
                 self._ranks[pid] = request.rank
+                for fd in fds:
+                    os.close(fd)
+            else:
+                self._store_pid, self._listener = pid, fds[0]
             return None
         os.setsid()
         signal.set_wakeup_fd(-1)
@@ -105,6 +119,7 @@ class ForkServer:
             with socket.socket(fileno=os.dup(fds[0])) as listener:
                 return partial(store.host_store, fds[0], listener.getsockname()[1])
         assert isinstance(request, ForkEngine)
+        self._close_listener()
         self._working_folder.enter()
         arguments = _become_engine(request, *fds)
         if self.starts_afresh or os.environ.get("JUPYTER_SPMD_FORK") == "0":
@@ -113,10 +128,17 @@ class ForkServer:
             os.execv(sys.executable, processes.command(self.engine_role, *arguments))
         return partial(self.engine_main, *arguments)
 
+    def _close_listener(self) -> None:
+        if self._listener is not None:
+            os.close(self._listener)
+        self._listener, self._revivals = None, 0
+
     def _reap(self) -> list[EngineExited]:
         exits = []
         with contextlib.suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if ended[0] == self._store_pid:
+                    self._store_pid = 0
                 if (rank := self._ranks.pop(ended[0], None)) is not None:
                     exits.append(EngineExited(rank, os.waitstatus_to_exitcode(ended[1])))
         return exits
@@ -131,6 +153,7 @@ class ForkServer:
         processes.end_descendants()
         self._reap()
         self._ranks.clear()
+        self._close_listener()
 
 
 main = ForkServer.main

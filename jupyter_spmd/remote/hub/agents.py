@@ -39,7 +39,7 @@ class Agents:
 
     def __init__(self, folder: Folder, send: Callable[[bytes, bytes], bool]) -> None:
         self._folder, self._send = folder, send
-        self.names = folder.node_names
+        self.names, self.record = folder.node_names, folder.record
         self.nodes: dict[bytes, int] = {}  # of the agents that are connected
         self.joins: dict[int, Join] = {}
         self._peers: dict[int, bytes] = {}

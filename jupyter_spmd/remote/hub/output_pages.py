@@ -68,13 +68,6 @@ class OutputPager:
         self._progress = asyncio.Event()
 
     def record(self, event: events.Event, task: TaskRecord | None) -> None:
-        if task and task.busy and self._journal.problem and not self._warned:
-            self._warned = True
-            warning = (
-                f"The output journal is no longer written: {self._journal.problem}. "
-                "Cells are not affected, but %spmd_output has only recent output."
-            )
-            self.record(events.Notice(warning, task=task.number), task)
         if isinstance(event, events.Text | events.Display):
             event = replace(event, time=round(time.monotonic() - self._began, 2))
         if task and isinstance(event, Output | events.Finished):
@@ -85,6 +78,14 @@ class OutputPager:
             self.flush()
             self._write(event, task)
             self._serve_starter()
+        # Afterwards, as what comes before a task's start is not sent with that task.
+        if task and task.is_cell and task.busy and self._journal.problem and not self._warned:
+            self._warned = True
+            warning = (
+                f"The output journal is no longer written: {self._journal.problem}. "
+                "Cells are not affected, but %spmd_output has only recent output."
+            )
+            self.record(events.Notice(warning, task=task.number), task)
 
     def expect_quick(self, task: TaskRecord, send: SendPage, follow: Callable[[], None]) -> None:
         """Send the whole task at its end if that comes soon, and otherwise call `follow`."""

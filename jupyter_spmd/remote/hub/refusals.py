@@ -11,10 +11,12 @@ from ...protocol.ranks import Ranks, format_ranks, name_ranks
 from .rank_set import DEBUGGABLE, Life, RankSet
 from .tasks import TaskRecord
 
+RESTARTING = "The ranks are still restarting. Try again in a moment."
+
 
 def check_ready(rank_set: RankSet) -> None:
     if rank_set.life is not Life.READY:
-        raise SpmdError("The ranks are still restarting. Try again in a moment.")
+        raise SpmdError(RESTARTING)
 
 
 def check_alive(rank_set: RankSet, ranks: Ranks) -> None:

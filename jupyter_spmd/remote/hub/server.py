@@ -44,7 +44,6 @@ from .output_pages import OutputPager
 from .peers import Peers
 from .prompt_owners import PromptOwners
 from .recovery.coordinator import Recovery
-from .refusals import check_ready
 from .requests import Caller, Check, Dispatcher, Handler
 from .state import HubState
 
@@ -102,7 +101,7 @@ class Hub:
         cells = Cells(core, self._scripts, owners, recovery, lambda *a: self._requests.finish(*a))
         debugger = DebuggerOpener(core, owners, recovery, lambda: control.notebook)
         in_control: tuple[Check, ...] = (control.check,)
-        with_ranks: tuple[Check, ...] = (lambda _: check_ready(self._state.notebook),)
+        with_ranks: tuple[Check, ...] = (self._launcher.check_ready,)
         both = in_control + with_ranks
         return {
             Join: Handler(lambda join, by: agents.receive(by.peer, Frame(join, by.number, b""))),

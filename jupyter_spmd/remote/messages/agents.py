@@ -39,6 +39,12 @@ class Launch(Message):
     procs: int
 
 
+class CheckRestart(Message):
+    """Find out that new ranks can start, while the old ones live. Answered by `Done`."""
+
+    cold: bool
+
+
 class NotStarted(Message):
     """In place of the reply to any step of a restart or of a script's start."""
 

@@ -139,6 +139,11 @@ class Slurm:
             found,
         )
 
+    def jobs_named(self, prefix: str) -> list[str]:
+        flags = ["--noheader", "--all", "--me", "--states=PENDING,RUNNING,SUSPENDED"]
+        listing = self._run(["squeue", *flags, "--format=spmd-job|%A|%j"])
+        return [row[0] for row in _rows(listing) if row[1].startswith(JOB_NAME_PREFIX + prefix)]
+
     def cancel(self, record: Record) -> None:
         job, cluster = split_id(record.job)
         answer = self._run(["scancel", *([*cluster, job] if job else _by_name(record.id))])

@@ -67,3 +67,29 @@ def test_a_pull_past_the_limit(eight):
     eight.run("%spmd ranks=0 import torch; vast = torch.UntypedStorage(17 * 2**30)")  # untouched
     assert "`vast` comes to 17" in eight.refuse("%spmd_pull vast rank=0")
     eight.run("%spmd ranks=0 del vast")
+
+
+def test_every_kind_of_tensor_that_torch_saves_travels_both_ways(eight):
+    eight.run("""
+        %%spmd ranks=0
+        import re, torch, warnings
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            dtypes = {each for each in vars(torch).values() if isinstance(each, torch.dtype)}
+            plain = [d for d in dtypes if not re.search(r"qu?int|int[1-7]$", str(d))]
+            kinds = [torch.arange(32, dtype=torch.uint8).view(dtype) for dtype in plain]
+            eye, small = torch.eye(3), torch.ones(2, dtype=torch.float8_e4m3fn)
+            kinds += [eye.to_sparse(), eye.to_sparse_csr(), eye.cfloat().conj(), eye.to("meta")]
+            kinds += [torch.nn.Parameter(small), torch.quantize_per_tensor(eye, 1, 0, torch.qint8)]
+        originals = kinds
+    """)
+    eight.run("%spmd_pull kinds rank=0\n%spmd_push kinds ranks=0")
+    eight.run("""
+        %%spmd ranks=0
+        for sent, back in zip(originals, kinds, strict=True):
+            assert back is not sent and (type(back), back.dtype) == (type(sent), sent.dtype)
+            if sent.dtype in plain and sent.dim() == 1:
+                assert back.data.view(torch.uint8).equal(sent.data.view(torch.uint8))
+            else:
+                assert repr(back) == repr(sent)
+    """)

@@ -43,6 +43,10 @@ class Connections:
     def _meeting_store(self) -> dist.TCPStore:
         return self.connect_to_store()
 
+    def forget_store(self) -> None:
+        """Each task connects anew, since the store may have been started again."""
+        vars(self).pop("_meeting_store", None)
+
     def meet(self, key: str, size: int) -> None:
         def give_up() -> bool:
             return self._gate.pending or self.trackers.unblocked.done()

@@ -69,6 +69,7 @@ class Groups:
 
     def begin_task(self, task: int) -> None:
         self._task, self._attempt = task, 0
+        self.connections.forget_store()
         self.trackers.destroyed = []
 
     def begin_epoch(self, tracked: bool = True) -> None:

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import contextlib
 import time
+import zlib
+from array import array
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -30,8 +32,8 @@ from .wrapping import around
 
 
 def group_key(epoch: str, name: str, members: list[int]) -> str:
-    # With a member, because ranks that each skip the others' new_group give theirs one name.
-    return f"{epoch}/{name}/{min(members)}"
+    # With the members, because ranks that each skip the others' new_group give theirs one name.
+    return f"{epoch}/{name}/{zlib.crc32(array('q', sorted(members)))}"
 
 
 @dataclass

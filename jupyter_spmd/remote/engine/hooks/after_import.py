@@ -10,21 +10,25 @@ from types import ModuleType
 from typing import Any
 
 
-def after_import(name: str, action: Callable[[ModuleType], None]) -> None:
-    sys.meta_path.insert(0, _Watcher(name, action))
+def after_import(name: str, action: Callable[[ModuleType], object]) -> None:
+    if name in sys.modules:
+        action(sys.modules[name])
+    else:
+        sys.meta_path.insert(0, _Watcher(name, action))
 
 
 @dataclass(eq=False)
 class _Watcher:
     name: str
-    action: Callable[[ModuleType], None]
+    action: Callable[[ModuleType], object]
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         if name != self.name:
             return None
-        others = (each.find_spec(name, path, target) for each in sys.meta_path if each is not self)
+        finders = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        others = (each.find_spec(name, path, target) for each in finders)
         if not (spec := next(filter(None, others), None)):
             return None
         loader: Any = spec.loader
@@ -32,7 +36,7 @@ class _Watcher:
 
         def exec_module(module: ModuleType) -> None:
             plain(module)
-            del loader.exec_module
+            vars(loader).pop("exec_module", None)
             sys.meta_path.remove(self)
             self.action(module)
 

@@ -71,6 +71,9 @@ class NoRecovery:
     def note_failure(self, error: BaseException) -> None:
         pass
 
+    def forget_failure(self) -> None:
+        """Free the models that only the failed code had, before it makes them again."""
+
     def only_among(self, ranks: Ranks) -> AbstractContextManager[Any]:
         """Refuses communication that needs any other rank."""
         return nullcontext()

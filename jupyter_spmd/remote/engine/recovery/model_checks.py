@@ -7,11 +7,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from torch.optim.lr_scheduler import LRScheduler
 
 from ...messages.recovery import Inspection, Replica
+from ..patches import Torch
+from .instances import made_by
+from .optimizer_steps import Steps
 from .reset_models import Ddp, Model
-from .swap_references import instances
 
 _CHUNK_ELEMENTS = 2**22
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
@@ -21,9 +22,9 @@ Names = dict[int, str]  # by id
 
 
 def inspect_models(
-    rank: int, models: list[Model], namespace: Mapping[str, Any], mid_step: bool
+    rank: int, models: list[Model], namespace: Mapping[str, Any], steps: Steps, mid_step: bool
 ) -> Inspection:
-    optimizers, schedulers = instances(torch.optim.Optimizer, LRScheduler)
+    optimizers, schedulers = made_by(Torch.NEW_OPTIMIZER), made_by(Torch.NEW_SCHEDULER)
     chained = {id(inner) for each in schedulers for inner in getattr(each, "_schedulers", ())}
     schedulers = [each for each in schedulers if id(each) not in chained]
     wrapped = [m for m in models if isinstance(m, Ddp) and m.is_in_use]
@@ -35,7 +36,8 @@ def inspect_models(
         sharded=any(model.sharded for model in models)
         or any(hasattr(each, "consolidate_state_dict") for each in optimizers)  # ZeRO
         or not all(map(_is_plain, parameters)),
-        has_gradients=mid_step and (bool(wrapped) or any(p.grad is not None for p in parameters)),
+        has_gradients=(mid_step and (bool(wrapped) or any(p.grad is not None for p in parameters)))
+        or (steps.has_run_forward and any(map(steps.has_new_gradients, optimizers))),
         epochs=tuple(int(getattr(each, "last_epoch", 0)) for each in schedulers),
         optimizer=_only_name(optimizers, names),
         scheduler=_only_name(schedulers, names),

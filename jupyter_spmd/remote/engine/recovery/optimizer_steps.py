@@ -9,6 +9,7 @@ import os
 import sys
 import time
 import traceback
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -22,7 +23,9 @@ from torch.optim.optimizer import (
 from ..distributed.gaps import Gaps
 from ..distributed.gpu_waits import Gpu
 from ..distributed.op_counters import GroupTrackers
+from ..patches import Torch
 from ..runtime.interrupts import InterruptGate
+from .instances import made_by
 
 GUARD_VARIABLE = "JUPYTER_SPMD_STEP_GUARD"
 _SETTINGS = dict.fromkeys(("", "1", "on", "true", "yes"), True) | dict.fromkeys(
@@ -50,6 +53,8 @@ class Steps:
     def reset(self) -> None:
         self.begun = self.ended = 0
         self.ended_at_ns = self._guarded_at_ns = 0
+        gradients = (each for made in made_by(Torch.NEW_OPTIMIZER) for each in _gradients(made))
+        self._old = {id(each): (weakref.ref(each), each._version) for each in gradients}
         self._graph_nodes = torch._C._autograd._get_sequence_nr()
 
     @property
@@ -60,6 +65,11 @@ class Steps:
     def has_run_forward(self) -> bool:
         """With gradients on, since the latest step or the start of the cell."""
         return self._graph_nodes != torch._C._autograd._get_sequence_nr()
+
+    def has_new_gradients(self, optimizer: Any) -> bool:
+        """Whether a backward pass of this cell has left any."""
+        known = ((each, self._old.get(id(each))) for each in _gradients(optimizer))
+        return any(not old or old[0]() is not new or old[1] != new._version for new, old in known)
 
     def depends_on(self, queued_at: Iterable[int]) -> bool:
         """Whether the latest step may have used an operation that was queued at such a time."""
@@ -117,6 +127,11 @@ class Steps:
             self.ended_at_ns = time.time_ns()
             self._graph_nodes = torch._C._autograd._get_sequence_nr()
             self._gate.resume()
+
+
+def _gradients(optimizer: Any) -> list[torch.Tensor]:
+    groups = getattr(optimizer, "param_groups", ())
+    return [p.grad for group in groups for p in group["params"] if p.grad is not None]
 
 
 def _never_compiled(hook: Callable[..., Any]) -> Callable[..., Any]:

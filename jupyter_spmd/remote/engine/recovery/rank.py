@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -22,13 +21,14 @@ from ..distributed.block_collectives import OnlyAmong
 from ..distributed.gpu_waits import Gpu
 from ..distributed.group_hooks import Groups
 from ..distributed.unfinished_ops import Backlog
+from ..patches import Torch
 from ..runtime.interrupts import InterruptGate, Released
 from ..runtime.tracebacks import chain_of
-from . import rebuild_groups, thread_activity
+from . import instances, rebuild_groups, thread_activity
 from .interface import NoRecovery, guarded
 from .model_checks import inspect_models
 from .optimizer_steps import Steps
-from .reset_models import Ddp, find_models
+from .reset_models import KINDS, Ddp, find_models
 
 _QUICK_DRAIN_S = 0.05  # for an idle GPU to show as such, without holding back a traceback
 
@@ -37,6 +37,9 @@ class RankRecovery(NoRecovery):
     """Keeps the rank's counters, and carries out the hub's orders to unblock and to heal."""
 
     def __init__(self, gate: InterruptGate, gpu: int | None) -> None:
+        models = (kind.constructor for kind in KINDS)
+        for constructor in (*models, Torch.NEW_OPTIMIZER, Torch.NEW_SCHEDULER):
+            instances.watch(constructor)
         self._gate, self._gpu = gate, Gpu(gpu)
         self._groups = Groups(gate, self._gpu, rebuild_groups.hand_over)
         self._connections = self._groups.connections
@@ -67,6 +70,7 @@ class RankRecovery(NoRecovery):
             self._armed_at = self._trackers.queued_counts()
         self._groups.begin_task(task)
 
+    @guarded
     def begin_cell(self) -> None:
         self._steps.reset()
 
@@ -109,7 +113,13 @@ class RankRecovery(NoRecovery):
         if self._is_tracked:
             timed_out = any(map(backends.timed_out, chain_of(error)))
             self._damaged |= timed_out or self.was_released(error)
+            if not self._damaged and isinstance(error, dist.DistNetworkError):
+                self._damaged = True  # the groups may hold a connection to a store that has ended
             self._mid_step = self._damaged or any(m.is_mid_step() for m in find_models())
+
+    @guarded
+    def forget_failure(self) -> None:
+        instances.collect_unused()
 
     @guarded
     def only_among(self, ranks: Ranks) -> AbstractContextManager[Any]:
@@ -218,17 +228,18 @@ class RankRecovery(NoRecovery):
         if not self._gpu.is_usable:  # any look at a tensor would fail, or wait for good
             self._gpu.give_up()
             return Inspection(rank)
-        gc.collect()  # so that models that are out of use are left alone
+        instances.collect_unused()  # so that those are left alone
         with _naming_what_torch_lacks():
             retired = rebuild_groups.rebuild(self._groups, plan) if rebuilds else []
             models = find_models()
-            mid_step = self._steps.has_run_forward or any(m.is_mid_step() for m in models)
+            mid_step = any(model.is_mid_step() for model in models)
             for model in () if self.broken else models:
                 model.reset() if plan.reset else model.align()
             for identity in plan.sync_buffers:
                 Ddp.sync_buffers(identity)
         retired.clear()
-        return replace(inspect_models(rank, models, namespace, mid_step), lost_own_group=untracked)
+        found = inspect_models(rank, models, namespace, self._steps, mid_step)
+        return replace(found, lost_own_group=untracked)
 
 
 @contextlib.contextmanager

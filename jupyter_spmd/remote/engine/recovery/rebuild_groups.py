@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import builtins
 import contextlib
 import sys
 from dataclasses import dataclass
@@ -18,7 +17,7 @@ from ...messages.recovery import HealPlan
 from ..distributed import backends, torch_releases
 from ..distributed.group_hooks import Groups
 from ..distributed.op_counters import group_key
-from . import swap_references
+from ..runtime.swap_references import replace_everywhere
 from .reset_models import Ddp, find_models
 
 
@@ -60,24 +59,17 @@ def rebuild(groups: Groups, plan: HealPlan) -> list[dist.ProcessGroup]:
     c10d._world.group_count = plan.group_count
     pairs = [(recipe.old, new) for recipe, new in zip(kept, made, strict=True)]
     retired = frozenset(old)  # which the swap leaves alone, unlike a list
-    _swap(pairs)
+    replace_everywhere(pairs, vars(c10d), old, recipes, retired, groups)
     return list(retired)
 
 
 def hand_over(old: dist.ProcessGroup) -> None:
     """Move whatever holds a default group that was destroyed to the one that follows it."""
-    _swap([(old, c10d._get_default_group())])
+    replace_everywhere([(old, c10d._get_default_group())])
     for model in find_models():
         if isinstance(model, Ddp) and model.is_in_use:
             with contextlib.suppress(SpmdError, AttributeError):  # its next use says what is wrong
                 model.reset()
-
-
-def _swap(pairs: list[tuple[dist.ProcessGroup, dist.ProcessGroup]]) -> None:
-    ours = [vars(m) for name, m in list(sys.modules.items()) if name.startswith("torch.distrib")]
-    swap_references.replace_everywhere(
-        pairs, [vars(sys.modules["__main__"]), vars(builtins), *ours]
-    )
 
 
 def _recipe(group: dist.ProcessGroup, timeout: timedelta) -> _Recipe:

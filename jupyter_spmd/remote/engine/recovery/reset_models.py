@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections.abc import Iterator
 from typing import Any, ClassVar
 from weakref import WeakKeyDictionary
@@ -15,14 +14,13 @@ from torch.nn.parallel import DistributedDataParallel
 from ....protocol.errors import SpmdError
 from ..distributed import torch_releases
 from ..patches import Torch
-from .swap_references import instances
+from . import instances
 
 
 class Model:
-    """One kind of model. A kind whose module was never imported has no instances."""
+    """One model, of the kind that `constructor` makes."""
 
-    module: str
-    class_name: str
+    constructor: Torch
     sharded = True
 
     def __init__(self, found: Any) -> None:
@@ -40,7 +38,7 @@ class Model:
 
 
 class Ddp(Model):
-    module, class_name, sharded = "torch.nn.parallel", DistributedDataParallel.__name__, False
+    constructor, sharded = Torch.NEW_DDP, False
     # What was not frozen as each was made. It may be now, as a GAN's discriminator is by turns.
     _trained: ClassVar[WeakKeyDictionary[Any, frozenset[str]]] = WeakKeyDictionary()
 
@@ -148,7 +146,7 @@ def _restart_power_sgd(state: Any) -> None:
 
 
 class Fsdp2(Model):
-    module, class_name = "torch.distributed.fsdp._fully_shard._fsdp_state", "FSDPState"
+    constructor = Torch.NEW_FSDP2
 
     def is_mid_step(self) -> bool:
         states = (self.found, *torch_releases.fsdp_groups(self.found))
@@ -163,7 +161,7 @@ class Fsdp2(Model):
 
 
 class Fsdp1(Model):
-    module, class_name = "torch.distributed.fsdp", "FullyShardedDataParallel"
+    constructor = Torch.NEW_FSDP1
 
     def is_mid_step(self) -> bool:
         state = getattr(self.found, "training_state", None)
@@ -175,7 +173,7 @@ class Fsdp1(Model):
 
 
 class Pipeline(Model):
-    module, class_name = "torch.distributed.pipelining.schedules", "_PipelineSchedule"
+    constructor = Torch.NEW_PIPELINE
 
     _LEFT_OVER = (
         *("_internal_losses", "fwd_recv_ops", "bwd_recv_ops", "unshard_ops", "unsharded_stages"),
@@ -204,7 +202,7 @@ class Pipeline(Model):
 class Scaler(Model):
     """On a GPU, the wait that is ended is the scaler's own, after it has unscaled the gradients."""
 
-    module, class_name, sharded = "torch.amp.grad_scaler", "GradScaler", False
+    constructor, sharded = Torch.NEW_SCALER, False
 
     def _stages(self) -> set[str]:
         states = getattr(self.found, "_per_optimizer_states", {})
@@ -221,11 +219,8 @@ class Scaler(Model):
             self.found._per_optimizer_states.clear()
 
 
+KINDS = (Ddp, Fsdp2, Fsdp1, Pipeline, Scaler)
+
+
 def find_models() -> list[Model]:
-    bases = {
-        kind: base
-        for kind in (Ddp, Fsdp2, Fsdp1, Pipeline, Scaler)
-        if (base := getattr(sys.modules.get(kind.module), kind.class_name, None))
-    }
-    by_kind = zip(bases, instances(*bases.values()), strict=True)
-    return [kind(each) for kind, found in by_kind for each in found]
+    return [kind(each) for kind in KINDS for each in instances.made_by(kind.constructor)]

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
+import math
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+
+from . import library_imports, stdio
 
 _LONGEST_DELAY_S = 10
 
@@ -31,6 +35,9 @@ class InterruptGate:
         # Whether the user's code is at work that is better finished. `resume` marks its end.
         self.is_bad_moment: Callable[[], bool] = lambda: False
         self._delay: threading.Timer | None = None
+        self._importing_since: float | None = None  # an interrupt has waited for an import
+        self._diverted: list[BaseException] | None = None  # a list while the gate is held
+        self._ignored: set[str] = set()
 
     @property
     def is_open(self) -> bool:
@@ -47,6 +54,7 @@ class InterruptGate:
 
     def open(self) -> None:
         self.fired = self.pending = self._releasing = False
+        self._importing_since, self._ignored = None, set()
         self._open = True
 
     def close(self) -> None:
@@ -60,11 +68,13 @@ class InterruptGate:
         if not self._open or threading.current_thread() is not threading.main_thread():
             yield
             return
-        self._open = False
+        self._open, self._diverted = False, []
         try:
             yield
         finally:
-            self._open = True
+            diverted, self._diverted, self._open = self._diverted, None, True
+            if diverted:
+                raise diverted[0]
             if self.pending:
                 self.pending = False
                 self._on_signal()
@@ -81,6 +91,15 @@ class InterruptGate:
         finally:
             self.close()
 
+    def divert(self, error: BaseException, source: str) -> None:
+        """For what a hook of the user's has raised in our own code, while the gate was shut."""
+        if self._diverted is not None:
+            self._diverted.append(error)
+        elif source not in self._ignored:
+            self._ignored.add(source)
+            what = f"{type(error).__name__} between cells"
+            stdio.warn(f"{source} raised {what}. That was ignored, and the rank goes on.")
+
     def release(self) -> None:
         """From another thread: raise `Released` in the user's code, at its next good moment."""
         self._releasing = True
@@ -95,7 +114,7 @@ class InterruptGate:
 
     def fire(self) -> None:
         self._end_delay()
-        self.pending = False
+        self.pending, self._importing_since = False, None
         self.last_raised = Released if self._releasing else KeyboardInterrupt
         self.fired |= not self._releasing
         self._releasing = False
@@ -105,11 +124,23 @@ class InterruptGate:
     def _on_signal(self, *_: object) -> None:
         if not self._open:
             self.pending = True
+        elif (frame := library_imports.import_in_progress()) and not self._insists():
+            library_imports.call_on_return(frame, self._after_import)
         elif self._delay or not self.is_bad_moment():
             self.fire()
         else:
             self._delay = threading.Timer(_LONGEST_DELAY_S, signal_main_thread, [signal.SIGINT])
             self._delay.start()
+
+    def _insists(self) -> bool:
+        """A first interrupt waits for an import however long it takes, but a later one does not."""
+        self._importing_since = self._importing_since or time.monotonic()
+        return time.monotonic() - self._importing_since > _LONGEST_DELAY_S
+
+    def _after_import(self) -> None:
+        if self._importing_since:
+            self._importing_since = -math.inf
+            self._on_signal()
 
     def _end_delay(self) -> None:
         if delay := self._delay:

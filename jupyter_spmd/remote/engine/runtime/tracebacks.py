@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import importlib
+import inspect
 import os
 import traceback
 from collections.abc import Callable, Iterator
@@ -13,6 +16,8 @@ from ...common.stacks import is_library
 from ...paths import OUR_CODE
 
 MACHINERY = (OUR_CODE, os.path.dirname(IPython.__file__))
+_BEFORE_THE_USERS = (*MACHINERY, os.path.dirname(importlib.__file__), "<frozen importlib")
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _LONGEST_CHAIN = 20  # a chain can be a circle
 
 
@@ -38,7 +43,7 @@ def being_handled(
 
 def users_frames(error: BaseException) -> TracebackType | None:
     frames = error.__traceback__
-    while frames and frames.tb_frame.f_code.co_filename.startswith(MACHINERY):
+    while frames and frames.tb_frame.f_code.co_filename.startswith(_BEFORE_THE_USERS):
         frames = frames.tb_next
     return frames
 
@@ -51,3 +56,25 @@ def drop_our_frames(error: BaseException) -> None:
             link.tb_next = link.tb_next.tb_next
         else:
             link = link.tb_next
+
+
+def without_torchs_frames(frames: TracebackType) -> TracebackType:
+    """A copy. Those only pass a call on, but for the last, which has raised."""
+    links = []
+    while frames.tb_next:
+        links.append(frames)
+        frames = frames.tb_next
+    for link in reversed(links):
+        if "-packages/torch/" not in link.tb_frame.f_code.co_filename:
+            frames = TracebackType(frames, link.tb_frame, link.tb_lasti, link.tb_lineno)
+    return frames
+
+
+def clear_frames(error: BaseException) -> None:
+    """An error and its frames refer to each other, so their variables would await a collection."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if not frame.f_code.co_flags & _RESUMABLE:  # which may live on, and would be closed
+            with contextlib.suppress(RuntimeError):  # it is one of ours, and still running
+                frame.clear()
+                len(frame.f_locals)  # before Python 3.13 this is a copy, which a look renews
+    error.__traceback__ = None

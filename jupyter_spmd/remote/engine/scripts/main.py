@@ -25,7 +25,7 @@ from ..hooks import late_env, torch_import
 from ..patches import Python
 from ..recovery.interface import NoRecovery
 from ..runtime.exit import wait_for_gloos_workers
-from ..runtime.tracebacks import MACHINERY
+from ..runtime.tracebacks import MACHINERY, being_handled
 from . import run_as_main
 
 
@@ -36,6 +36,8 @@ def main(tasks_fd: str, side_fd: str, stacks_fd: str, gpu: str) -> None:
 class ScriptEngine(engine.Engine):
     """Also keeps its last probe result, for the side thread to give while Python ends."""
 
+    exits_on = (SystemExit,)
+    on_one_rank = "%spmd_run nodes=1 procs=1"
     _last_word: ProbeResult | None = None
 
     def _prepare_torch(self, gpu: int | None) -> str:
@@ -60,6 +62,7 @@ class ScriptEngine(engine.Engine):
             super().serve()
         except SystemExit:
             self._gate.open()  # the script's threads and atexit handlers are still to come
+            self._tracers.resume()
             raise
 
     def _run_task(self, task: Task) -> Finished:
@@ -80,6 +83,12 @@ class ScriptEngine(engine.Engine):
             start()
         except SystemExit as asked:
             ending = asked
+            # Hydra and others print the error and exit, which would leave nothing to debug.
+            if asked.code and (cause := being_handled(asked, self._recovery.was_released)):
+                if isinstance(asked.code, str):
+                    print(asked.code, file=sys.stderr)
+                sys.excepthook = lambda *_: None  # the script has dealt with it
+                return self._fail(cause)
         except BaseException as error:  # noqa: BLE001 - the script's own, which is reported
             return self._fail(error)
         # A process that ends with a collective waiting on its GPU may never finish ending.

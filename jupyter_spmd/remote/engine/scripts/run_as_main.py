@@ -15,22 +15,18 @@ import runpy
 import string
 import sys
 import tempfile
-import time
 import traceback
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from importlib.machinery import BuiltinImporter, PathFinder, SourceFileLoader
-from typing import Any
 
 from ....protocol.errors import SpmdError
 from ....protocol.expansion import expand, unset_in
 from ....protocol.work import Script
 from ...paths import BUNDLE
-from ..patches import Python
 
 RUNPY = runpy.run_path.__code__.co_filename
-_SETTLED_S = 2
 _FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 _run_as_main = vars(runpy)["_run_module_as_main"]  # what the interpreter itself calls for -m
 
@@ -62,7 +58,6 @@ def prepare(script: Script) -> Callable[[], object]:
     vars(main).update(__builtins__=builtins, __annotations__={}, __loader__=BuiltinImporter)
     for name in ("__IPYTHON__", "display"):
         vars(builtins).pop(name, None)
-    _distrust_fresh_bytecode()
     if script.is_module:
         _import_from(script.folder or os.getcwd())
         return partial(_run_as_main, target)
@@ -132,16 +127,3 @@ def _is_hidden(name: str, folder: str) -> bool:
     if name == "jupyter_spmd" or not (loaded and loaded.has_location and own and own.origin):
         return False
     return os.path.realpath(own.origin) != os.path.realpath(str(loaded.origin))
-
-
-def _distrust_fresh_bytecode() -> None:
-    """A .pyc misses an edit of equal size within the same second, and re-runs are that quick."""
-    plain = SourceFileLoader.path_stats
-
-    def path_stats(loader: SourceFileLoader, path: str) -> Mapping[str, Any]:
-        stats = plain(loader, path)
-        if time.time() - stats["mtime"] < _SETTLED_S:
-            raise OSError  # so the loader neither reads nor writes one
-        return stats
-
-    Python.PATH_STATS.replace(path_stats)

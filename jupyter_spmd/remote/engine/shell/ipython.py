@@ -6,10 +6,10 @@ import asyncio
 import base64
 import contextlib
 import gc
-import importlib
 import json
 import pdb
 import re
+import shlex
 import signal
 import subprocess
 import sys
@@ -17,6 +17,7 @@ import time
 import traceback
 import warnings
 from collections.abc import Callable, Coroutine, Mapping
+from types import TracebackType
 from typing import Any
 
 from IPython.core import page
@@ -32,8 +33,16 @@ from ....protocol.events import Cleared, Display, Event, Failure
 from ...common.processes import send_signal
 from ...common.stacks import Stack
 from ..hooks import multiprocessing
-from ..runtime.tracebacks import chain_of, drop_our_frames, users_frames
+from ..patches import Ipython
+from ..runtime.tracebacks import (
+    chain_of,
+    clear_frames,
+    drop_our_frames,
+    users_frames,
+    without_torchs_frames,
+)
 from .history import ForgetfulCompiler, RecentHistory
+from .installs import Installs
 from .widgets import VIEW, TextWidgets
 
 MAX_DISPLAY_BYTES = 16 * 2**20
@@ -93,7 +102,8 @@ def _run_async(cell: Coroutine[Any, Any, Any]) -> Any:
 class RankShell(InteractiveShell):
     """Owns the rank's variables and its history. The main thread runs cells in it."""
 
-    publish: Callable[[Event], None]  # set by the engine, as is the next
+    publish: Callable[[Event], None]  # set by the engine, as are the next two
+    installs: Installs
     was_released: Callable[[BaseException], bool]
     widgets: TextWidgets
     debugger_cls: Any = None  # in place of IPython's property, so that it can be set
@@ -116,6 +126,9 @@ class RankShell(InteractiveShell):
             displayhook_class=_ResultHook,
             display_pub_class=_Publisher,
         )
+        # IPython's would have every rank advise a restart of the kernel.
+        shell.register_magic_function(lambda line: shell._pip(line), magic_name="pip")
+        Ipython.FRAME_RECORDS.wrap(shell._leaving_out_torch, on=shell.InteractiveTB)
         shell.loop_runner = _run_async
         shell.widgets = TextWidgets(lambda display: shell.publish(display))
         warnings.filterwarnings("ignore", "To exit: use 'exit'")  # ranks refuse that too
@@ -149,15 +162,6 @@ class RankShell(InteractiveShell):
         errors = (result.error_before_exec, result.error_in_exec, self._shown and self._shown[0])
         return next((error for error in errors if error is not None), None)
 
-    def expect_edits(self) -> None:
-        """Files have been synced."""
-        importlib.invalidate_caches()
-        # IPython 9 reloads by patching where it can. After one full reload, that misses the
-        # functions that were imported by name, which then silently run old code.
-        with contextlib.suppress(AttributeError, KeyError):  # it is not loaded, or is IPython 8's
-            autoreload = self.magics_manager.registry["AutoreloadMagics"]
-            autoreload._reloader.deduper_reloader.enabled = False
-
     def failure(self, error: BaseException) -> Failure:
         text = self._shown[1] if self._shown and self._shown[0] is error else ""
         if not text:
@@ -174,13 +178,16 @@ class RankShell(InteractiveShell):
         where = Stack.of_traceback(frames).where
         return Failure(summary[:_MAX_SUMMARY_CHARS], text.rstrip(), lines, self._failed_at, where)
 
-    def forget_failure(self) -> None:
+    def forget_failure(self, error: BaseException) -> None:
         """A kept traceback holds its frames' tensors, such as those that ran out of memory."""
         for name in ("last_exc", "last_type", "last_value", "last_traceback"):
             vars(sys).pop(name, None)
         self.InteractiveTB.tb = None
         self.SyntaxTB.clear_err_state()
-        gc.collect()  # an exception and its frames refer to each other
+        for each in chain_of(error):
+            clear_frames(each)
+        if any("Memory" in type(each).__name__ for each in chain_of(error)):
+            gc.collect()  # which takes long in a large heap
 
     def showtraceback(self, *args: Any, **options: Any) -> None:
         self._failed_at = time.time()  # formatting takes longer on some ranks than on others
@@ -197,6 +204,14 @@ class RankShell(InteractiveShell):
         for each in chain_of(error):
             drop_our_frames(each)
         super().showtraceback(*args, **options)
+
+    def _leaving_out_torch(self, get_records: Any) -> Any:
+        def shortened(frames: TracebackType, *arguments: Any, **options: Any) -> Any:
+            is_wanted = self.InteractiveTB.mode == "Verbose"
+            shown = frames if is_wanted else without_torchs_frames(frames)
+            return get_records(shown, *arguments, **options)
+
+        return shortened
 
     def _showtraceback(self, etype: Any, evalue: BaseException, stb: list[str]) -> None:
         if re.fullmatch(r"-{20,}\s*", without_colour(stb[0]) if stb else ""):
@@ -215,16 +230,13 @@ class RankShell(InteractiveShell):
 
     def system(self, cmd: str) -> None:
         """Unlike IPython's, this lets an interrupt end the cell and not just the command."""
-        command = ["bash", "-c", self.var_expand(cmd, depth=1)]
-        process = subprocess.Popen(command, start_new_session=True)
-        try:
-            self.user_ns["_exit_code"] = process.wait()
-        except KeyboardInterrupt:
-            send_signal(-process.pid, signal.SIGINT)
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(1)
-            send_signal(-process.pid, signal.SIGKILL)
-            raise
+        command = self.var_expand(cmd, depth=1)
+        self.user_ns["_exit_code"] = self.installs.run(command, lambda: _run_in_bash(command))
+
+    def _pip(self, line: str) -> None:
+        """Run pip in the ranks' environment, once for all ranks that share it."""
+        command = f"{shlex.quote(sys.executable)} -m pip {line}"
+        self.installs.run(command, lambda: _run_in_bash(command))
 
     def ask_exit(self) -> None:
         raise UsageError("A rank cannot exit by itself. %deallocate ends them all.")
@@ -252,6 +264,18 @@ class RankShell(InteractiveShell):
         return {}
 
 
+def _run_in_bash(command: str) -> int:
+    process = subprocess.Popen(["bash", "-c", command], start_new_session=True)
+    try:
+        return process.wait()
+    except KeyboardInterrupt:
+        send_signal(-process.pid, signal.SIGINT)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(1)
+        send_signal(-process.pid, signal.SIGKILL)
+        raise
+
+
 def is_interrupt(error: BaseException) -> bool:
     if isinstance(error, SystemExit) and error.__context__:  # Lightning's answer to one
         error = error.__context__
@@ -261,5 +285,5 @@ def is_interrupt(error: BaseException) -> bool:
 def _message(error: BaseException) -> str:
     try:
         return str(error)
-    except Exception:  # noqa: BLE001 - the user's __str__ may raise anything
+    except BaseException:  # noqa: BLE001 - the user's __str__ may raise anything
         return "<unprintable>"

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable
-
 from ....protocol import events, records
 from ....protocol.errors import SpmdError
 from ....protocol.messages import Attached, Restart
 from ...common.allocation_folder import Folder
+from ...messages.agents import CheckRestart
+from .. import refusals
 from ..core import Core
 from ..rank_set import RankSet
 from ..requests import Caller
@@ -15,28 +15,53 @@ from .scripts import ScriptRuns
 
 
 class Launcher:
-    """Makes the notebook's rank sets. It keeps no state, and runs on the hub's loop."""
+    """Makes the notebook's rank sets. It knows if a restart is being checked. On the hub's loop."""
 
     def __init__(self, core: Core, scripts: ScriptRuns, folder: Folder) -> None:
         self._core, self._scripts, self._folder = core, scripts, folder
+        self._is_checking = False
 
     def describe(self, attended: bool = False) -> Attached:
         ranks, joins = self._core.state.notebook, self._core.agents.joins
-        return Attached(tuple(joins[n].info for n in range(ranks.nodes)), ranks.procs, attended)
+        nodes = tuple(joins[n].info for n in range(ranks.nodes))
+        return Attached(nodes, ranks.procs, attended, self._is_checking)
 
     async def launch(self, rank_set: RankSet, restart: Restart | None = None) -> None:
         await self._core.agents.take_step(restart, rank_set.nodes)
         await self._core.agents.launch(rank_set, self._core.agents.joins[0].store_port)
         self._core.state.mark_ready(rank_set)
 
-    def restart(self, request: Restart, _: Caller) -> Awaitable[Attached]:
-        """The old ranks are retired at once, so that nothing more of theirs is heard."""
+    def check_ready(self, _: Caller) -> None:
+        if self._is_checking:
+            raise SpmdError(refusals.RESTARTING)
+        refusals.check_ready(self._core.state.notebook)
+
+    async def restart(self, request: Restart, _: Caller) -> Attached:
+        """No rank is ended until every node has shown that it can start new ones."""
         core, state = self._core, self._core.state
         nodes, procs = request.nodes or state.notebook.nodes, request.procs or state.notebook.procs
         self._check_room(nodes, procs)
+        self._is_checking = True
+        try:
+            await core.agents.take_step(CheckRestart(request.cold), nodes)
+        except SpmdError as error:
+            raise SpmdError(
+                f"Nothing was restarted, and the ranks keep their variables. {error}\n"
+                + self._way_on()
+            ) from None
+        finally:
+            self._is_checking = False
         core.retire(state.script)
         core.retire(state.notebook)
-        return self._relaunch(state.add_rank_set(nodes, procs, is_script=False), request)
+        return await self._relaunch(state.add_rank_set(nodes, procs, is_script=False), request)
+
+    def _way_on(self) -> str:
+        if (log := self._folder.path / records.LOG).exists():
+            return f"{log} has any output. Correct it, and run %spmd_restart again."
+        return (
+            f"{self._folder.path} has been deleted. Leave out cold, or save what you need and "
+            "then %deallocate and %allocate again."
+        )
 
     async def _relaunch(self, rank_set: RankSet, request: Restart) -> Attached:
         try:

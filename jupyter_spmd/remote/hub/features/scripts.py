@@ -75,10 +75,14 @@ class ScriptRuns:
         held, agents = self._state.notebook, self._core.agents
         nodes, procs = request.nodes or held.nodes, request.procs or held.procs
         if nodes > held.nodes or procs > held.procs:
+            record = agents.record
+            more = "%deallocate and %allocate more"
+            if nodes <= record.nodes and procs <= max(record.procs, record.gpus):
+                more = f"`%spmd_restart nodes={nodes} procs={procs}`, which keeps the nodes"
             raise SpmdError(
                 f"Nothing was run: the script asks for nodes={nodes} procs={procs}, "
                 f"and the notebook has nodes={held.nodes} procs={held.procs}. Write `%spmd_run "
-                "FILE ARGS` to use those, or %deallocate and %allocate more."
+                f"FILE ARGS` to use those, or {more}."
             )
         if (lost := agents.first_lost(nodes)) is not None:
             raise SpmdError(

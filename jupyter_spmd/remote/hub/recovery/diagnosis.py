@@ -32,6 +32,7 @@ class Wait:
     is_queued: bool = False  # it is the GPU that waits, and the rank's code may be further on
     behind: int | None = None  # the rank that has matched it, but waits for `peers` itself
     has_failed: bool = False  # the backend has reported an error
+    is_crossed: bool = False  # `peers` are waiting to make another group
 
 
 def counters_of(seen: Seen) -> dict[int, RankCounters]:
@@ -140,8 +141,8 @@ def stuck(
 
     Those that are `draining` will start nothing more either, but may be waiting themselves.
     """
-    found: dict[int, Wait] = {}
-    lost = set(gone | draining)
+    found = _crossed(unmatched)
+    lost = {*gone, *draining, *found}
     while wave := {
         rank: wait
         for rank in unmatched.keys() - gone - found.keys()
@@ -151,6 +152,15 @@ def stuck(
         found |= wave
         lost |= wave.keys()
     return found
+
+
+def _crossed(unmatched: Mapping[int, list[Wait]]) -> dict[int, Wait]:
+    """Ranks that wait for one another to make different groups."""
+    joins = {rank: w for rank, waits in unmatched.items() for w in waits if w.operation == "join"}
+    while free := [rank for rank, wait in joins.items() if wait.peers.isdisjoint(joins)]:
+        for rank in free:
+            del joins[rank]
+    return {rank: replace(wait, is_crossed=True) for rank, wait in joins.items()}
 
 
 def overdue(
@@ -279,6 +289,14 @@ def explain(wait: Wait, seen: ProbeResult, gone: Ranks) -> str:
     if wait.timed_out:
         whom = f" for {peers}" if wait.peers else ""
         return f"{waited}{whom}, past the group's timeout of {duration(wait.timeout)}"
+    if wait.is_crossed:
+        return (
+            f"{waited} for {peers}, which had begun another group. Every rank has to call "
+            "new_group for every group, in the same order"
+        )
+    is_within = seen.call and not seen.in_collective and wait.operation == "collective"
+    if is_within and waited.startswith("waited in"):  # in forward, say, which the peer did call
+        return f"{waited} for {operation}, which {peers} never called"
     if counterpart:
         return f"{waited}, and {peers} never called the matching {counterpart}"
     return f"{waited}, which {peers} never called"

@@ -13,6 +13,10 @@ from .diagnosis import CountersByRank, Seen
 
 _HEALED = "The process groups were healed, and the variables kept."
 _RESTART = "The variables can still be read and saved. %spmd_restart gives fresh ranks."
+_SHARDS = (
+    "But a sharded model or optimizer cannot be gathered or saved whole without its groups, and a "
+    "dead rank's shards are lost. Go on from your last checkpoint."
+)
 FAILED = f"Healing failed; the job's log says why. {_RESTART}"
 _HOLDS_THE_GIL = (
     "If it waits for the GPU, as .numpy(force=True) and a GPU scalar as an index do, it cannot",
@@ -62,6 +66,8 @@ def notes(
     said = []
     if had_groups and plan.hopeless:
         said.append(f"The process groups cannot be healed: {plan.hopeless}. {_RESTART}")
+        if any(inspection.sharded for inspection in found.values()):
+            said.append(_SHARDS)
     elif had_groups and plan.rebuild:
         said.append(_healed(plan, has_groups))
     if partial := [rank for rank, inspection in found.items() if inspection.lost_own_group]:

@@ -90,8 +90,9 @@ def test_nothing_to_debug(failed):
     assert "no frames to debug" in failed.refuse("%debug_rank 0")
 
 
-def test_the_next_cell_lets_go_of_what_a_traceback_holds(eight):
-    eight.fail("""
+@pytest.mark.parametrize("error", ["MemoryError", "ValueError"])
+def test_the_next_cell_lets_go_of_what_a_traceback_holds(eight, error):
+    eight.fail(f"""
         %%spmd
         import weakref
         class Large: pass
@@ -99,7 +100,7 @@ def test_the_next_cell_lets_go_of_what_a_traceback_holds(eight):
             global watch
             large = Large()
             watch = weakref.ref(large)
-            raise MemoryError
+            raise {error}
         run_out_of_memory()
     """)
     assert eight.by_rank("watch() is None") == [True] * 8

@@ -10,7 +10,7 @@ import pytest
 from ....harness.prelude import PRELUDE
 from ....harness.waiting import eventually, is_alive
 from .backends import on_gloo
-from .test_stuck_ranks import waited_in
+from .test_stuck_ranks import HEALED, waited_in
 
 
 @pytest.mark.parametrize(
@@ -50,6 +50,11 @@ def test_a_rank_that_is_killed_from_outside_was_last_seen_somewhere(four):
     assert f"last seen at cell {cell.number}, line 1" in cell.finish().error
 
 
+def test_a_sharded_model_is_not_said_to_be_safe_after_a_death(trainer):
+    error = trainer.fail("%spmd run = Fsdp(); rank == 2 and os._exit(1); run.train(1)").error
+    assert "a dead rank's shards are lost" in error
+
+
 def test_the_survivors_can_make_a_smaller_group(four):
     four.fail("%spmd os._exit(1) if rank == 3 else total()")
     smaller = "dist.destroy_process_group(); dist.init_process_group(rank=rank, world_size=3)"
@@ -83,16 +88,26 @@ def test_a_restart_changes_the_world_within_what_is_held(bare):
         bare.run("%spmd_restart nodes=2 procs=2")
 
 
-def test_a_cold_restart_imports_again_and_may_fail_without_costing_the_nodes(notebook, tmp_path):
+def test_a_cold_restart_that_cannot_import_ends_no_rank(notebook, tmp_path):
     (tmp_path / "site").mkdir()
     notebook.run("%allocate procs=2 env.PYTHONPATH=~/site")
     (tmp_path / "site" / "torch.py").write_text("raise ImportError")
-    notebook.run("%spmd_restart\n%spmd import torch")
-    assert "The nodes are still held" in notebook.refuse("%spmd_restart cold")
-    assert "%spmd_restart" in notebook.refuse("%spmd 1")
+    notebook.run("%spmd_restart\n%spmd import torch; kept = rank")
+    assert "the ranks keep their variables" in notebook.refuse("%spmd_restart cold")
+    assert notebook.by_rank("kept") == [0, 1]
     (tmp_path / "site" / "torch.py").unlink()
     notebook.run("%spmd_restart cold")
-    assert notebook.by_rank("rank") == [0, 1]
+    assert notebook.by_rank("'kept' in globals()") == [False] * 2
+
+
+def test_the_store_is_started_again(four):
+    rank = psutil.Process(four.by_rank("dist.new_group() and os.getpid()")[0])
+    ranks = four.by_rank("os.getpid()")
+    (store,) = [each for each in rank.parent().children() if each.pid not in ranks]
+    store.kill()
+    store.wait()
+    assert HEALED in four.fail("%spmd group = dist.new_group()").error
+    assert four.by_rank("total(dist.new_group()), total()") == [(10, 10)] * 4
 
 
 def start_waiting(notebook):

@@ -241,3 +241,11 @@ def test_a_quiet_cell_shows_its_stacks_and_is_not_stopped(four, gate):
     assert f"[2] the odd one out\n    cell {cell.number}, line 2: while not" in note
     gate.open()
     assert cell.finish().text == "[0-3] 10.0"
+
+
+def test_groups_that_ranks_make_in_different_orders(four):
+    error = four.fail(
+        "%%spmd\nif rank < 2: dist.new_group([0, 1])\ndist.new_group([0, 1, 2, 3])"
+    ).error
+    assert "Every rank has to call new_group for every group, in the same order" in error
+    assert four.by_rank("total(), total(dist.new_group([0, 1, 2, 3]))") == [(10, 10)] * 4

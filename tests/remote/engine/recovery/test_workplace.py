@@ -12,13 +12,13 @@ def test_a_restart_outlasts_a_deleted_folder_and_a_missing_python(
     shutil.rmtree(folder)
     refusal = notebook.refuse("%spmd_restart")
     assert f"{folder} cannot be entered" in refusal
-    assert "The nodes are still held" in refusal
+    assert "the ranks keep their variables" in refusal
     folder.mkdir()
     (folder / "new.py").touch()
     notebook.run("%spmd_restart\n%spmd import new")
 
     python.rename(python.with_name("away"))
-    assert "The nodes are still held" in notebook.refuse("%spmd_restart cold")
+    assert "keep their variables" in notebook.refuse("%spmd_restart cold")
     python.with_name("away").rename(python)
     notebook.run("%spmd_restart cold")
     assert notebook.by_rank("rank") == [0]

@@ -216,3 +216,17 @@ def test_ranks_that_cannot_start_or_are_slow_to(project, gate):
     project.interrupt()
     assert "The script was not run." in cell.finish().error
     assert project.by_rank("rank") == [0, 1, 2, 3]  # with the import still stuck
+
+
+def test_an_error_that_the_script_prints_before_it_exits_can_be_debugged(project):
+    project.script("""
+        def train(rate):
+            return 1 / rate
+        try:
+            train(0)
+        except Exception as error:
+            print("Error executing job:", error)
+            sys.exit(1)
+    """)
+    assert "ZeroDivisionError" in project.fail("%spmd_run s.py").error
+    assert "\n0" in project.run("%debug_rank 2", typed=["p rate", "q"]).text

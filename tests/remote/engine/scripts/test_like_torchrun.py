@@ -148,3 +148,21 @@ def test_cold_is_in_time_for_what_torch_reads_on_import(project):
     cell = project.fail("%spmd_run cold nodes=1 s.py")
     assert cell.text == "[0-1] True True"
     assert "[0] waited in barrier (s.py, line 9)" in cell.error
+
+
+@pytest.mark.parametrize("where", ["os.environ['MASTER_PORT'] = port", "pass"])
+def test_a_script_that_spawns_its_own_ranks(project, where):
+    project.script(f"""
+        import socket, torch, torch.distributed as dist
+        def work(index, port):
+            {where}
+            dist.init_process_group("gloo", rank=index, world_size=2)
+            dist.all_reduce(value := torch.ones(1))
+            print("sum", int(value))
+            dist.destroy_process_group()
+        if __name__ == "__main__":
+            with socket.create_server(("", 0)) as free:
+                port = str(free.getsockname()[1])
+            torch.multiprocessing.spawn(work, [port], nprocs=2)
+    """)
+    assert project.run("%spmd_run nodes=1 procs=1 s.py").text.count("sum 2") == 2

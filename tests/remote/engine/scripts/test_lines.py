@@ -73,3 +73,25 @@ def test_torchrun_implies_one_of_what_it_is_not_told() -> None:
 def test_refusals_give_the_spelling(line: str, message: str) -> None:
     with pytest.raises(SpmdError, match=message):
         split(line)
+
+
+@pytest.mark.parametrize(
+    ("typed", "command"),
+    [
+        ("$(date +%s)", "date +%s"),
+        ("`git rev-parse HEAD`", "git rev-parse HEAD"),
+        ("${NAME:-a b}", "echo ${NAME:-a b}"),
+        ("$((2 * 3))", "echo $((2 * 3))"),
+    ],
+)
+def test_what_needs_a_shell_is_refused_with_the_lines_to_write(typed, command):
+    with pytest.raises(SpmdError) as refusal:
+        split(f"t.py --name run-{typed} -x")
+    lines = f"[value] = !{command}\n    %spmd_run t.py --name run-{{value}} -x"
+    assert str(refusal.value).endswith(lines)
+    assert len(split(f"t.py '{typed}' # {typed}").arguments) == 1
+
+
+def test_a_substitution_in_a_flag_of_torchrun_does_not_hide_the_script():
+    with pytest.raises(SpmdError, match=r"--role, --tee\. Write `%spmd_run train\.py`"):
+        split("torchrun --role $(hostname -s): --tee 3 train.py")

@@ -28,6 +28,12 @@ def adopt_orphans() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
+def return_free_memory() -> None:
+    """glibc keeps what was freed in the middle of its heaps, such as old groups' buffers."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
 @contextlib.contextmanager
 def no_collections() -> Iterator[None]:
     was_enabled = gc.isenabled()

@@ -15,6 +15,7 @@ from torch.distributed import distributed_c10d as c10d
 
 from ....protocol.errors import SpmdError
 from ....protocol.ranks import Ranks
+from ...common.processes import return_free_memory
 from ...messages.recovery import Arm, HealPlan, History, Inspection, ProbeResult, RankCounters
 from ..distributed import backends, flight_recorder, sockets, unfinished_ops
 from ..distributed.block_collectives import OnlyAmong
@@ -238,6 +239,7 @@ class RankRecovery(NoRecovery):
             for identity in plan.sync_buffers:
                 Ddp.sync_buffers(identity)
         retired.clear()
+        return_free_memory()
         found = inspect_models(rank, models, namespace, self._steps, mid_step)
         return replace(found, lost_own_group=untracked)
 

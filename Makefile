@@ -144,7 +144,7 @@ $(VENV)/demo.installed: pyproject.toml $(VENV)/torch.installed
 	touch $@
 
 $(VENV)/lab.installed $(VENV)/test.installed: $(VENV)/%.installed: pyproject.toml $(VENV)/torch.installed \
-        hatch_build.py kernelspec/kernel.json $(LABEXTENSION)
+        hatch_build.py kernelspec/kernel.json jupyter-config/jupyter_spmd.json $(LABEXTENSION)
 	$(BIN)/pip install --quiet --no-compile --editable '.[$*]'
 	$(COMPILE)
 	touch $@

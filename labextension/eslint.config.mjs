@@ -7,6 +7,7 @@ import typescript from "typescript-eslint";
 const markup = "What a rank says is text, never markup. Use textContent or append.";
 
 export default defineConfig(
+  { ignores: ["**/vendor/"] },
   {
     extends: [js.configs.recommended],
     languageOptions: { globals: globals.browser },

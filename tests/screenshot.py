@@ -42,7 +42,7 @@ CELL = """%%spmd
 log.info(f"loading shard {rank} on {device}")
 for step in range(101):
     loss, norm = train(step)
-    if step % 20 == 0:
+    if step % 10 == 0:
         log.info(f"step {step:3}  loss {loss:.3f}  grad norm {norm:.2f}")
 evaluate()
 dist.barrier()"""
@@ -54,7 +54,7 @@ def main():
         open_lab(shutil.which("chromium"), Path(home), [SET_UP, MODEL, CELL, "%deallocate"]) as lab,
     ):
         page = lab.page
-        page.set_viewport_size({"width": 1240, "height": 610})
+        page.set_viewport_size({"width": 1240, "height": 720})
         lab.command("application:toggle-left-area")
         for index in (0, 1):
             lab.start(index)

@@ -108,7 +108,7 @@ class Allocation:
             if not wait:
                 running.begin(connection, run, quiet)
                 return None
-            shown = self._view(connection, quiet, apart)
+            shown = self._view(connection, quiet, view, apart)
             return running.finish(connection, run, shown, self._edited.after_cell)
 
     @interruptible
@@ -147,7 +147,8 @@ class Allocation:
             if not wait:
                 running.begin(connection, run, quiet)
                 return None
-            return running.finish(connection, run, self._view(connection, quiet, apart, procs))
+            shown = self._view(connection, quiet, view, apart, procs)
+            return running.finish(connection, run, shown)
 
     @interruptible
     def follow(
@@ -309,12 +310,20 @@ class Allocation:
                 yield from replay(connection, task)
 
     def _view(
-        self, connection: HubConnection, quiet: bool, apart: Ranks | None = None, procs: int = 0
+        self,
+        connection: HubConnection,
+        quiet: bool,
+        view: str | int = "merged",
+        apart: Ranks | None = None,
+        procs: int = 0,
     ) -> frontend.View:
         names = [node.name for node in self._link.nodes]
         usage = UsageWatch(connection, self._link.world_size)
-        setting = frontend.Setting(procs or self._link.procs, names, usage.latest, apart)
-        return frontend.View() if quiet else self._link.ui.frontend.view(setting)
+        front, plots = self._link.ui.frontend, str(view).strip().lower() == "plot"
+        setting = frontend.Setting(
+            procs or self._link.procs, names, usage.latest, apart, plots, front.send_to_background
+        )
+        return frontend.View() if quiet else front.view(setting)
 
     def _shown_apart(
         self, view: str | int, chosen: Ranks, wait: bool, procs: int = 0
@@ -325,10 +334,10 @@ class Allocation:
                 "view= has nothing to show with wait=false. Leave it out, and follow the cell with "
                 "%spmd_output ranks=..."
             )
-        if word in ("merged", "ranks"):
+        if word in ("merged", "plot", "ranks"):
             return chosen if word == "ranks" else None
         if not (word == "leaders" or word.lstrip("[(-")[:1].isdecimal()):
-            raise SpmdError(f"view= takes merged, ranks or a rank's number, not {word[:40]!r}.")
+            raise SpmdError(f"view= takes merged, plot, ranks or a rank, not {word[:40]!r}.")
         shown = select_ranks(word, len(chosen), procs) if procs else self._select(word)
         if absent := shown - chosen:
             raise SpmdError(

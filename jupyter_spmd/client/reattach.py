@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import shlex
 
+from ..jobs import known
 from ..jobs.end_reason import how_it_ended
-from ..jobs.find import held_jobs
+from ..jobs.find import ended_unnoticed, held_jobs
 from ..jobs.job import Job, owner_tag
 from ..jobs.site import Site
 from ..options.compare import differences
@@ -14,32 +15,52 @@ from ..options.request import PLACE_OPTIONS, Request
 from ..protocol.errors import SpmdError
 from ..protocol.records import NewerRecord
 from .connection.job_link import JobLink
-from .owner import kernel_id, vanished_notebook
+from .owner import is_anothers, kernel_id, notebook_path, vanished_notebook
 from .ui.user_interface import UserInterface
 
 
 def find(site: Site, request: Request, owner: str | None, ui: UserInterface) -> Job | None:
-    found = held_jobs(site, with_id=request.job) if request.job else []
-    found = found or (held_jobs(site, owner) if owner else [])
-    if found or not owner or request.name or request.job:
-        return next(iter(found), None)
-    kernel = kernel_id()
-    try:
-        strays = held_jobs(site, only=lambda it: it.kernel == kernel or vanished_notebook(it))
-    except NewerRecord:  # of some other notebook
+    """If there is none, it tells the user of jobs that they may have meant."""
+    if request.job:
+        if found := held_jobs(site, with_id=request.job):
+            return found[0]
+        known.forget_all(lambda job: job.line == _line(str(request.job), request))
+    if not owner:
         return None
+    kernel, owned = kernel_id(), held_jobs(site, owner)
+    ours = [job for job in owned if request.name or not is_anothers(job.record)]
+    if ours:
+        return max(ours, key=lambda job: job.record.kernel == kernel)
+    strays = [] if request.name or request.job else _strays(site, kernel)
     if renamed := [job for job in strays if job.record.kernel == kernel]:
         return renamed[0]
+    for job in owned:
+        ui.tell(
+            f"{job.title} belongs to another notebook that had this name, and is left alone. "
+            f"To take it over, %deallocate and then {line_for(job, request)}."
+        )
     for job in strays:
-        if job.record.options == request.fingerprint():
+        if job.record.options == request.fingerprint() and job.record.owner != owner:
             ui.tell(
                 f"{job.title} is still held for {vanished_notebook(job.record)}, which is gone. "
                 f"If that was this notebook, %deallocate and then {line_for(job, request)}."
             )
+    if not owned:
+        if last := ended_unnoticed(site, owner):
+            ui.tell(_describe_ending(last, request))
+            last.forget()
+        _tell_of_lost_jobs(site, owner, ui)
     return None
 
 
-def tell_of_lost_jobs(site: Site, owner: str, ui: UserInterface) -> None:
+def _strays(site: Site, kernel: str) -> list[Job]:
+    try:
+        return held_jobs(site, only=lambda it: it.kernel == kernel or vanished_notebook(it))
+    except NewerRecord:  # of some other notebook
+        return []
+
+
+def _tell_of_lost_jobs(site: Site, owner: str, ui: UserInterface) -> None:
     """The owner's jobs that the scheduler knows, when the state folder has none."""
     for job in site.scheduler.jobs_named(f"{owner_tag(owner)}-"):
         title = f"the local allocation {job}" if site.local else f"job {job} on {site.name}"
@@ -52,7 +73,19 @@ def tell_of_lost_jobs(site: Site, owner: str, ui: UserInterface) -> None:
 
 
 def line_for(job: Job, request: Request) -> str:
-    return f"run `{' '.join(['%allocate', f'job={job.id}', *_place_of(request)])}`"
+    return f"run `{_line(job.id, request)}`"
+
+
+def _line(job: str, request: Request) -> str:
+    words = " ".join(["%allocate", f"job={job}", *_place_of(request)])
+    return words.replace("{", "{{").replace("}", "}}")
+
+
+def remember(job: Job, request: Request) -> None:
+    """So that the side panel can name it, and return to it, once this kernel has gone."""
+    if job.id:
+        line = _line(job.id, request)
+        known.note(known.KnownJob(job.record, job.title, line, notebook_path(), kernel_id()))
 
 
 def _place_of(request: Request) -> list[str]:
@@ -60,7 +93,7 @@ def _place_of(request: Request) -> list[str]:
     return [f"{name}={shlex.quote(request.typed[name])}" for name in given]
 
 
-def describe_ending(job: Job, request: Request) -> str:
+def _describe_ending(job: Job, request: Request) -> str:
     cause, _ = how_it_ended(job, job.state(), job.progress().reason)
     places = (word.partition("=") for word in _place_of(request))
     flags = "".join(f" --{name.replace('_', '-')}={value}" for name, _, value in places)

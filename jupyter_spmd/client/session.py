@@ -8,10 +8,11 @@ import enum
 import os
 import uuid
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypedDict
 
-from ..jobs.find import ended_unnoticed, held_jobs
+from ..jobs import known
+from ..jobs.find import held_jobs
 from ..jobs.job import Job, describe_plan, plan_job
 from ..jobs.site import Site, open_site
 from ..jobs.wait_for_start import wait_until_ready
@@ -23,7 +24,7 @@ from ..transport.base import TransportError
 from . import reattach
 from .allocation import Allocation
 from .connection.job_link import JobLink
-from .owner import kernel_id, lasting_owner
+from .owner import as_ours, lasting_owner
 from .status import banner
 from .ui.interrupts import interruptible
 from .ui.user_interface import UserInterface
@@ -83,13 +84,14 @@ class Holding(enum.Enum):
 class Session:
     """Owns the allocation that is held, the logins for batch jobs, and the way to the user.
 
-    The user's thread calls it. The side panel's threads read `link`.
+    The user's thread calls it. The side panel's threads read `link` and `awaited`.
     """
 
     def __init__(self) -> None:
         self.ui = UserInterface()
         self.batch_sites: dict[tuple[object, ...], Site] = {}  # by the options that name a place
         self.impatient_until = 0.0  # until then, a completion hardly waits for a silent hub
+        self.awaited: Job | None = None  # while it is queued or starting
         self._held: _Held | None = None
         self._is_given_up = False  # the user has run %deallocate since it ended by itself
 
@@ -171,20 +173,16 @@ class Session:
             site = on_failure.enter_context(contextlib.closing(open_site(request, self.ui)))
             if found := reattach.find(site, request, owner, self.ui):
                 reattach.check_not_anothers(found, request, self.ui)
+                if found.record.owner == owner and found.record != as_ours(found.record):
+                    found.rewrite(as_ours(found.record))
                 on_failure.pop_all()
                 # Held before it is compared, so that %deallocate can end one that is not wanted.
                 return self._reattach(self._hold(found, request), request)
             job, plan = plan_job(site, request, owner or f"process {uuid.uuid4().hex}")
-            if not request.name:
-                job.record = replace(job.record, kernel=kernel_id())
-            if owner and (last := ended_unnoticed(site, owner)):
-                self.ui.tell(reattach.describe_ending(last, request))
-                last.forget()
-            if owner:
-                reattach.tell_of_lost_jobs(site, owner, self.ui)
+            job.record = as_ours(job.record)
             with self._ended_on_failure(job, can_be_found=owner is not None):
                 job.submit(plan)
-                wait_until_ready(job, self.ui.frontend.progress)
+                self._wait_for(job, request)
             on_failure.pop_all()
         held = self._hold(job, request)
         if owner is None:  # nothing could ever re-attach to it
@@ -192,6 +190,14 @@ class Session:
         with self._ended_on_failure(job, held.link):
             self._take_control(held.link)
         return held, False
+
+    def _wait_for(self, job: Job, request: Request) -> None:
+        reattach.remember(job, request)
+        self.awaited = job
+        try:
+            wait_until_ready(job, self.ui.frontend.progress)
+        finally:
+            self.awaited = None
 
     def _take_control(self, link: JobLink) -> None:
         """There is no link yet that could be resumed, so a drop means starting over."""
@@ -207,9 +213,11 @@ class Session:
         _check_same(held, request)
         if started := bool(held.link.nodes) or job.progress().ready:
             self._take_control(held.link)
+            reattach.remember(job, held.request)
+            known.note_deadline(job.record, held.link.monitor.limit.deadline)
         else:
             with self._ended_on_failure(job, held.link):
-                wait_until_ready(job, self.ui.frontend.progress)
+                self._wait_for(job, held.request)
                 self._take_control(held.link)
         return held, started
 

@@ -19,12 +19,13 @@ from ..protocol.codec import to_json
 from ..protocol.errors import SpmdError
 from ..protocol.expansion import shell_word
 from ..protocol.records import HubAddress, Record, Secrets
-from ..schedulers.base import JobState, Scheduler
+from ..schedulers.base import JobState, Phase, Scheduler
 from ..schedulers.job_script.allocation import Plan, choose_python, job_script
 from ..schedulers.job_script.node import AGENT, Program, is_contained
 from ..schedulers.slurm import existing_job
 from ..schedulers.slurm.job_step import Steps
 from ..transport.remote_files import read_files, write_bulk, write_files
+from . import known
 from .bundle import UNFIT_PYTHON, bundle
 from .site import Site
 
@@ -53,6 +54,7 @@ class Job:
     def __init__(self, site: Site, record: Record) -> None:
         self.site, self.record = site, record
         self.folder = _folder(site, record.id)
+        self.was_queued = False  # when the scheduler was last asked
 
     @property
     def id(self) -> str:
@@ -69,7 +71,9 @@ class Job:
         return Steps(self.site.shell, self.folder) if self.record.step else self.site.scheduler
 
     def state(self) -> JobState:
-        return self.scheduler.state(self.record)
+        state = self.scheduler.state(self.record)
+        self.was_queued = state.phase is Phase.PENDING
+        return state
 
     def progress(self, looks: int = 0) -> Progress:
         """First it takes that many `looks`, `LOOK_GAP_S` apart, for the start to be over."""
@@ -122,6 +126,7 @@ class Job:
 
     def forget(self, user_knows: bool = True) -> None:
         """Remove the secret of a job that has ended."""
+        known.forget(self.record)
         mark = f"; : >{records.TOLD}" if user_knows else ""
         self.site.shell.run(f"cd {quote(self.folder)} || exit; rm -f {records.SECRETS}*{mark}")
 
@@ -137,7 +142,10 @@ class Job:
         self.note_id(self.scheduler.submit(plan))
 
     def note_id(self, job: str) -> None:
-        self.record = replace(self.record, job=job)
+        self.rewrite(replace(self.record, job=job))
+
+    def rewrite(self, record: Record) -> None:
+        self.record = record
         write_files(self.site.shell, self.folder, {records.RECORD: to_json(self.record)})
 
 

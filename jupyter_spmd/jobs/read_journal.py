@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+import json
 from collections.abc import Collection, Iterator
 from shlex import quote
 
 from ..protocol import records
-from ..protocol.codec import decode
 from ..protocol.errors import SpmdError
 from ..protocol.events import Event, read_events
 from .job import Job
@@ -18,19 +19,12 @@ _LINE_START = '^\\{{"type":"{}","number":[0-9]+,"task":({}),'
 
 def events_of_cell(job: Job, cell: int | None) -> Iterator[Event]:
     """Of the latest run of that cell, or of the latest cell."""
-    started = (
-        _LINE_START.format("Started", "[0-9]+") + '"ranks":"[^"]*","kind":"cell","cell":[0-9]+'
-    )
-    runs: list[tuple[int, list[int]]] = []
-    for line in _grep(job, started).splitlines():
-        event = decode(f'{line.partition(":")[2]},"source":""}}'.encode()).message
-        number, task = vars(event)["cell"], vars(event)["task"]
-        if not runs or runs[-1][0] != number:
-            runs.append((number, []))
-        runs[-1][1].append(task)
-    for number, tasks in reversed(runs):
+    fields = '"ranks":"[^"]*","kind":"cell","cell":[0-9]+(,"kernel":[0-9]+)?'
+    lines = _grep(job, _LINE_START.format("Started", "[0-9]+") + fields).splitlines()
+    starts = (json.loads(line.partition(":")[2] + "}") for line in reversed(lines))
+    for (number, _), run in itertools.groupby(starts, lambda s: (s["cell"], s.get("kernel"))):
         if cell in (None, number):
-            return events_of_tasks(job, tasks)
+            return events_of_tasks(job, [start["task"] for start in run])
     which = "no cell" if cell is None else f"no cell {cell}"
     raise SpmdError(f"{job.title} has {which} in its journal, {_path(job)}.")
 

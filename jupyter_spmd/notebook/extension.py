@@ -47,7 +47,21 @@ class NotebookFrontend(TerminalFrontend):
     def view(self, setting: frontend.Setting) -> frontend.View:
         # With nobody to type, as under nbconvert, a widget would only leave its state in the file.
         request = self._shell.kernel.get_parent()  # type: ignore[attr-defined]
-        return NotebookView(setting, live=request.get("content", {}).get("allow_stdin", True))
+        is_live = request.get("content", {}).get("allow_stdin", True)
+        return NotebookView(setting, is_live, str(request.get("metadata", {}).get("cellId", "")))
+
+    def read(self, prompt: str, secret: bool) -> str:
+        self._end_progress()
+        return super().read(prompt, secret)
+
+    def tell(self, text: str) -> None:
+        self._end_progress()
+        super().tell(text)
+
+    def _end_progress(self) -> None:
+        """What follows goes below, so that a success does not stand above an earlier refusal."""
+        if self._handle:
+            self.progress("", final=True)
 
     def show(self, output: Text | Display) -> None:
         if isinstance(output, Display):
@@ -56,11 +70,11 @@ class NotebookFrontend(TerminalFrontend):
             super().show(output)
 
     def progress(self, text: str, final: bool = False) -> None:
-        if self._handle and text != self._progress:
+        if self._handle and text != self.progress_text:
             self._handle.update({"text/plain": text}, raw=True)
         elif text and not self._handle:
             self._handle = display({"text/plain": text}, raw=True, display_id=True)
-        self._progress = text
+        self.progress_text = "" if final else text
         if final:
             self._handle = None
 

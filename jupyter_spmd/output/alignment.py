@@ -51,7 +51,7 @@ def shapes(
 
     def shape_of(entry: Entry) -> Shape:
         if entry.outline is DISPLAY:
-            return entry.shown or (DISPLAY, outline(entry.text)), ()
+            return (not entry.is_widget and entry.shown) or (DISPLAY, outline(entry.text)), ()
         if counting := columns.get(entry.outline):
             return entry.outline, steps_in(entry.text, counting)
         return (entry.outline, entry.occurrence) if by_occurrence else entry.outline, ()

@@ -6,10 +6,8 @@ from collections import Counter, deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .fields import outline
+from .fields import outline, zero_digits
 from .screen import visible
-
-_DIGITS_TO_ZERO = str.maketrans("123456789", "0" * 9)
 
 
 class Lines(NamedTuple):
@@ -52,7 +50,7 @@ class Backlog:
 
 def count_outlines(text: str) -> Counter[str]:
     """Lines that differ only in their digits are read once."""
-    alike = Counter(text.translate(_DIGITS_TO_ZERO).split("\n"))
+    alike = Counter(zero_digits(text).split("\n"))
     counts: Counter[str] = Counter()
     outlines = outline("\n".join(map(visible, alike))).split("\n")
     for shape, count in zip(outlines, alike.values(), strict=True):

@@ -30,6 +30,7 @@ _FIELD = re.compile(
 )
 _PROGRESS_BAR = re.compile(_BAR)
 _ROUGH_NUMBER = re.compile(r"[0-9](?:x[0-9a-f]+|[0-9.,:eE+-]*)|nan|inf|NaN|Inf|#")
+_DIGITS_TO_ZERO = str.maketrans("123456789", "0" * 9)
 _FRACTION = re.compile(r"[.,][0-9]+$")
 # Megatron ends every line with its `number of nan iterations`.
 NOT_FINITE = re.compile(
@@ -53,6 +54,11 @@ def outline(text: str) -> str:
     if "%|" in text:
         text = _PROGRESS_BAR.sub("|", text)
     return _ROUGH_NUMBER.sub("#", text).replace("-#", "#").replace(" ", "")
+
+
+def zero_digits(text: str) -> str:
+    """It is far quicker than `outline`, and leaves everything in its place."""
+    return text.translate(_DIGITS_TO_ZERO)
 
 
 def rough_numbers(text: str) -> list[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import islice
 
 from ..protocol.ranks import ranks_by_value
@@ -13,6 +14,8 @@ from .rows import Row, label_of, rank_set
 from .styling import ODD, RANGE, mark
 
 _MOST_VARIANTS = 16
+_MOST_LISTED = 4  # tensors that get a row each
+_TABLE_ROW = re.compile(r"(?=.*\S  +\S) *\S+(?: +[-+]?[0-9][0-9.,e+-]*){2,} *")
 
 Lines = Mapping[int, Sequence[str]]  # each rank's line, split into its fields and what is between
 
@@ -48,12 +51,44 @@ def _fold_alike(lines: Lines, caution: int | None) -> Iterator[Row]:
             for ranks in ranks_by_value(apart).values():
                 yield from _fold_alike({rank: lines[rank] for rank in ranks}, caution)
             return
-    if caution is None or not (odd := find_outliers(lines, list(varying), caution)):
+    if caution is None:
         yield _row(lines, varying, ())
-        return
-    for reasons, ranks in ranks_by_value({rank: odd.get(rank, ()) for rank in lines}).items():
-        part = {rank: lines[rank] for rank in ranks}
-        yield _row(part, _varying(part), reasons)
+    elif not (odd := find_outliers(lines, list(varying), caution)):
+        yield from _rows(lines, varying, ())
+    else:
+        for reasons, ranks in ranks_by_value({rank: odd.get(rank, ()) for rank in lines}).items():
+            part = {rank: lines[rank] for rank in ranks}
+            yield from _rows(part, _varying(part), reasons)
+
+
+def _rows(lines: Lines, varying: Mapping[int, set[str]], reasons: Reasons) -> list[Row]:
+    """In a tensor or a table, ranges would give rows that no rank has, and break the columns."""
+    first = min(lines)
+    text = "".join(lines[first])
+    is_table = bool(varying) and bool(_TABLE_ROW.fullmatch(text))
+    if not (is_table or _has_varying_items(lines[first], varying)):
+        return [_row(lines, varying, reasons)]
+    ranks_of = ranks_by_value({rank: tuple(line) for rank, line in lines.items()})
+    is_whole = not (is_table or text.startswith(" ")) and text.count("[") == text.count("]")
+    if is_whole and len(ranks_of) <= _MOST_LISTED:
+        return [_row(dict.fromkeys(ranks, line), {}, reasons) for line, ranks in ranks_of.items()]
+    row, note = _row(dict.fromkeys(lines, lines[first]), {}, reasons), f"  (rank {first}'s)"
+    marked = (row.marked or text) + mark(note, RANGE)
+    return [replace(row, text=text + note, marked=marked, variants=_variants(lines, varying))]
+
+
+def _has_varying_items(line: Sequence[str], varying: Mapping[int, set[str]]) -> bool:
+    """Whether two numbers that differ between ranks stand side by side in a list."""
+    return any(
+        place + 2 in varying and line[place + 1].strip() == "," and _is_in_list(line, place)
+        for place in varying
+    )
+
+
+def _is_in_list(line: Sequence[str], place: int) -> bool:
+    before = "".join(line[:place])
+    is_item = before.rstrip()[-1:] in "[,"
+    return is_item and (before.count("[") > before.count("]") or before.startswith("  "))
 
 
 def _kind_or_colour(field: str) -> Hashable:

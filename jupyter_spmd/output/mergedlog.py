@@ -149,4 +149,6 @@ def _cost(item: Item) -> int:
 
 
 def _alarm(item: Item) -> Hashable:
-    return isinstance(item, Row) and alarm_of(item)
+    if isinstance(item, Row):
+        return alarm_of(item)
+    return next((entry for entry in item.values() if entry.in_place), None)

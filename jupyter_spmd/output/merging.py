@@ -13,7 +13,7 @@ from .alignment import Aligned, Shape, Twins, align, shapes
 from .folding import fold
 from .outliers import Noise
 from .ranklog import DISPLAY, Entry, Excerpt, RankLog
-from .rows import OMITTED, Row, alarm_in, rank_set
+from .rows import OMITTED, Row, rank_set
 
 _LAST_WORDS = 20
 
@@ -45,7 +45,7 @@ def arrange(
         # Ranks cut their logs at different lines. A row must not seem to be of only some of them.
         logs[rank] = [e for e in entries if e.occurrence not in missing.get(e.outline, ())]
         ragged = [e for e in entries if e.occurrence in missing.get(e.outline, ())]
-        alarms = {alarm_in(entry.text): entry for entry in [*excerpt.rescued, *ragged][::-1]}
+        alarms = {entry.alarm(): entry for entry in [*excerpt.rescued, *ragged][::-1]}
         wanted = {entry for alarm, entry in alarms.items() if alarm}
         if rank not in busy:  # its last words, if it did not get as far as the others
             wanted.update(set(ragged[-1:]).intersection(entries[-_LAST_WORDS:]))
@@ -89,15 +89,20 @@ def is_display(group: Aligned) -> bool:
 def rows_of(group: Aligned, noise: Noise) -> list[Row]:
     if is_gap(group):
         return [Row(rank_set(group), OMITTED)]
-    rows = []
-    for shown, ranks in ranks_by_value({rank: e.shown for rank, e in group.items()}).items():
+    rows, pictures = [], {r: None if e.is_widget else e.shown for r, e in group.items()}
+    for shown, ranks in ranks_by_value(pictures).items():
         if shown:
-            rows.append(Row(rank_set(ranks), group[ranks[0]].text, shown))
+            rows.append(Row(rank_set(ranks), group[ranks[0]].text))
         else:
             shape = group[ranks[0]].outline
             folded = fold({rank: group[rank].text for rank in ranks}, noise.caution(shape))
             noise.note(shape, [row.ranks for row in folded[1:] if row.odd])
             rows += folded
-    if is_display(group):  # one that an update has emptied
-        rows = [row for row in rows if row.text or row.shown]
+    if is_display(group):
+        shown_rows = (_as_display(row, group[min(row.ranks)]) for row in rows)
+        rows = [row for row in shown_rows if row.text or row.shown]  # an update may empty one
     return [replace(row, rescued=True) for row in rows] if isinstance(group, Rescued) else rows
+
+
+def _as_display(row: Row, first: Entry) -> Row:
+    return replace(row, shown=first.shown, in_place=first.in_place, display_id=first.display_id)

@@ -13,9 +13,9 @@ from ..protocol.ranks import Ranks
 from .fields import Kind, kind_of, value_of
 from .wording import without_colour
 
-_FEWEST_RANKS = 4  # among fewer, nobody can say which is the odd one
-_SPREADS = 8  # a far value is this many times further from the median than three in four are
-_LEAST_SHARE = 0.25  # and differs from the median by this much of it
+FEWEST_RANKS = 4  # among fewer, nobody can say which is the odd one
+SPREADS = 8  # a far value is this many times further from the median than three in four are
+LEAST_SHARE = 0.25  # and differs from the median by this much of it
 _EXACT_DIGITS = 5  # ranks do not agree on so many by chance
 _FEW_SETS = 2
 _LINES_PER_ODD_ONE = 50
@@ -64,7 +64,7 @@ def find_outliers(
     pieces: Mapping[int, Sequence[str]], varying: Sequence[int], caution: int
 ) -> dict[int, Reasons]:
     """`pieces` is each rank's line, split, and `varying` the places of the fields that differ."""
-    if len(pieces) < _FEWEST_RANKS:
+    if len(pieces) < FEWEST_RANKS:
         return {}
     sample = next(iter(pieces.values()))
     columns = {
@@ -115,8 +115,8 @@ def _far(column: Mapping[int, str], columns: int, caution: int) -> dict[int, boo
     typical = next(column[rank] for rank, value in values.items() if value == median)
     rounding = float(f"0.5e{value_of(typical).as_tuple().exponent}")
     # Among few ranks, one of many numbers is often far out by chance.
-    spreads = _SPREADS * 1.5**caution * (2 * columns) ** (1 / (core - 1))
-    limit = max(spreads * max(spread, rounding), _LEAST_SHARE * abs(median))
+    spreads = SPREADS * 1.5**caution * (2 * columns) ** (1 / (core - 1))
+    limit = max(spreads * max(spread, rounding), LEAST_SHARE * abs(median))
     return {rank: value > median for rank, value in values.items() if abs(value - median) > limit}
 
 

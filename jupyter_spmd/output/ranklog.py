@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import copy
 from collections import Counter
-from collections.abc import Mapping, Reversible, Sequence
+from collections.abc import Hashable, Mapping, Reversible, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 
-from ..protocol.events import Display
+from ..protocol.events import WIDGET_ID, Display
+from ..protocol.ranks import Ranks
 from .abridging import Abridged, with_gaps
 from .backlog import Backlog, Lines, count_outlines
 from .displays import Shown
 from .fields import outline
 from .rows import OMITTED, Row, alarm_in, may_alarm
-from .screen import CURSOR_UP, MAX_LINE_CHARS, has_controls, unfinished, visible
+from .screen import CURSOR_UP, MAX_LINE_CHARS, has_controls, split_off_bar, unfinished, visible
 
 DISPLAY = "\0display"  # the outline of every display
 LINE_COST = 50  # what a line is charged beyond its characters
 _DISPLAY_COST = 200
 _MOST_UPDATABLE = 1_000
+_MOST_IN_PLACE = 8
 _FLOOD_S = 1.0  # a log that is filled anew in this time is a flood, of which less is kept
 _SMALLEST_THINNED = 200_000
 _BURST_CHARS = 4_000  # at once, which may be the start of a flood
@@ -37,6 +39,20 @@ class Entry:
     calm: bool = False  # known to be no alarm
     shown: Shown | None = None
     redrawn: bool = False  # as a progress bar is
+    display_id: str = ""
+    in_place: bool = False  # a display that is being updated or redrawn
+
+    @property
+    def is_widget(self) -> bool:
+        """Those of different ranks merge by their text, as their HTML is hardly ever equal."""
+        return self.display_id.startswith(WIDGET_ID)
+
+    def alarm(self) -> Hashable:
+        """What it is worth keeping for, where its neighbours are left out."""
+        return self.serial if self.in_place else not self.calm and alarm_in(self.text)
+
+    def as_row(self, ranks: Ranks) -> Row:
+        return Row(ranks, self.text, self.shown, in_place=self.in_place, display_id=self.display_id)
 
 
 @dataclass
@@ -56,12 +72,13 @@ class RankLog:
     def __init__(self, budget: int) -> None:
         self._serial = 0
         self._budget = budget
-        self.clearings = 0
+        self.clearings = self._since_clearing = 0
+        self.in_place: dict[str | int, Entry] = {}  # by display id, or by place after a clearing
         self.time = 0.0  # of the latest output; its owner sets it before each
         self._start(budget)
 
     def _start(self, budget: int) -> None:
-        self._kept = Abridged(budget, _cost, lambda e: not e.calm and alarm_in(e.text))
+        self._kept = Abridged(budget, _cost, Entry.alarm)
         self._backlog = Backlog(LINE_COST)
         self._printed: Counter[str] = Counter()
         self._partial = ""
@@ -74,6 +91,7 @@ class RankLog:
         twin = copy.copy(self)
         twin._kept, twin._backlog = self._kept.copy(), self._backlog.copy()
         twin._printed, twin._below, twin._updatable = self._printed.copy(), self._below.copy(), {}
+        twin.in_place = self.in_place.copy()
         return twin
 
     @property
@@ -103,11 +121,15 @@ class RankLog:
     def clear(self, wait: bool) -> None:
         self._clear_pending = True
         if not wait:
+            self._since_clearing = 0
             self._clear_if_pending()
 
     def _clear_if_pending(self) -> None:
         if self._clear_pending:
-            self.clearings += 1
+            # These stay until they are drawn again, or a live view would flicker.
+            redrawn = range(self._since_clearing)
+            self.in_place = {at: entry for at, entry in self.in_place.items() if at in redrawn}
+            self.clearings, self._since_clearing = self.clearings + 1, 0
             self._catch_up()
             self._start(self._budget)
 
@@ -178,6 +200,9 @@ class RankLog:
         lines = text.split("\n")
         for at in range(1, min(len(lines), len(self._below) + 1)):
             lines[at] = f"\r{self._below.pop()}\r{lines[at]}"
+        for at in range(len(lines) - 1) if "\r" in text else ():
+            bar, lines[at] = split_off_bar(lines[at])
+            lines[at + 1] = bar + lines[at + 1]
         self._partial = unfinished(lines.pop())
         if lines:
             self._add_lines(lines)
@@ -214,13 +239,22 @@ class RankLog:
             return
         self._catch_up()
         entry = self._entry(DISPLAY, text[:MAX_LINE_CHARS])
-        entry.shown = shown
+        entry.shown, entry.display_id = shown, display.display_id or ""
         self._kept.add(entry)
+        if entry.display_id or self.clearings:
+            self._keep_in_place(entry)
         if display.display_id:
             twins = self._updatable.setdefault(display.display_id, [])
             twins[:] = *twins[-_MOST_UPDATABLE:], entry
             if len(self._updatable) > _MOST_UPDATABLE:
                 del self._updatable[next(iter(self._updatable))]
+
+    def _keep_in_place(self, entry: Entry) -> None:
+        entry.in_place, self.in_place[entry.display_id or self._since_clearing] = True, entry
+        self._since_clearing += not entry.display_id
+        if len(self.in_place) > _MOST_IN_PLACE:
+            closed = (key for key, each in self.in_place.items() if not (each.text or each.shown))
+            self.in_place.pop(next(closed, next(iter(self.in_place)))).in_place = False
 
     def excerpt(self, serial: int = 0, with_open: bool = True) -> Excerpt:
         """What follows the entry with that serial number."""
@@ -246,7 +280,7 @@ class RankLog:
         """Its exact lines, as those of `rank`."""
         excerpt, ranks = self.excerpt(), frozenset({rank})
         before, rescued, after = (
-            [Row(ranks, entry.text, entry.shown) for entry in part]
+            [entry.as_row(ranks) for entry in part]
             for part in (excerpt.before, excerpt.rescued, excerpt.after)
         )
         return with_gaps(before, Row(ranks, OMITTED), rescued, after) if excerpt.gap else before

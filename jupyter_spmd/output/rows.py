@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import pairwise
 
+from ..protocol.events import WIDGET_ID
 from ..protocol.ranks import Ranks, format_ranks
 from .displays import Shown
 from .fields import NOT_FINITE, outline
@@ -32,10 +33,16 @@ class Row:
     odd: bool = False  # these ranks are far from the others, or have a nan or an inf
     variants: tuple[tuple[str, str], ...] = ()  # some of the exact lines in its ranges, labelled
     rescued: bool = False  # from a part that was left out
+    in_place: bool = False  # a display that is being updated or redrawn
+    display_id: str = ""  # as the first of its ranks has it
 
     @property
     def label(self) -> str:
         return label_of(self.ranks)
+
+    @property
+    def is_widget(self) -> bool:
+        return self.display_id.startswith(WIDGET_ID)
 
     @property
     def is_gap(self) -> bool:
@@ -91,5 +98,5 @@ def alarm_of(row: Row) -> Hashable:
     """What a row is worth keeping for, where its neighbours are left out."""
     if row.shown:
         return row.shown, row.ranks
-    alarm = alarm_in(row.text) or ((row.odd or row.rescued) and outline(row.text))
+    alarm = alarm_in(row.text) or ((row.odd or row.rescued or row.in_place) and outline(row.text))
     return alarm and (alarm, row.ranks)

@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+import itertools
+from collections.abc import Hashable, Iterable
 
 from ..protocol import events
 from ..protocol.events import BLAME, Failure, RankState
 from ..protocol.ranks import Ranks, ranks_by_value
-from .cohorts import Cohorts
+from .alignment import Aligned
+from .cohorts import Cohorts, by_rank
+from .curves import Curves
 from .displays import Displays
 from .fields import outline
 from .folding import fold
 from .mergedlog import MergedLog
+from .merging import rows_of
+from .outliers import Noise
 from .rows import Row
 
 _RANK_BUDGET = 450_000
 _SMALLEST_RANK_BUDGET = 8_000
 _CELL_BUDGET = 32 * _RANK_BUDGET
+_MOST_UPDATES = 100
 
 
 class Transcript:
@@ -33,6 +39,9 @@ class Transcript:
         self.logs = self._cohorts.logs
         self._merged, self._displays = MergedLog(self.logs), Displays()
         self._rank_budget, self._size = _RANK_BUDGET, 0
+        self.curves = Curves()
+        # By display id and rank, for a view to pass on to the output of earlier cells.
+        self.updates: dict[str, dict[int, events.Display]] = {}
         self.failures: dict[int, Failure] = {}
         self.prompts: dict[int, events.Prompted] = {}
         self.stops: dict[int, events.DebuggerOpened] = {}
@@ -79,13 +88,21 @@ class Transcript:
             case events.Text() | events.Display() | events.Cleared():
                 self._log(event)
             case _:
+                if isinstance(event, events.Finished):
+                    self.curves.write(event.ranks.intersection(self.logs), "\n")
                 for rank in event.ranks:
                     self._apply_to(rank, event)
 
     def _log(self, event: events.Text | events.Display | events.Cleared) -> None:
         shown = self._displays.hold(event) if isinstance(event, events.Display) else None
         cohorts, ranks = self._cohorts, event.ranks.difference(self.stops)
+        if isinstance(event, events.Text):
+            self.curves.write(ranks if self._shown is None else ranks & self._shown, event.text)
         if isinstance(event, events.Display) and event.display_id:
+            if event.update:
+                self.updates.setdefault(event.display_id, {}).update(dict.fromkeys(ranks, event))
+            if len(self.updates) > _MOST_UPDATES:
+                del self.updates[next(iter(self.updates))]
             # An update changes its entry in place, so no copy of a log may share that.
             logs = [log for rank in ranks for log in cohorts.set_apart([rank])]
         else:
@@ -148,7 +165,28 @@ class Transcript:
         return any(log.is_used for log in self._cohorts.sizes)
 
     def rows(self, last: int | None = None) -> list[Row]:
-        return self._merged.rows(self.busy, last) if self.has_output else []
+        rows = self._merged.rows(self.busy, last) if self.has_output else []
+        # Pictures that are redrawn come in the order of ranks, not in that of their drawing.
+        runs = itertools.groupby(rows, lambda row: row.in_place and not row.is_widget)
+        return [row for is_so, run in runs for row in (_in_order(run) if is_so else run)]
+
+    def rows_in_place(self, ranks: Ranks | None = None) -> list[Row]:
+        """The displays that are being updated or redrawn, each rank's first ones first."""
+        logs = {rank: log for rank, log in self.logs.items() if rank in (ranks or self.logs)}
+        groups: dict[int, Aligned] = {}
+        for rank, entries in by_rank(logs, lambda log: list(log.in_place.values())).items():
+            for at, entry in enumerate(entries):
+                groups.setdefault(at, {})[rank] = entry
+        return [row for group in groups.values() for row in rows_of(group, Noise())]
+
+    def origins(self) -> list[tuple[int, str]]:
+        """Where a NaN, an infinity or a failure began: a rank to look at, and a line."""
+        found = [(min(origin.ranks), str(origin)) for origin in self.curves.origins()]
+        for rank in self.root_causes_first()[:1]:
+            is_cause = self.states[rank] in (RankState.FAILED, RankState.DEAD)
+            if is_cause and (place := self.curves.places.get(rank)):
+                found.append((rank, f"First failure: rank {rank}, after it printed {place}"))
+        return found
 
     def root_causes_first(self) -> list[int]:
         """A death or an error explains the errors that follow it on other ranks."""
@@ -185,3 +223,7 @@ class Transcript:
         place = {rank: at for at, rank in enumerate(ordered)}
         rows = [row for texts in alike.values() for row in fold(texts, caution=None)]
         return sorted(rows, key=lambda row: min(place[rank] for rank in row.ranks))
+
+
+def _in_order(rows: Iterable[Row]) -> list[Row]:
+    return sorted(rows, key=lambda row: min(row.ranks))

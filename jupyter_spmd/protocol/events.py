@@ -16,6 +16,7 @@ from .errors import Code
 from .ranks import Ranks
 
 JOURNAL_VERSION = 1
+WIDGET_ID = "widget-"  # begins the display id of one of ipywidgets
 RESTARTED = "was restarted"  # as a cause of death
 
 
@@ -93,6 +94,7 @@ def read_events(lines: Iterable[bytes], tasks: Container[int]) -> Iterator[Event
 class Started(Event):
     kind: TaskKind
     cell: int  # the number that the notebook shows beside the cell
+    kernel: int = field(default=0, kw_only=True)  # cells are numbered anew when this changes
     source: str
     is_script: bool = False  # a cell that runs one, on ranks of its own
 

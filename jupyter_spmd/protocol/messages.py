@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, field
 
 from .codec import Message
 from .errors import Code
@@ -91,6 +92,7 @@ class Run(Message):
     work: Work
     cell: int | None = None  # the number that the notebook shows beside it
     background: bool = False  # answered by `Begun`, and not followed
+    kernel: int = field(default_factory=os.getpid)  # a restarted one numbers its cells anew
 
 
 class Begun(Message):
@@ -178,6 +180,10 @@ class Ending(Message):
     """The hub has begun to end."""
 
     reason: str
+
+
+class ControlTaken(Message):
+    """Another notebook has attached."""
 
 
 class Refused(Message):

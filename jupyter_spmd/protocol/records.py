@@ -54,6 +54,7 @@ class Record:
     profile_files: tuple[str, ...] = ()
     profile_options: dict[str, str] = field(default_factory=dict)  # as `options`, of it alone
     kernel: str = ""  # the id of its notebook's, which outlasts renaming the notebook
+    notebook_file: int = 0  # its inode, which does too
 
     @property
     def world_size(self) -> int:

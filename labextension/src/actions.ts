@@ -21,12 +21,17 @@ export const ACTIONS: Record<Action, Wording> = {
     progress: "interrupting…",
     failure: "Could not interrupt the ranks",
   },
+  background: {
+    label: "Send Running Cell to Background",
+    progress: "",
+    failure: "Could not send the cell to the background",
+  },
   restart: {
     label: "Restart Ranks…",
     progress: "restarting…",
     failure: "Could not restart the ranks",
     confirm: {
-      title: "Restart the ranks?",
+      title: "Restart the ranks",
       button: "Restart",
       body: ({ title, ranks }) =>
         `${title} keeps its nodes, and gets ${count(ranks, "fresh rank")}. ` +
@@ -38,7 +43,7 @@ export const ACTIONS: Record<Action, Wording> = {
     progress: "deallocating…",
     failure: "Could not deallocate",
     confirm: {
-      title: "Give the nodes back?",
+      title: "Give back the nodes",
       button: "Deallocate",
       body: ({ title }) => `${title} ends, and all variables on its ranks are lost.`,
     },
@@ -56,7 +61,7 @@ export async function perform(action: Action, link: Link): Promise<void> {
   if (!allocation) return;
   if (confirm) {
     const { button } = await showDialog({
-      title: confirm.title,
+      title: `${confirm.title} of ${link.name}?`,
       body: confirm.body(allocation),
       buttons: [Dialog.cancelButton(), Dialog.warnButton({ label: confirm.button })],
       defaultButton: 0,
@@ -65,7 +70,7 @@ export async function perform(action: Action, link: Link): Promise<void> {
   }
   try {
     const outcome = await link.command(action, allocation.id);
-    Notification.success(outcome, { autoClose: OUTCOME_SHOWS_MS });
+    Notification.success(`${link.name}: ${outcome}`, { autoClose: OUTCOME_SHOWS_MS });
   } catch (error) {
     // In a dialog, because a notification would cut off the part that says what to do.
     await showErrorMessage(failure, error as Error);

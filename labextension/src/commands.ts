@@ -33,7 +33,8 @@ export function addCommands(
   for (const action of Object.keys(ACTIONS) as Action[]) {
     commands[`spmd:${action}`] = {
       label: ACTIONS[action].label,
-      isEnabled: () => Boolean(currentLink()?.state.allocation),
+      isEnabled: () =>
+        Boolean(currentLink()?.state[action === "background" ? "following" : "allocation"]),
       execute: async () => {
         const link = currentLink();
         if (link) await perform(action, link);

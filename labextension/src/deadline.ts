@@ -22,7 +22,7 @@ export function warnBeforeTheEnd(link: Link): void {
     }
     if (!allocation || warned || !isEndingSoon(link)) return;
     const notification = Notification.warning(
-      `${allocation.title} is near its time limit: ${timeLeft(link.secondsLeft)}. ` +
+      `${link.name}: ${allocation.title} is near its time limit: ${timeLeft(link.secondsLeft)}. ` +
         "Save what you need from the ranks.",
       { autoClose: false },
     );

@@ -15,3 +15,10 @@ export function element<Tag extends keyof HTMLElementTagNameMap>(
 export function setText(node: HTMLElement, text: string): void {
   if (node.textContent !== text) node.textContent = text;
 }
+
+export function button(label: string, caption: string, onClick: () => void): HTMLButtonElement {
+  const node = element("button", "button", label);
+  node.title = caption;
+  node.addEventListener("click", onClick);
+  return node;
+}

@@ -8,9 +8,13 @@ import { IStatusBar } from "@jupyterlab/statusbar";
 
 import { addCommands } from "./commands";
 import { warnBeforeTheEnd } from "./deadline";
+import { Known } from "./known";
 import { Link } from "./link";
-import { followAfterReload, passOnExpansions } from "./outputs";
+import { followAfterReload, passOnRequests, retireWidgets } from "./outputs";
 import { RanksPanel } from "./panel";
+import { pointOutPrompts } from "./prompt";
+import { returnTo } from "./reattach";
+import { situationOf } from "./situation";
 import { StatusItem } from "./status";
 
 const PLUGIN_ID = "jupyter-spmd:plugin";
@@ -24,7 +28,16 @@ function activate(
 ): void {
   const links = new Map<NotebookPanel, Link>();
   const currentLink = () => (notebooks.currentWidget && links.get(notebooks.currentWidget)) ?? null;
-  const panel = new RanksPanel((action) => void app.commands.execute(`spmd:${action}`));
+  const known = new Known(app.serviceManager);
+  const situation = () => situationOf(notebooks.currentWidget, currentLink(), known);
+  const panel = new RanksPanel(
+    known,
+    (action) => void app.commands.execute(`spmd:${action}`),
+    (job) => {
+      const link = currentLink();
+      if (link) void returnTo(job, link);
+    },
+  );
   const showPanel = () => {
     app.shell.activateById(panel.id);
   };
@@ -35,8 +48,8 @@ function activate(
     links.forEach((link) => {
       link.watchRanks(visible && link === current);
     });
-    status.render(current);
-    if (visible) panel.render(current);
+    status.render(situation());
+    if (visible) panel.render(situation());
   };
 
   notebooks.widgetAdded.connect((_, notebook) => {
@@ -44,16 +57,20 @@ function activate(
     links.set(notebook, link);
     link.changed.connect(render);
     warnBeforeTheEnd(link);
-    passOnExpansions(notebook, link);
-    followAfterReload(notebook);
+    pointOutPrompts(link, showPanel);
+    passOnRequests(notebook, link);
+    retireWidgets(notebook);
+    followAfterReload(notebook, link);
+    notebook.context.pathChanged.connect(render);
     notebook.disposed.connect(() => {
       links.delete(notebook);
       link.dispose();
     });
-    if (!statusBar) addToToolbar(notebook, link, new StatusItem(showPanel));
+    if (!statusBar) addToToolbar(notebook, link, known, new StatusItem(showPanel));
     render();
   });
   notebooks.currentChanged.connect(render);
+  known.changed.connect(render);
   panel.visibilityChanged.connect(() => {
     queueMicrotask(render); // `isVisible` is not up to date until the message has been handled
   });
@@ -65,7 +82,7 @@ function activate(
     item: status,
     align: "left",
     rank: 10,
-    isActive: () => Boolean(currentLink()?.state.allocation),
+    isActive: () => situation().brief.length > 0,
   });
   for (const command of addCommands(app.commands, notebooks, currentLink, showPanel)) {
     palette?.addItem({ command, category: "SPMD" });
@@ -73,13 +90,16 @@ function activate(
 }
 
 /** Notebook 7 has no status bar. */
-function addToToolbar({ toolbar }: NotebookPanel, link: Link, item: StatusItem): void {
-  link.changed.connect(() => {
-    if (link.state.allocation && !item.parent && !toolbar.insertAfter("spacer", "spmd", item)) {
+function addToToolbar(notebook: NotebookPanel, link: Link, known: Known, item: StatusItem): void {
+  const render = () => {
+    const [{ toolbar }, situation] = [notebook, situationOf(notebook, link, known)];
+    if (situation.brief.length && !item.parent && !toolbar.insertAfter("spacer", "spmd", item)) {
       toolbar.addItem("spmd", item);
     }
-    item.render(link);
-  });
+    item.render(situation);
+  };
+  link.changed.connect(render);
+  known.changed.connect(render, link);
 }
 
 const plugin: JupyterFrontEndPlugin<void> = {

@@ -63,6 +63,25 @@ export class Link {
     return Boolean(this.kernel && this.state.allocation?.connected);
   }
 
+  /** The notebook's. */
+  get name(): string {
+    return this.session.path.split("/").at(-1) ?? "";
+  }
+
+  /** Whether the running cell was sent by another page, or by this one before a reload. */
+  get isCellStranded(): boolean {
+    return Boolean(this.state.cell && this.state.cell.page !== this.kernel?.clientId);
+  }
+
+  get strandedPrompt(): State["prompt"] {
+    return this.isCellStranded ? this.state.prompt : null;
+  }
+
+  answer(value: string): void {
+    const request = {} as KernelMessage.IInputReplyMsg["parent_header"]; // the other page has it
+    if (this.strandedPrompt) this.kernel?.sendInputReply({ status: "ok", value }, request);
+  }
+
   get underWay(): Action | undefined {
     return [...this.awaited.values()].at(-1)?.action;
   }
@@ -75,7 +94,7 @@ export class Link {
   }
 
   /** Asks for a rank's text in the running cell's widget. */
-  expand(rank: number): void {
+  expand(rank: number | null): void {
     if (this.kernel) send(this.kernel, { action: "expand", rank });
   }
 
@@ -84,7 +103,7 @@ export class Link {
     const kernel = this.kernel;
     if (!kernel) throw new Error("Nothing was done: this page is not connected to the kernel.");
     const id = UUID.uuid4();
-    const { ok, text, atPrompt } = await new Promise<Outcome>((end) => {
+    const { ok, text } = await new Promise<Outcome>((end) => {
       send(kernel, { action, id, allocation, expires: this.kernelClock + COMMAND_LASTS_S });
       this.awaited.set(id, { action, end });
       this.changed.emit();
@@ -92,8 +111,6 @@ export class Link {
     this.awaited.delete(id);
     this.changed.emit();
     if (!ok) throw new Error(text);
-    // The kernel would go on waiting at the prompt of a rank that has left it.
-    if (atPrompt) await kernel.interrupt();
     return text;
   }
 
@@ -106,7 +123,7 @@ export class Link {
     Signal.clearData(this);
   }
 
-  private get kernel(): Kernel.IKernelConnection | null {
+  get kernel(): Kernel.IKernelConnection | null {
     const kernel = this.session.session?.kernel;
     return kernel?.connectionStatus === "connected" && kernel.status !== "dead" ? kernel : null;
   }
@@ -125,6 +142,9 @@ export class Link {
   }
 
   private receive(message: KernelMessage.IMessage): void {
+    const isOfCell = (message.parent_header as { msg_type?: string }).msg_type === "execute_request";
+    // After a prompt that the kernel has withdrawn, JupyterLab would refuse to run any cell.
+    if (isOfCell && KernelMessage.isStatusMsg(message)) this.kernel?.removeInputGuard();
     if (!KernelMessage.isUpdateDisplayDataMsg(message)) return;
     const news = message.content.data[MIME_TYPE] as unknown as News | undefined;
     if (!news) return;

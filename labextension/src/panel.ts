@@ -3,14 +3,17 @@
 import { Signal } from "@lumino/signaling";
 import { Widget } from "@lumino/widgets";
 
-import { progress } from "./actions";
 import { isEndingSoon } from "./deadline";
-import { element, setText } from "./dom";
+import { button, element, setText } from "./dom";
 import { Grid } from "./grid";
 import { ranksIcon } from "./icon";
+import type { Known, KnownJob } from "./known";
 import type { Link } from "./link";
+import { Others } from "./others";
 import { PlaceRow, Places } from "./places";
-import { readRanks, type Action, type Ranks } from "./protocol";
+import { PromptForm } from "./prompt";
+import { readRanks, type Action, type Allocation, type Ranks } from "./protocol";
+import type { Situation } from "./situation";
 import { count, mark, timeLeft } from "./wording";
 
 const BUTTONS: [Action, string, string][] = [
@@ -20,28 +23,25 @@ const BUTTONS: [Action, string, string][] = [
 ];
 const EXAMPLE = "%load_ext jupyter_spmd\n%allocate gpus=4";
 const ASKING = "Asking the ranks…";
-const NOT_CONNECTED =
-  "Not connected, and trying again. If the login needs a password or code, run %spmd_status.";
 
 export class RanksPanel extends Widget {
   readonly visibilityChanged = new Signal<this, void>(this);
 
-  private readonly ending = element("p", "ending-note");
   private readonly empty = element(
     "div",
     "empty",
-    ranksIcon.element({ width: "40px" }),
-    element("h2", "title", "No ranks yet"),
-    this.ending,
     element("p", "hint", "To get some, run this in a notebook:"),
     element("pre", "example", EXAMPLE),
     element("p", "hint", "Then start a cell with %%spmd, and see here what each rank is doing."),
   );
 
+  private readonly notebook = element("div", "notebook");
   private readonly heading = element("h2", "title");
   private readonly shape = element("span", "shape");
   private readonly time = element("span", "time");
+  private readonly summary = element("div", "summary", this.shape, " · ", this.time);
   private readonly note = element("p", "note");
+  private readonly prompt = new PromptForm();
   private readonly legend = element("div", "legend");
   private readonly grid = new Grid(() => {
     this.renderSelection();
@@ -54,10 +54,17 @@ export class RanksPanel extends Widget {
     element("div", "section", this.legend, this.grid.node, this.selection.node),
     this.places.node,
   );
-  private readonly held: HTMLElement;
+  private readonly buttons: HTMLElement;
+  private readonly background: HTMLElement;
+  private readonly wayBack = element("button", "button");
+  private readonly others: Others;
   private ranks: Ranks | null = null;
 
-  constructor(run: (action: Action) => void) {
+  constructor(
+    private readonly known: Known,
+    run: (action: Action) => void,
+    private readonly returnTo: (job: KnownJob) => void,
+  ) {
     super();
     this.id = "jp-spmd-panel";
     this.addClass("jp-spmd-panel");
@@ -66,48 +73,53 @@ export class RanksPanel extends Widget {
     this.node.setAttribute("role", "region");
     this.node.setAttribute("aria-label", this.title.caption);
     this.selection.node.classList.add("jp-spmd-selection");
-    const buttons = BUTTONS.map(([action, label, caption]) => {
-      const button = element("button", "button", label);
-      button.title = caption;
-      button.addEventListener("click", () => {
+    this.wayBack.classList.add("jp-spmd-way-back");
+    this.note.setAttribute("role", "status");
+    const buttonFor = ([action, label, caption]: (typeof BUTTONS)[number]) =>
+      button(label, caption, () => {
         run(action);
       });
-      return button;
-    });
-    const summary = element("div", "summary", this.shape, " · ", this.time);
-    const header = element(
-      "div",
-      "section",
-      this.heading,
-      summary,
-      element("div", "buttons", ...buttons),
-    );
-    this.held = element("div", "held", header, this.note, this.live);
-    this.node.append(this.empty, this.held);
-    this.render(null);
+    const frees = "Free the notebook, and leave the ranks running";
+    this.background = buttonFor(["background", "Send cell to background", frees]);
+    this.buttons = element("div", "buttons", ...BUTTONS.map(buttonFor), this.background);
+    this.others = new Others(returnTo);
+    const header = element("div", "section", this.notebook, this.heading, this.summary, this.note);
+    header.append(this.wayBack, this.buttons, this.empty);
+    this.node.append(header, this.prompt.node, this.live, this.others.node);
   }
 
-  render(link: Link | null): void {
-    const allocation = link?.state.allocation;
-    this.empty.hidden = Boolean(allocation);
-    this.held.hidden = !allocation;
-    if (!allocation) {
-      setText(this.ending, link?.state.ending ?? "");
-      return;
-    }
-    const ranks = link.isLive ? link.state.ranks : null;
-    setText(this.heading, allocation.title);
-    setText(this.shape, `${count(allocation.ranks, "rank")} on ${count(allocation.nodes, "node")}`);
-    setText(this.time, timeLeft(link.secondsLeft));
-    this.time.classList.toggle("jp-spmd-ending", isEndingSoon(link));
-    setText(this.note, progress(link) || (ranks ? "" : link.isLive ? ASKING : NOT_CONNECTED));
+  render({ link, id, title, note, wayBack }: Situation): void {
+    const allocation = link?.state.pending ? null : link?.state.allocation;
+    const ranks = allocation && link?.isLive ? link.state.ranks : null;
+    setText(this.notebook, link?.name ?? "");
+    setText(this.heading, title);
+    setText(this.note, note || (allocation && !ranks ? ASKING : ""));
+    setText(this.wayBack, wayBack?.label ?? "");
+    this.wayBack.onclick = () => {
+      if (wayBack) this.returnTo(wayBack.job);
+    };
+    this.wayBack.hidden = !wayBack;
+    this.empty.hidden = Boolean(id);
+    this.summary.hidden = !allocation;
+    this.buttons.hidden = !allocation || Boolean(allocation.taken);
+    this.background.hidden = !link?.state.following;
+    this.prompt.render(link);
+    const others = this.known.jobs.filter((job) => job.id !== id);
+    this.others.render(others, this.known, Boolean(link && !allocation && !link.state.pending));
     this.live.hidden = !ranks;
+    if (link && allocation) this.renderSummary(link, allocation);
     if (!ranks || ranks === this.ranks) return;
     this.ranks = ranks;
     this.renderLegend(ranks);
     this.grid.render(ranks);
     this.places.render(ranks);
     this.renderSelection();
+  }
+
+  private renderSummary(link: Link, { ranks, nodes, limitKnown = true }: Allocation): void {
+    setText(this.shape, `${count(ranks, "rank")} on ${count(nodes, "node")}`);
+    setText(this.time, limitKnown ? timeLeft(link.secondsLeft) : "time limit unknown");
+    this.time.classList.toggle("jp-spmd-ending", isEndingSoon(link));
   }
 
   protected override onAfterShow(): void {
@@ -123,7 +135,8 @@ export class RanksPanel extends Widget {
   }
 
   protected override onActivateRequest(): void {
-    this.grid.node.focus();
+    if (!this.prompt.node.hidden) this.prompt.focus();
+    else (this.wayBack.hidden ? this.grid.node : this.wayBack).focus();
   }
 
   private renderLegend(ranks: Ranks): void {

@@ -4,20 +4,26 @@ export const VERSION = 1;
 export const NAME = "jupyter_spmd";
 export const MIME_TYPE = "application/vnd.jupyter-spmd.panel+json";
 
-export type Action = "interrupt" | "restart" | "deallocate";
+export type Action = "interrupt" | "background" | "restart" | "deallocate";
 
 /** Written as in `0-2,6`. */
 export type RankSet = string;
 
-export interface Allocation {
+interface Job {
   id: string;
   name: string;
   title: string;
+}
+
+export interface Allocation extends Job {
   ranks: number;
   nodes: number;
   /** The end of the time limit, in seconds on the kernel's clock. */
   deadline: number | null;
+  limitKnown?: boolean;
   connected: boolean;
+  /** Whether another notebook has taken control. */
+  taken?: boolean;
 }
 
 export interface Place {
@@ -49,14 +55,19 @@ export interface State {
   ranks: Ranks | null;
   /** Whether plain cells go to the ranks. */
   auto?: boolean;
+  /** A job whose start %allocate is waiting for. */
+  pending?: (Job & { queued: boolean; text: string }) | null;
+  /** Whether the notebook is waiting for a cell on the ranks. */
+  following?: boolean;
+  prompt?: { text: string; secret: boolean } | null;
+  /** The cell that waits for any of those, with its request and the page that sent that. */
+  cell?: { id: string; request: string; page: string } | null;
 }
 
 export interface Outcome {
   id: string;
   ok: boolean;
   text: string;
-  /** Whether the kernel is waiting for input, which a reloaded page cannot tell. */
-  atPrompt?: boolean;
 }
 
 export interface News {

@@ -2,12 +2,10 @@
 
 import { Widget } from "@lumino/widgets";
 
-import { progress } from "./actions";
 import { isEndingSoon } from "./deadline";
 import { element, setText } from "./dom";
 import { ranksIcon } from "./icon";
-import type { Link } from "./link";
-import { count, timeLeft } from "./wording";
+import type { Situation } from "./situation";
 
 export class StatusItem extends Widget {
   private readonly text = element("span", "status-text");
@@ -21,18 +19,10 @@ export class StatusItem extends Widget {
     this.hide();
   }
 
-  render(link: Link | null): void {
-    const allocation = link?.state.allocation;
-    this.setHidden(!allocation);
-    if (!allocation) return;
-    const parts = [allocation.name, count(allocation.ranks, "rank")];
-    if (link.secondsLeft !== null) {
-      parts.push(`${isEndingSoon(link) ? "⚠ " : ""}${timeLeft(link.secondsLeft)}`);
-    }
-    if (!link.isLive) parts.push("not connected");
-    if (link.underWay) parts.push(progress(link));
-    setText(this.text, parts.join(" · "));
-    this.button.title = `${allocation.title}. Click to see its ranks.`;
-    this.toggleClass("jp-spmd-ending", isEndingSoon(link));
+  render({ link, title, brief }: Situation): void {
+    this.setHidden(!brief.length);
+    setText(this.text, brief.join(" · "));
+    this.button.title = `${link?.name ?? ""}: ${title}. Click to see more.`;
+    this.toggleClass("jp-spmd-ending", Boolean(link && isEndingSoon(link)));
   }
 }

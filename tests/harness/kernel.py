@@ -46,6 +46,7 @@ class Cell:
         self.prompts = []
         self.snapshots = []  # as sent to the widget
         self.widget = {}  # its latest state
+        self.updates_of_others = []  # of earlier cells' displays
 
     @property
     def outputs(self):
@@ -65,8 +66,8 @@ class Cell:
 
     @property
     def live(self):
-        """The widget's log."""
-        rows = self.snapshots[-1]["log"] if self.snapshots else []
+        """The widget's log, and then its displays that update."""
+        rows = self.snapshots[-1]["log"] + self.snapshots[-1]["board"] if self.snapshots else []
         return "\n".join(f"{row['label']} {unstyled(row['text'])}" for row in rows)
 
     @property
@@ -156,8 +157,10 @@ class Cell:
             case "stream":
                 self._outputs.append({"text/plain": content["text"]})
                 self.printed += without_colour(content["text"])
+            case "update_display_data" if content["transient"]["display_id"] not in self._displays:
+                self.updates_of_others.append(content["data"])
             case "display_data" | "execute_result" | "update_display_data":
-                text = content["data"]["text/plain"]
+                text = content["data"].get("text/plain", "")
                 data = content["data"] | {"text/plain": text and text + "\n"}
                 name = content.get("transient", {}).get("display_id")
                 if kind == "update_display_data":

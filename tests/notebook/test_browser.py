@@ -166,7 +166,6 @@ while rank and not os.path.exists("end"): time.sleep(0.02)""",
         output.get_by_text("1 differs").click()
         expect(output.locator(".spmd-oddity")).to_have_text("First odd line: loss nan")
         (tmp_path / "end").touch()
-        output.get_by_text("773 more lines").click()
         expect(output.locator("pre", has_text="[0-1] step 400")).to_be_visible()
         expect(lab.start(2)).to_contain_text("was released")
 
@@ -205,7 +204,7 @@ def test_any_of_4096_simulated_ranks_expands_while_the_kernel_is_busy(chromium, 
         expect(own).to_contain_text("rank 3000 is here")
 
         # With no extension to pass the click on, the rank's last lines are there all the same.
-        output.evaluate("e => e.addEventListener('spmd-expand', event => event.stopPropagation())")
+        output.evaluate("e => e.addEventListener('spmd-request', event => event.stopPropagation())")
         ranks.nth(200).click()
         expect(own).to_contain_text("working\n… its last lines")
         gate.open()

@@ -15,7 +15,7 @@ SOURCE = "i => jupyterapp.shell.currentWidget.model.cells.get(i).sharedModel.get
 # One machine cannot run 4,096 ranks, so a cell reports them in the kernel's place.
 MANY_RANKS = """
 from jupyter_spmd import RankState, RankStatus
-from jupyter_spmd.notebook import panel_link, panel_state
+from jupyter_spmd.notebook.panel import channel, state as panel_state
 from jupyter_spmd.protocol.messages import StatusReport
 
 def status(rank):
@@ -30,7 +30,7 @@ allocation = {"id": "a", "name": "Job 1", "title": "Job 1 on big", "connected": 
 allocation |= {"ranks": 4096, "nodes": 512, "deadline": __import__("time").time() + 7500}
 ranks = panel_state.describe_ranks(StatusReport(tuple(map(status, range(4096)))))
 state = {"allocation": allocation, "ending": "", "ranks": ranks}
-panel_link.Link(get_ipython().kernel).publish({"state": state})
+channel.Link(get_ipython().kernel).publish({"state": state})
 """
 
 
@@ -127,7 +127,7 @@ dist.all_reduce(torch.ones(1))""",
         show_panel(lab)
         press(lab, "Deallocate", confirm_with="Deallocate")
         expect(toast(lab, "The local allocation was released.")).to_be_visible()
-        expect(part(lab, "empty")).to_contain_text("was released")
+        expect(part(lab, "note")).to_contain_text("was released")
         expect(part(lab, "status")).to_be_hidden()
 
 
@@ -142,7 +142,7 @@ def test_a_job_near_its_time_limit(chromium, cluster, open_notebook, tmp_path):
         expect(lab.start(0)).to_contain_text("Re-attached")
         other.run(allocate)  # takes control back
         status = part(lab, "status")
-        expect(status).to_have_text(re.compile(rf"Job {job} · 2 ranks · ⚠ \d min.* left"))
+        expect(status).to_have_text(re.compile(rf"Job {job} · 2 ranks · ⚠ \d min.* left · taken"))
         expect(status).to_have_class(re.compile("jp-spmd-ending"))
         expect(status).not_to_have_text(status.inner_text())  # it counts down
         expect(toast(lab, f"Job {job} on testbed is near its time limit")).to_have_count(1)
@@ -150,14 +150,11 @@ def test_a_job_near_its_time_limit(chromium, cluster, open_notebook, tmp_path):
         expect_states(lab, idle=2)
         lab.page.screenshot(path=tmp_path / "warning.png")
 
-        press(lab, "Restart", confirm_with="Restart")
-        expect(lab.page.locator(".jp-Dialog")).to_contain_text("Another notebook has taken control")
-        lab.page.keyboard.press("Escape")
-
+        expect(part(lab, "note")).to_contain_text("Another notebook has taken control")
         lab.start(0)
-        expect(lab.page.locator(".jp-InputPrompt").first).to_have_text("[2]:")
+        expect(status).not_to_contain_text("taken")
         press(lab, "Deallocate", confirm_with="Deallocate")
-        expect(part(lab, "empty")).to_contain_text(f"Job {job} on testbed was released")
+        expect(part(lab, "note")).to_contain_text(f"Job {job} on testbed was released")
         expect(status).to_be_hidden()
         expect(toast(lab, "near its time limit")).to_have_count(0)
     other.close()

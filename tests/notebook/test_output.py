@@ -51,7 +51,7 @@ def test_what_differs_is_kept_apart(eight):
         "[0-3] True",
         "[4-7] False",
     ]
-    assert ">rank 3</summary>" in cell.html
+    assert ">rank 3</span></summary>" in cell.html
 
 
 def test_printing_then_raising_keeps_the_text_and_shows_one_traceback(eight):
@@ -175,7 +175,7 @@ def test_views(eight, options, expected):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ("view=mreged", "view= takes merged, ranks or a rank's number"),
+        ("view=mreged", "view= takes merged, plot, ranks or a rank"),
         ("view=8", "There is no rank 8"),
         ("view=3 ranks=0", "view= asks for rank 3, but the cell is for rank 0"),
         ("view=3 wait=false", "follow the cell with %spmd_output"),
@@ -227,7 +227,8 @@ def test_nested_tqdm_bars_update_in_place(eight, gate, module):
     cell.until(lambda cell: bars.fullmatch(cell.live))
     gate.open()
     assert re.fullmatch(r"\[0-7\] epochs: 100%\|█+\| 3/3 .*", cell.finish().text)
-    assert [output.keys() for output in cell.outputs] == [{"text/plain", "text/html"}]
+    assert all(output.keys() == {"text/plain", "text/html"} for output in cell.outputs)
+    assert cell.html.count("progressbar") == (module == "tqdm.notebook")
 
 
 def test_a_plot_that_is_redrawn_shows_live_and_is_saved_once(eight, gate):
@@ -240,13 +241,13 @@ def test_a_plot_that_is_redrawn_shows_live_and_is_saved_once(eight, gate):
             print("step", step)
             plt.plot([0, step])
             plt.show()
+        print("drawn")
         {gate.wait}
     """)
-    cell.until(lambda cell: cell.live.startswith("[0-1] step 2\n[0-1] <Figure"))
-    cell.until(lambda cell: len(cell.snapshots[-1]["log"]) == 2)
-    live = cell.widget["images"][cell.snapshots[-1]["log"][1]["image"]]
+    cell.until(lambda cell: cell.live.startswith("[0-1] step 2\n[0-1] drawn\n[0-1] <Figure"))
+    live = cell.widget["images"][cell.snapshots[-1]["board"][0]["image"]]
     gate.open()
-    label, image = cell.finish().outputs
+    label, image, _ = cell.finish().outputs
     assert label["text/plain"] == "[0-1] step 2\n[0-1] \n"
     assert live == f"data:image/png;base64,{image['image/png']}"
 
@@ -276,8 +277,7 @@ def test_sixty_four_ranks_flat_out_cause_few_and_bounded_messages(notebook, pyth
     lines = cell.text.split("\n")
     assert (lines[0], lines[-1]) == ("[0-63] step 0 rank 0…63", "[0-63] step 4999 rank 0…63")
     assert all(re.fullmatch(r"\[0-63\] (step \d+ rank 0…63|… lines left .*)", x) for x in lines)
-    times = [snapshot["elapsed"] for snapshot in cell.snapshots]
-    assert len(times) <= 1 + 5 * times[-1]
+    assert len(cell.snapshots) <= 1 + 5 * (cell.widget["elapsed"] + 1)
     assert max(len(json.dumps(snapshot)) for snapshot in cell.snapshots) < 300_000
 
 

@@ -134,8 +134,84 @@ def test_interrupt(bare, page, gate, option):
 def test_restart_does_not_wait_for_the_cell(bare, page, gate):
     cell = start_and_wait(bare, page, f"%%spmd\nlost = 1\n{gate.wait}")
     assert page.command("restart") == (True, "Restarted, with fresh ranks 0-3.")
-    assert "restarted" in cell.finish().error + cell.text
+    assert cell.finish().error.endswith("The ranks were restarted, which ended the cell.")
     assert bare.by_rank("'lost' in dir()") == [False] * 4
+
+
+def test_a_cell_is_sent_to_the_background(bare, page, gate):
+    assert page.command("background") == (
+        False,
+        "The notebook is not waiting for a cell on the ranks.",
+    )
+    cell = bare.start(f"%%spmd\nprint('begun')\n{gate.wait}\nprint('ended')")
+    page.news("state", lambda state: state["following"])
+    assert page.command("background")[0]
+    assert f"Cell {cell.finish().number} runs on in the background" in cell.error
+    assert bare.value("jupyter_spmd.current().is_running()")
+    gate.open()
+    assert "ended" in bare.run("%spmd_output").text
+
+
+def test_an_interrupt_at_a_prompt_is_one_interrupt(bare, page):
+    cell = bare.start("""
+        %%spmd ranks=1
+        try:
+            breakpoint()
+        finally:
+            time.sleep(1.5)  # longer than a second interrupt takes to come
+            print("cleaned up")
+    """)
+    cell.at_prompt()
+    assert page.watch()["prompt"] == {"text": "(rank 1) ipdb>", "secret": False}
+    assert page.command("interrupt")[0]
+    assert cell.finish().error_name == "CellInterrupted"
+    assert "cleaned up" in cell.text
+
+
+def test_an_interrupt_in_debug_rank_says_what_it_did(bare, page, gate):
+    number = bare.run(f"%%spmd wait=false\n{gate.wait}").number
+    (debugger := bare.start("%debug_rank 0")).at_prompt()
+    assert page.command("interrupt")[0]
+    assert debugger.finish().text.endswith(f"Cell {number} was interrupted.")
+    bare.start("%spmd_output").finish()
+    bare.fail("%spmd 1 / 0")
+    (debugger := bare.start("%debug_rank 0")).at_prompt()
+    assert page.command("interrupt") == (True, "The prompt was ended.")
+    assert debugger.finish().error_name is None
+
+
+def test_a_job_that_is_taken_and_then_released_during_a_cell(no_torch, open_notebook, gate):
+    first, second, line = open_notebook(), open_notebook("b.ipynb"), "%allocate host=local name=n"
+    first.run(line)
+    page = Page(first)
+    assert not page.watch()["allocation"]["taken"]
+    second.run(line)
+    page.news("state", lambda state: state["allocation"]["taken"])
+    first.run(line)
+    page.news("state", lambda state: not state["allocation"]["taken"])
+    cell = first.start(f"%%spmd\n{gate.wait}")
+    page.news("state", lambda state: state["following"])
+    assert page.command("deallocate")[0]
+    assert cell.finish().error.endswith("was released. Run %allocate for new ranks.")
+    page.close()
+
+
+@pytest.mark.slow
+def test_a_job_that_is_queued(tidy, cluster, notebook):
+    page = Page(notebook)
+    page.watch()
+    cell = notebook.start(f"%allocate {cluster.options} sbatch=--hold")
+    state = page.news(
+        "state", lambda state: state["pending"] and "PENDING" in state["pending"]["text"]
+    )
+    assert (state["pending"]["name"], state["pending"]["queued"]) == (
+        f"Job {cluster.jobs()[0]}",
+        True,
+    )
+    notebook.interrupt()
+    cell.finish()
+    page.news("state", lambda state: not state["pending"])
+    page.close()
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ def show(transcript, rank, data):
 def saved(transcript, apart=None):
     outputs = [
         nbformat.v4.new_output("display_data", data, metadata=metadata)
-        for data, metadata in static_outputs(transcript, apart)
+        for data, metadata, _ in static_outputs(transcript, apart)
     ]
     report = error_report(transcript, "")
     outputs.append(nbformat.v4.new_output("error", ename="", evalue="", traceback=report))
@@ -87,7 +87,7 @@ def test_thousands_of_small_displays_stay_within_the_limit():
 def test_one_large_display_is_shown():
     transcript = printed(["before\n"])
     show(transcript, 0, {"image/png": "A" * 3_000_000})
-    before, (image, _) = static_outputs(finish(transcript))
+    before, (image, *_) = static_outputs(finish(transcript))
     assert before[0]["text/plain"].startswith("[0] before")
     assert len(image["image/png"]) == 3_000_000
 
@@ -98,7 +98,7 @@ def test_failed_and_odd_ranks_are_the_first_to_be_listed():
     fail(transcript, 500, "ValueError")
     texts = dict(snapshot_of(transcript, transcript.rows(), "", wanted=[200])["texts"])
     assert {"200", "300", "400", "500"} <= texts.keys()
-    html = static_outputs(finish(transcript))[-1][0]["text/html"]
+    html = static_outputs(finish(transcript))[0][0]["text/html"]
     assert [rank for rank in (200, 300, 400, 500) if f">rank {rank}" in html] == [300, 400, 500]
     assert "%spmd_output ranks=N shows the others" in html
 
@@ -119,7 +119,18 @@ def test_nothing_that_ranks_print_or_raise_is_markup():
     parser = HTMLParser()
     parser.handle_starttag = lambda tag, attributes: tags.update([tag, *dict(attributes)])
     parser.feed(static_outputs(finish(transcript))[-1][0]["text/html"])
-    assert tags == {"pre", "span", "b", "details", "summary", "style"}
+    assert tags == {
+        "pre",
+        "span",
+        "b",
+        "details",
+        "summary",
+        "style",
+        "div",
+        "class",
+        "title",
+        "code",
+    }
 
 
 def test_an_interrupted_loop_shows_one_traceback_and_where_the_others_were():

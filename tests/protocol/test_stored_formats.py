@@ -1,11 +1,13 @@
 """Files that a release wrote must open in every later one. Never edit those in golden/v1."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 
 from jupyter_spmd import SpmdError
+from jupyter_spmd.jobs import known
 from jupyter_spmd.options.profile_file import read_profile_file
 from jupyter_spmd.output.transcript import Transcript
 from jupyter_spmd.protocol import records
@@ -46,6 +48,14 @@ def test_a_steps_record_is_one_that_releases_without_steps_refuse():
     record = records.load(records.Record, (V1.parent / "v2" / "record.json").read_text())
     assert (record.step, record.job, record.profile) == (True, "4711", "mycluster")
     assert record.version == records.STEP_RECORD_VERSION > 1
+
+
+def test_a_known_allocation(tmp_path, monkeypatch):
+    monkeypatch.setenv("JUPYTER_DATA_DIR", str(tmp_path))
+    shutil.copytree(GOLDEN / "spmd-allocations", tmp_path / "spmd-allocations")
+    (job,) = known.forget_all(lambda _: False)
+    assert (job.record.job, job.line, job.deadline) == ("4711", "%allocate mycluster", 1.8e9)
+    assert (job.notebook, job.is_attached) == ("train.ipynb", False)
 
 
 def test_profiles():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import time
 from collections.abc import Callable, Iterator
 
@@ -55,13 +56,16 @@ class Follower:
         self.interrupts: list[float] = []
         self._hints = Hints(self.transcript, self.how_to_stop)
         self._handled = self._position = 0
+        self._interrupted_at = -math.inf
         self._warned = False
         self._caught_up = self._has_caught_up = False
         self._wake: Callable[[], None] = lambda: None
 
     def note_interrupt(self, passed_on: bool = False) -> None:
-        self.interrupts.append(time.monotonic())
-        self._handled += passed_on
+        self._interrupted_at = time.monotonic()
+        if not self._connection.ui.frontend.was_withdrawal():
+            self.interrupts.append(self._interrupted_at)
+            self._handled += passed_on
         self._wake()
 
     def on_interrupt(self) -> None:
@@ -81,6 +85,7 @@ class Follower:
     def follow(self, request: Message) -> Transcript:
         """Ranks may still be busy after a second interrupt."""
         with self._connection.exchange() as exchange, interrupts_call(self.note_interrupt):
+            self._connection.ui.frontend.was_withdrawal()  # of a prompt that was no cell's
             self._exchange, self._wake = exchange, exchange.wake
             exchange.send(request)
             try:
@@ -94,6 +99,8 @@ class Follower:
                         self.transcript.apply(event)
                 raise
             finally:
+                frontend = self._connection.ui.frontend
+                frontend.is_following = frontend.wants_background = False
                 self._view.finish(self.transcript)
                 if self.transcript.task and not self.transcript.ended:
                     with contextlib.suppress(LinkLost):
@@ -121,6 +128,7 @@ class Follower:
             self.on_interrupt()
             return
         if transcript.states and not transcript.ended:
+            self._offer_background()
             self._warn()
             hint = self._hints.current(bool(self.interrupts), self.prompter.elsewhere)
             self._view.refresh(transcript, hint)
@@ -133,6 +141,16 @@ class Follower:
             return
         if frame:
             self._take_page(frame)
+
+    def _offer_background(self) -> None:
+        """It is an error, so that Jupyter drops the cells that are queued, such as %deallocate."""
+        frontend, transcript = self._connection.ui.frontend, self.transcript
+        frontend.is_following = transcript.kind is TaskKind.CELL and not self.attached
+        if frontend.wants_background:
+            raise Interrupted(
+                f"Cell {transcript.cell} runs on in the background. %spmd_output follows it, "
+                "and %spmd_interrupt ends it."
+            )
 
     def _say_cut_off(self) -> str:
         if not self.transcript.task:
@@ -155,7 +173,7 @@ class Follower:
 
     def _may_prompt(self) -> bool:
         # After an interrupt, the prompts that are known are about to end.
-        ending = self.interrupts and time.monotonic() < self.interrupts[-1] + _GIVE_UP_GRACE_S
+        ending = time.monotonic() < self._interrupted_at + _GIVE_UP_GRACE_S
         return self._has_caught_up and self._exchange.inbox.empty() and not ending
 
     def _take_page(self, frame: Frame) -> None:

@@ -6,7 +6,7 @@ from ...output.errors import error_report
 from ...output.transcript import Transcript
 from ...output.wording import CHECKING_GROUPS, without_colour
 from ...protocol.errors import SpmdError
-from ...protocol.events import RankState
+from ...protocol.events import RESTARTED, RankState
 from ...protocol.ranks import Ranks, name_ranks
 
 
@@ -129,6 +129,8 @@ def _failure(transcript: Transcript) -> str:
     first = transcript.root_causes_first()[0]
     cause = transcript.failures[first].summary.rstrip(".")
     stop = "" if cause.endswith("?") else "."
+    if dead and cause == RESTARTED:
+        return f"The ranks were restarted, which ended the {_subject(transcript)}."
     if dead:
         others = f" So did {name_ranks(dead - {first})}." if len(dead) > 1 else ""
         return f"Rank {first} died: it {cause}.{others} %spmd_restart gives fresh ranks."

@@ -30,6 +30,7 @@ from .waiter import Waiter
 
 _IDLE_TICK_S = 5.0
 _SHORTEST_GAP_S = 0.5
+_WAKE_S = 0.05
 
 
 class JobLink:
@@ -59,6 +60,11 @@ class JobLink:
     def released(self) -> bool:
         return self._machine.state.phase is Phase.RELEASED
 
+    @property
+    def is_taken(self) -> bool:
+        """Whether another notebook has taken control."""
+        return self._machine.state.is_taken
+
     @contextlib.contextmanager
     def connected(self) -> Iterator[HubConnection]:
         """The connection, once it works. It is made anew if it could not be resumed."""
@@ -69,6 +75,8 @@ class JobLink:
                     self._note_shape(connection.call(messages.GetShape(), messages.Attached))
                 yield connection
         except LinkLost:
+            while self._machine.state.is_releasing:  # in the side panel's thread
+                time.sleep(_WAKE_S)
             self.monitor.check_alive()
             if self.ended:
                 raise SpmdError(self.ended) from None
@@ -171,6 +179,7 @@ class JobLink:
         with self.connected() as connection:
             if connection is earlier or not isinstance(self._greeting, messages.Attach):
                 self._note_shape(connection.call(messages.Attach(), messages.Attached))
+                self._machine.note(LinkEvent.CONTROL_REGAINED)
 
     def restart(self, request: messages.Restart) -> None:
         with self.connected() as connection:

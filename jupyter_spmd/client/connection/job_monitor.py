@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-from ...jobs import read_journal
+from ...jobs import known, read_journal
 from ...jobs.end_reason import how_it_ended
 from ...jobs.job import Job
 from ...protocol.errors import SpmdError
@@ -45,6 +45,7 @@ class JobMonitor:
     def note_state(self, state: base.JobState) -> None:
         self.state = state
         self.limit.note(state)
+        known.note_deadline(self.job.record, self.limit.deadline)
 
     def refresh_state(self) -> None:
         """The time limit may have been changed. A slow controller holds nobody up."""

@@ -42,6 +42,8 @@ class LinkEvent(enum.Enum):
     DROPPED = enum.auto()
     TRY_ENDED = enum.auto()  # with the error, if there was one
     CLOSED = enum.auto()
+    CONTROL_TAKEN = enum.auto()  # by another notebook
+    CONTROL_REGAINED = enum.auto()
     HUB_IS_ENDING = enum.auto()  # with the hub's reason
     JOB_ENDED = enum.auto()  # with a sentence for the user
     RELEASE_BEGUN = enum.auto()
@@ -62,6 +64,7 @@ class LinkState:
     hub_ending: str | None = None  # the reason, if the hub has said that it is ending
     ending: str | None = None  # how the job has ended
     is_releasing: bool = False
+    is_taken: bool = False
 
     @property
     def is_dialled(self) -> bool:
@@ -111,6 +114,8 @@ def transition(
             return replace(state, phase=Phase.DETACHED)
         case LinkEvent.TRY_ENDED if state.is_down and not isinstance(detail, str):
             return replace(state, phase=_after_a_try(detail), problem=detail)
+        case LinkEvent.CONTROL_TAKEN | LinkEvent.CONTROL_REGAINED:
+            return replace(state, is_taken=event is LinkEvent.CONTROL_TAKEN)
         case LinkEvent.HUB_IS_ENDING:
             return replace(state, hub_ending=str(detail))
         case LinkEvent.JOB_ENDED | LinkEvent.RELEASED:

@@ -11,7 +11,16 @@ from typing import TypeVar
 
 from ...protocol.codec import Frame, Message, decode, encode
 from ...protocol.errors import EarlierFailure, Interrupted, SpmdError
-from ...protocol.messages import Attached, Ending, GetShape, Refused, Release, Restart, Run
+from ...protocol.messages import (
+    Attached,
+    ControlTaken,
+    Ending,
+    GetShape,
+    Refused,
+    Release,
+    Restart,
+    Run,
+)
 from ...transport.base import Route
 from .hub_socket import HubSocket
 from .job_monitor import JobMonitor
@@ -148,6 +157,8 @@ class HubConnection:
         frame = decode(data)
         if isinstance(frame.message, Ending):
             self._machine.note(LinkEvent.HUB_IS_ENDING, frame.message.reason)
+        elif isinstance(frame.message, ControlTaken):
+            self._machine.note(LinkEvent.CONTROL_TAKEN)
         elif exchange := self._exchanges.get(frame.number):
             exchange.inbox.put(frame)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import getpass
 import shutil
 import sys
@@ -27,6 +28,8 @@ class Setting:
     node_names: Sequence[str]
     usage: Callable[[], Usage]
     apart: Ranks | None = None  # to show only these ranks, and unmerged
+    plots: bool = False  # the curves come first
+    to_background: Callable[[], object] = bool
 
 
 class View:
@@ -55,7 +58,12 @@ class TextView(View):
         if (now := time.monotonic()) < self._due and not urgent:
             return
         lines = [str(row) for row in self._stream.take(transcript, now, urgent)]
-        news = [text for text in (*transcript.notices, hint) if text and text not in self._said]
+        origins = [text for _, text in transcript.origins()] if transcript.ended else []
+        news = [
+            text
+            for text in (*origins, *transcript.notices, hint)
+            if text and text not in self._said
+        ]
         self._said.update(news)
         bar = ""
         if self._stream.open and sys.stdout.isatty():
@@ -72,13 +80,36 @@ class TextView(View):
 
 
 class Frontend:
-    """Owns the progress line. The user's thread calls it, and the panel's reads `is_reading`."""
+    """Owns the progress line, and knows what the user's thread is waiting for.
+
+    That thread calls it. The panel's and the widget's read it, and may end a wait.
+    """
 
     logs_above_prompts = False  # whether a cell's log is out of sight while the user steps
 
     def __init__(self) -> None:
-        self.is_reading = False
-        self._progress = ""
+        self.prompt: tuple[str, bool] | None = None  # its text, and whether it is secret
+        self.is_following = self.wants_background = False
+        self.progress_text = ""
+        self._is_withdrawing = False
+
+    def send_to_background(self) -> bool:
+        """False if no cell is being followed."""
+        self.wants_background = is_following = self.is_following
+        if is_following:
+            self.withdraw_prompt()
+        return is_following
+
+    def withdraw_prompt(self) -> None:
+        """Only an interrupt ends the wait at one, so this sends one that is not the user's."""
+        if self.prompt:
+            self._is_withdrawing = True
+            _thread.interrupt_main()
+
+    def was_withdrawal(self) -> bool:
+        """Of the interrupt that has just come."""
+        was, self._is_withdrawing = self._is_withdrawing, False
+        return was
 
     def cell_number(self) -> int | None:
         return None
@@ -91,11 +122,14 @@ class Frontend:
         return TextView(setting.apart)
 
     def read(self, prompt: str, secret: bool) -> str:
-        self.is_reading = True
+        self.prompt, self._is_withdrawing = (prompt, secret), False
         try:
             return getpass.getpass(prompt) if secret else input(prompt)
         finally:
-            self.is_reading = False
+            self.prompt = None
+
+    def tell(self, text: str) -> None:
+        print(text, flush=True)
 
     def show(self, output: Text | Display) -> None:
         """One rank's output as it is, so that pdb looks as it does locally."""
@@ -104,9 +138,9 @@ class Frontend:
 
     def progress(self, text: str, final: bool = False) -> None:
         """Show how `allocate` is getting on. The final text stays, and may be empty."""
-        if text and text != self._progress:
+        if text and text != self.progress_text:
             print(text, flush=True)
-        self._progress = "" if final else text
+        self.progress_text = "" if final else text
 
 
 def next_refresh(began: float) -> float:

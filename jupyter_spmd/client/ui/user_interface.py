@@ -31,4 +31,4 @@ class UserInterface:
 
     def tell(self, text: str) -> None:
         if self.is_present():
-            print(text, flush=True)
+            self.frontend.tell(text)

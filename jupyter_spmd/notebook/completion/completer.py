@@ -37,7 +37,7 @@ _BUILT_INS = sorted(
 _BOOLEAN = ("true", "false")
 _VALUES = {
     "ranks": ("all", "leaders"),
-    "view": ("merged", "ranks"),
+    "view": ("merged", "plot", "ranks"),
     "wait": _BOOLEAN,
     "cold": _BOOLEAN,
     "dry_run": _BOOLEAN,

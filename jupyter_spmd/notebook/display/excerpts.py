@@ -15,8 +15,9 @@ from ...protocol.ranks import Ranks, format_ranks, ranks_by_value
 _SMALLEST_SHARE = 2_000
 
 
-def odd_ranks(rows: Iterable[Row]) -> Ranks:
-    return frozenset().union(*{row.ranks for row in rows if row.odd})
+def odd_ranks(rows: Iterable[Row], world: int) -> Ranks:
+    """Once a NaN has spread to most ranks, it no longer sets any apart."""
+    return frozenset().union(*{r.ranks for r in rows if r.odd and 2 * len(r.ranks) <= world})
 
 
 def rank_texts(

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...output.abridging import abridge
 from ...output.errors import REPORT_BYTES
+from ...output.fields import NOT_FINITE
 from ...output.rows import OMITTED, Row, label_of
+from ...output.styling import ODD, mark
 from ...output.transcript import Transcript
 from ...output.wording import clip, saved_size
-from ...protocol.ranks import Ranks, name_ranks
+from ...protocol.ranks import Ranks, format_ranks, name_ranks
 from . import html as markup
 from .excerpts import odd_ranks, rank_texts
 
@@ -22,36 +24,72 @@ _SO_FAR_BYTES = 100_000
 _NOTICE_BYTES = 5_000
 _LEAST_TEXT_BYTES = 150_000  # that displays leave to the text, if it needs them
 _SMALLEST_SECTION_BYTES = 4_000
+_MOST_UNSCROLLED = 30  # lines of one rank
 _MOST_DISPLAYS = 200  # each is two outputs, and thousands slow the page
 _OUTPUT_BYTES = 1_000  # what a further output and its label cost in the file
 
 Bundle = tuple[dict[str, Any], dict[str, Any]]  # data and metadata
 
 
-def static_outputs(transcript: Transcript, apart: Ranks | None = None) -> list[Bundle]:
-    """The merged log, split around any rich displays, and under it each rank's own text.
+class Output(NamedTuple):
+    data: dict[str, Any]
+    metadata: dict[str, Any]
+    updatable: Row | None = None  # the display that it shows, if that can be updated
 
-    With `apart`, the exact text of those ranks instead, one after the other.
+
+def static_outputs(
+    transcript: Transcript,
+    apart: Ranks | None = None,
+    plots: bool = False,
+    wanted: Collection[int] = (),
+) -> list[Output]:
+    """The merged log, split around any rich displays. Then each rank's own text, and the curves.
+
+    With `apart`, the exact text of those ranks instead, one after the other. With `plots`, the
+    curves are large and come first. The text of `wanted` ranks is never left out.
     """
     sections = [transcript.logs[r].rows(r) for r in sorted(apart)] if apart else [transcript.rows()]
-    footer = _footer(transcript, [] if apart else sections[0])
+    footer = _footer(transcript, [] if apart else sections[0], wanted)
+    curves = _curves(transcript, plots)
     room = CELL_BYTES - sum(map(saved_size, footer.values()))
     room -= REPORT_BYTES * bool(transcript.failures or not transcript.ended)
+    room -= sum(_display_bytes(output.data) for output in curves)
     sections, room = _limit_displays(list(filter(None, sections)), room)
-    outputs: list[Bundle] = []
+    outputs: list[Output] = []
     lines: list[Row] = []
     for row in _limit_text(sections, room):
         if row.shown:
-            label = Row(row.ranks, "")
-            outputs += [_log([*lines, label], transcript), (row.shown.data, row.shown.metadata)]
+            lines += [] if row.is_widget else [Row(row.ranks, "")]  # its label
+            outputs += [Output(*_log(lines, transcript))] if lines else []
+            outputs.append(Output(*bundle_of(row), row if row.display_id else None))
             lines = []
         else:
             lines.append(row)
     if lines or footer:
-        outputs.append(_log(lines, transcript))
+        outputs.append(Output(*_log(lines, transcript)))
         for mime, text in footer.items():
-            outputs[-1][0][mime] += text
-    return outputs
+            outputs[-1].data[mime] += text if lines else text.removeprefix("\n")
+    return curves + outputs if plots else outputs + curves
+
+
+def bundle_of(row: Row) -> Bundle:
+    """Of a display. A widget is that of the row's first rank, with the text of all."""
+    assert row.shown
+    if not row.is_widget:
+        return row.shown.data, row.shown.metadata
+    label = f"[{min(row.ranks)} of {row.label[1:]}" if row.variants else row.label
+    html = row.shown.data.get("text/html")
+    return {"text/plain": row.text and str(row)} | (
+        {"text/html": markup.beside(label, html)} if html else {}
+    ), {}
+
+
+def _curves(transcript: Transcript, is_large: bool) -> list[Output]:
+    if not (charts := transcript.curves.charts()):
+        return []
+    from .picture import picture_of  # Pillow is slow to import
+
+    return [Output(*picture_of(charts, is_large))]
 
 
 def output_so_far(transcript: Transcript, rows: list[Row]) -> Bundle:
@@ -63,6 +101,7 @@ def output_so_far(transcript: Transcript, rows: list[Row]) -> Bundle:
     shown = _abridge([*(replace(row, shown=None) for row in rows), *errors], _SO_FAR_BYTES)
     data, metadata = _log(shown, transcript)
     note = f"This is the output so far. All of it: %spmd_output cell={transcript.cell}"
+    note = "\n".join([*(text for _, text in transcript.origins()), note])
     data["text/plain"] += f"\n{note}"
     data["text/html"] += markup.pre(markup.muted(note))
     return data, metadata
@@ -73,32 +112,42 @@ def _log(rows: list[Row], transcript: Transcript) -> Bundle:
     return {"text/plain": "\n".join(map(str, rows)), "text/html": html}, {}
 
 
-def _footer(transcript: Transcript, rows: Sequence[Row]) -> dict[str, str]:
+def _footer(transcript: Transcript, rows: Sequence[Row], wanted: Collection[int]) -> dict[str, str]:
+    origins = "\n".join(text for _, text in transcript.origins())
     notices = clip("\n".join(transcript.notices), _NOTICE_BYTES)
-    html = notices and markup.pre(f"<b>{markup.text(notices)}</b>")
+    html = origins and markup.pre(markup.alarming(origins))
+    html += notices and markup.pre(f"<b>{markup.text(notices)}</b>")
     # Otherwise the log is the exact text of every rank that printed any.
-    if any(row.variants for row in rows) or len({row.ranks for row in rows if not row.shown}) > 1:
-        html += _each_rank(transcript, odd_ranks(rows))
-    return {"text/plain": notices and f"\n{notices}", "text/html": html} if html else {}
+    differ = any(row.variants for row in rows) or len({r.ranks for r in rows if not r.shown}) > 1
+    if differ or wanted:
+        html += _each_rank(transcript, odd_ranks(rows, len(transcript.logs)), wanted)
+    text = "".join(f"\n{part}" for part in (origins, notices) if part)
+    return {"text/plain": text, "text/html": html} if html else {}
 
 
-def _each_rank(transcript: Transcript, odd: Ranks) -> str:
+def _each_rank(transcript: Transcript, odd: Ranks, wanted: Collection[int]) -> str:
+    def block(text: str) -> str:
+        marked = NOT_FINITE.sub(lambda match: mark(match[0], ODD), text)
+        html = markup.pre(markup.text(marked or "(no output)"))
+        return markup.scrolled(html) if text.count("\n") > _MOST_UNSCROLLED else html
+
     def size(text: str) -> int:
-        return saved_size(markup.details("", markup.pre(markup.text(text)))) + 100
+        return saved_size(markup.details("", block(text))) + 140
 
     items, unlisted = [], set(transcript.logs)
-    for ranks, text in rank_texts(transcript, _RANK_TEXT_BYTES, odd, size=size):
+    for ranks, text in rank_texts(transcript, _RANK_TEXT_BYTES, odd, wanted, size):
         unlisted -= ranks
-        summary, first = name_ranks(ranks), min(ranks)
+        summary, first = markup.titled(name_ranks(ranks), format_ranks(ranks)), min(ranks)
         if first in transcript.failures:
             summary += " " + markup.alarming(transcript.states[first].value)
         elif first in odd:
             summary += " " + markup.odd("differs")
-        items.append(markup.details(summary, markup.pre(markup.text(text or "(no output)")), True))
+        items.append(markup.details(summary, block(text), True))
     if unlisted:
         others = f"%spmd_output ranks=N shows the others: {label_of(frozenset(unlisted))}"
         items.append(markup.pre(markup.muted(others)))
-    return markup.details(markup.muted("Output of each rank"), "".join(items))
+    each = markup.details(markup.muted("Output of each rank"), "".join(items))
+    return markup.only_where_it_folds(each)
 
 
 def _limit_displays(sections: list[list[Row]], room: int) -> tuple[list[list[Row]], int]:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import base64
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
+from ...output.curves import Chart
 from ...output.displays import Shown
 from ...output.rows import Row
 from ...output.styling import segments
@@ -17,6 +18,7 @@ from .excerpts import odd_ranks, rank_texts
 
 _ROWS = 300
 _LOG_BYTES = 80_000
+_BOARD_BYTES = 20_000
 _RANK_TEXT_BYTES = 60_000
 _ODD_ROWS = 20
 _ODD_LINE_BYTES = 1_000
@@ -32,6 +34,22 @@ def latest_rows(transcript: Transcript, apart: Ranks | None) -> list[Row]:
         return transcript.rows(last=_ROWS)
     ranks = [rank for rank in sorted(apart) if transcript.logs[rank].size][:_ROWS]
     return [row for r in ranks for row in transcript.logs[r].rows(r)[-(_ROWS // len(ranks)) :]]
+
+
+def rows_in_place(
+    transcript: Transcript, apart: Ranks | None, wanted: Collection[int]
+) -> tuple[list[Row], list[Row]]:
+    """Those for the widget's board, and the rich ones of the rank in view, for Jupyter."""
+
+    def is_rich(row: Row) -> bool:
+        return bool(row.shown and row.shown.data and not image_type(row.shown))
+
+    rows = transcript.rows_in_place(apart)
+    in_view = [*wanted, *sorted(min(row.ranks) for row in rows if is_rich(row))][:1]
+    rich = list(filter(is_rich, transcript.rows_in_place(frozenset(in_view)))) if in_view else []
+    alike = (row for row in rows if is_rich(row) and not row.variants)
+    rendered = {id(row) for row in alike if not row.ranks.isdisjoint(in_view)}
+    return [row for row in rows if id(row) not in rendered], rich
 
 
 def first_odd_rows(rows: Sequence[Row]) -> list[Row]:
@@ -50,13 +68,11 @@ def snapshot_of(
     hint: str,
     wanted: Collection[int],
     odd_rows: Sequence[Row] = (),
+    board: Sequence[Row] = (),
 ) -> dict[str, Any]:
-    log, room = [], _LOG_BYTES
-    for row in reversed(rows):
-        log.append(item := _row(row, len(transcript.logs)))
-        if (room := room - len(repr(item))) < 0:
-            break
-    odd = odd_ranks([*rows, *odd_rows])
+    streaming = [row for row in rows if not row.in_place]
+    log = _fitting(reversed(streaming), len(transcript.logs), _LOG_BYTES)
+    odd = odd_ranks([*rows, *odd_rows], len(transcript.logs))
     tracebacks = transcript.tracebacks()
     return {
         "states": {s.value: format_ranks(r) for s, r in ranks_by_value(transcript.states).items()},
@@ -66,7 +82,9 @@ def snapshot_of(
             for row in odd_rows
         ],
         "log": log[::-1],
-        "earlier": len(log) < len(rows) or len(rows) >= _ROWS,
+        "board": _fitting(board, len(transcript.logs), _BOARD_BYTES),
+        "origins": transcript.origins(),
+        "earlier": len(log) < len(streaming) or len(rows) >= _ROWS,
         "tracebacks": [
             [row.label, transcript.failures[min(row.ranks)].summary, _styled_excerpt(row.text)]
             for row in tracebacks[:_TRACEBACKS]
@@ -83,6 +101,34 @@ def snapshot_of(
     }
 
 
+def _fitting(rows: Iterable[Row], world: int, room: int) -> list[dict[str, Any]]:
+    items = []
+    for row in rows:
+        items.append(item := _row(row, world))
+        if (room := room - len(repr(item))) < 0:
+            break
+    return items
+
+
+def curves_of(charts: Sequence[Chart]) -> dict[str, Any]:
+    return {"charts": list(map(_chart, charts))}
+
+
+def _chart(chart: Chart) -> dict[str, Any]:
+    band, origin = chart.band, chart.origin
+    return {
+        "name": chart.name,
+        "axis": chart.axis,
+        "steps": band.steps,
+        "low": band.low,
+        "middle": band.middle,
+        "high": band.high,
+        "odd": list(band.odd.items()),
+        "isLog": band.is_log,
+        "lost": origin and {"at": origin.at, "words": origin.label},
+    }
+
+
 def _styled_excerpt(text: str) -> list[tuple[str, str]]:
     return segments(clip(text, _TRACEBACK_BYTES))
 
@@ -95,25 +141,27 @@ def _row(row: Row, world: int) -> dict[str, Any]:
         "text": segments(row.marked or row.text),
         "kind": kind,
         "variants": [(label, without_colour(text)) for label, text in row.variants],
-        "image": row.shown.digest if row.shown and _image(row.shown) else "",
+        "image": row.shown.digest if row.shown and image_type(row.shown) else "",
     }
+    if item["image"]:
+        item["ranks"] = format_ranks(row.ranks)
     if len(repr(item)) > _LOG_BYTES // 2:
         item |= {"text": _styled_excerpt(row.text), "variants": []}
     return item
 
 
 def images_in(rows: Sequence[Row]) -> dict[str, str]:
-    """The latest, as data URLs. Other displays show their text until the cell ends."""
+    """As data URLs. The first rows go first, if not all fit."""
     images, room = {}, _IMAGE_BYTES
-    for shown in dict.fromkeys(row.shown for row in reversed(rows) if row.shown):
-        if (mime := _image(shown)) and (room := room - len(shown.data[mime])) >= 0:
+    for shown in dict.fromkeys(row.shown for row in rows if row.shown):
+        if (mime := image_type(shown)) and (room := room - len(shown.data[mime])) >= 0:
             data = shown.data[mime]
             encoded = base64.b64encode(data.encode()).decode() if "svg" in mime else data
             images[shown.digest] = f"data:{mime};base64,{encoded}"
     return images
 
 
-def _image(shown: Shown) -> str:
+def image_type(shown: Shown) -> str:
     return next((mime for mime in _IMAGE_TYPES if isinstance(shown.data.get(mime), str)), "")
 
 

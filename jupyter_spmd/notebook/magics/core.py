@@ -90,7 +90,8 @@ class SpmdMagics(MagicsWithOptions):
         ranks= takes numbers, ranges, all (the default) or leaders (one per node). The variables
         rank, local_rank, world_size and device are predefined, and your own last between cells.
         With wait=false, the cell runs in the background, and %spmd_output follows it.
-        view= is merged (the default), ranks for each rank's own text, or the one rank to show.
+        view= is merged (the default), plot for large curves of the printed numbers, ranks for
+        each rank's own text, or the one rank to show.
         """
         if cell is None:
             line, cell = split_leading_options(line)

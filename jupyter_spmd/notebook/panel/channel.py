@@ -31,6 +31,7 @@ class Link:
         self._kernel = kernel
         self._last_request: Json | None = None
         self._running_cell: Json | None = None
+        self._cell_id = ""
         self._cell_lock = threading.Lock()
 
     def listen(self, receive: Callable[[str, Json], None]) -> None:
@@ -58,9 +59,21 @@ class Link:
     def cell_is_running(self) -> bool:
         return self._running_cell is not None
 
+    @property
+    def has_pages(self) -> bool:
+        return self._last_request is not None
+
+    def describe_cell(self) -> Json | None:
+        """So that a page which was reloaded knows where the running cell's output belongs."""
+        if not (cell := self._running_cell):
+            return None
+        return {"request": cell["msg_id"], "page": cell["session"], "id": self._cell_id}
+
     def note_cell(self, running: bool) -> None:
         with self._cell_lock:
-            self._running_cell = self._kernel.get_parent("shell").get("header") if running else None
+            request = self._kernel.get_parent("shell") if running else {}
+            self._cell_id = request.get("metadata", {}).get("cellId", "")
+            self._running_cell = request.get("header")
 
     def _say_still_busy(self) -> None:
         """The kernel ends every request with `idle`, which older servers and pages believe."""

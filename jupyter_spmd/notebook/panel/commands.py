@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import time
 from collections.abc import Callable
 
@@ -32,25 +33,38 @@ def carry_out(request: Json) -> str:
 def _interrupt(link: JobLink) -> str:
     with link.connected() as connection:
         if not connection.call(messages.FindRunning(), messages.CellFound).running:
-            return "No cell is running on the ranks."
+            if not link.ui.frontend.prompt:
+                return "No cell is running on the ranks."
+            _thread.interrupt_main()
+            return "The prompt was ended."
         connection.send(messages.Interrupt())
         # Interrupt has no reply, so it is this one that shows that the hub has had it.
         connection.call(messages.FindRunning(), messages.CellFound)
+    link.ui.frontend.withdraw_prompt()
     return "The ranks were sent an interrupt."
+
+
+def _background(link: JobLink) -> str:
+    if not link.ui.frontend.send_to_background():
+        raise SpmdError("The notebook is not waiting for a cell on the ranks.")
+    return "The cell runs on in the background. %spmd_output follows it."
 
 
 def _restart(link: JobLink) -> str:
     link.restart(messages.Restart(cold=False))
+    link.ui.frontend.withdraw_prompt()
     return f"Restarted, with fresh {name_ranks(range(link.world_size))}."
 
 
 def _deallocate(link: JobLink) -> str:
     link.release()
+    link.ui.frontend.withdraw_prompt()
     return f"{link.job.title} was released."
 
 
 _COMMANDS: dict[str, Callable[[JobLink], str]] = {
     "interrupt": _interrupt,
+    "background": _background,
     "restart": _restart,
     "deallocate": _deallocate,
 }

@@ -18,11 +18,11 @@ from ...client import session
 from ...client.connection.requests import HubConnection, LinkLost
 from ...protocol import messages
 from ...protocol.errors import SpmdError
-from ..display.cell_view import note_expanded
+from ..display.cell_view import wishes
 from ..magics import auto
 from .channel import Json, Link
 from .commands import carry_out
-from .state import describe_allocation, describe_ranks
+from .state import describe_allocation, describe_ranks, describe_waiting
 
 _TICK_S = 1.0
 _WATCH_LASTS_S = 150  # a page that has gone does not say so
@@ -63,12 +63,13 @@ class _Panel:
 
     def receive(self, page: str, request: Json) -> None:
         if request.get("action") == "expand":
-            note_expanded(request.get("rank"))
+            wishes.expand(request.get("rank"))
             return
         if request.get("action") != "watch":
             threading.Thread(target=self._obey, args=(request,), daemon=True).start()
             return
-        now = time.monotonic()
+        now, cell = time.monotonic(), self._link.describe_cell()
+        wishes.copy |= bool(cell and cell["page"] != page)
         watchers = self._watchers | {page: now + _WATCH_LASTS_S * bool(request.get("ranks"))}
         self._watchers = {page: until for page, until in watchers.items() if until > now}
         self._greet.set()
@@ -90,6 +91,9 @@ class _Panel:
             state = describe_allocation(session.default.link)
             state["ranks"] = self._ranks if state["allocation"] else None
             state["auto"] = self._mode.auto
+            if self._link.has_pages:
+                state |= (waiting := describe_waiting(session.default))
+                state["cell"] = self._link.describe_cell() if any(waiting.values()) else None
             if greet or state != self._published:
                 self._link.publish({"state": state})
                 self._published = state
@@ -118,10 +122,15 @@ class _Panel:
     def _poll(self, connection: HubConnection) -> bool:
         """Returns whether any rank is busy. With no answer, the page shows no ranks."""
         self._ranks, request = None, messages.GetStatus(stacks=False)
-        with contextlib.suppress(LinkLost, SpmdError):
-            report = connection.call(request, messages.StatusReport, _POLL_TIMEOUT_S)
-            self._ranks = describe_ranks(report)
-            return any(status.state.busy for status in report.ranks)
+        deadline = time.monotonic() + _POLL_TIMEOUT_S
+        with contextlib.suppress(LinkLost, SpmdError), connection.exchange() as exchange:
+            exchange.send(request)
+            while connection.is_up and time.monotonic() < deadline:  # a cut has to show at once
+                if frame := exchange.poll(_MIN_POLL_S):
+                    report = frame.message
+                    assert isinstance(report, messages.StatusReport)
+                    self._ranks = describe_ranks(report)
+                    return any(status.state.busy for status in report.ranks)
         return False
 
     def _obey(self, request: Json) -> None:
@@ -131,9 +140,6 @@ class _Panel:
         except SpmdError as error:
             text = str(error)
         finally:
-            outcome = {"id": request.get("id"), "ok": ok, "text": text}
-            self._link.publish(
-                {"outcome": outcome | {"atPrompt": session.default.ui.frontend.is_reading}}
-            )
+            self._link.publish({"outcome": {"id": request.get("id"), "ok": ok, "text": text}})
             self._stale.set()
             self._wake.set()

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from ...client.connection.job_link import JobLink
+from ...client.session import Session
+from ...jobs.job import Job
 from ...output.wording import without_colour
 from ...protocol.events import BLAME, RankState
 from ...protocol.messages import StatusReport
@@ -27,16 +29,31 @@ def describe_allocation(link: JobLink | None) -> Json:
     job = link.job
     if connection.ending:
         return {"allocation": None, "ending": f"{job.title} has ended: {connection.ending}."}
-    allocation = {
-        "id": job.record.id,
-        "name": "Local" if job.record.local else f"Job {job.id}",
-        "title": job.title,
+    allocation = _names(job) | {
         "ranks": link.world_size,
         "nodes": len(link.nodes),
         "deadline": link.monitor.limit.deadline,
+        "limitKnown": link.monitor.limit.is_known,
         "connected": connection.is_up,
+        "taken": link.is_taken,
     }
     return {"allocation": allocation, "ending": ""}
+
+
+def describe_waiting(session: Session) -> Json:
+    """What the kernel is waiting for: a job's start, a cell's end or an answer."""
+    job, frontend = session.awaited, session.ui.frontend
+    progress, prompt = _shorten(frontend.progress_text), frontend.prompt
+    return {
+        "pending": job and _names(job) | {"queued": job.was_queued, "text": progress},
+        "following": frontend.is_following,
+        "prompt": prompt and {"text": _shorten(prompt[0]), "secret": prompt[1]},
+    }
+
+
+def _names(job: Job) -> Json:
+    name = "Local" if job.record.local else f"Job {job.id}"
+    return {"id": job.record.id, "name": name, "title": job.title}
 
 
 def describe_ranks(report: StatusReport) -> Json:

@@ -111,6 +111,7 @@ class Engine:
             device=device,
         )
         self._shell.installs = Installs()
+        self._shell.output_widgets.install()
         self._streams = stdio.StandardStreams()
         self._edited = EditedModules(self._shell, SourceFiles())
         self._rendezvous.pass_on_to_children()

@@ -33,6 +33,9 @@ class Ipython(Patch):
     SET_TRACE = "IPython.core.debugger:set_trace"
     # The user's modules are reloaded by us, as soon as autoreload is on.
     AUTORELOAD = "IPython.extensions.autoreload:AutoreloadMagics.autoreload"
+    # ipywidgets' `Output` captures, though a rank has no page to do that.
+    OUTPUT_ENTER = "ipywidgets:Output.__enter__"
+    OUTPUT_EXIT = "ipywidgets:Output.__exit__"
     # Tracebacks leave out torch's own frames.
     FRAME_RECORDS = "IPython.core.ultratb:VerboseTB.get_records"
     # All ranks choose one number of loops.

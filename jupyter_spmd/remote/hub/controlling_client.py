@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 import time
 
+from ...protocol.codec import encode
 from ...protocol.errors import SpmdError
 from ...protocol.events import Event, Prompted
+from ...protocol.messages import ControlTaken
 from .peers import Peers
 from .prompt_owners import PromptOwners
 from .requests import Caller
@@ -51,6 +53,7 @@ class Control:
     def hand_to(self, peer: bytes) -> None:
         if self.notebook and self.notebook != peer:
             self._owners.let_go(self.notebook, vanished=True)
+            self._peers.send(self.notebook, encode(ControlTaken()))
         self.notebook, self.used_at = peer, time.monotonic()
 
     def note_gone(self, peer: bytes) -> None:

@@ -60,7 +60,7 @@ class Core:
         numbered = run if run.cell else replace(run, cell=task.cell)
         self.agents.send(rank_set, Task(task.number, numbered), run.ranks)
         what = work.kind, task.cell, work.source, isinstance(work, Script)
-        self.emit(Started(*what, task=task.number, ranks=run.ranks), rank_set)
+        self.emit(Started(*what, kernel=run.kernel, task=task.number, ranks=run.ranks), rank_set)
         return task
 
     def retire(self, rank_set: RankSet | None) -> None:

@@ -80,7 +80,7 @@ class HubState:
             refusals.check_not_recovering(rank_set)
         refusals.check_alive(rank_set, run.ranks)
         refusals.check_free(rank_set, run.ranks)
-        task = self.tasks.add(run.work.kind, run.cell, run.ranks)
+        task = self.tasks.add(run.work.kind, run.cell, run.ranks, run.kernel)
         task.began_at = task.heard_at = self._clock()
         rank_set.running[task.number], rank_set.has_run = task, True
         for rank in run.ranks:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 from dataclasses import dataclass, field
 
 from ...protocol.errors import SpmdError
@@ -31,6 +32,7 @@ class TaskRecord:
     cell: int
     ranks: Ranks
     span: Span = field(default_factory=Span)
+    kernel: int = 0  # which asked for it
     grown: asyncio.Event = field(default_factory=asyncio.Event)  # set by each journalled event
     interrupts: int = 0  # from the user
     interrupted_by_hub: bool = False
@@ -77,23 +79,26 @@ class Tasks:
     def __init__(self) -> None:
         self.latest = 0
         self._whole: dict[int, TaskRecord] = {}
-        self._old: dict[int, tuple[TaskKind, int, int, int]] = {}  # with the cell and the span
+        self._old: dict[int, tuple[TaskKind, int, int, int, int]] = {}  # cell, kernel and span
 
-    def add(self, kind: TaskKind, cell: int | None, ranks: Ranks) -> TaskRecord:
+    def add(self, kind: TaskKind, cell: int | None, ranks: Ranks, kernel: int = 0) -> TaskRecord:
         if len(self._whole) >= _KEPT_WHOLE:
             for task in list(self._whole.values())[: -_KEPT_WHOLE // 2]:
                 if not task.is_open:
                     del self._whole[task.number]
-                    self._old[task.number] = task.kind, task.cell, task.span.start, task.span.end
+                    span = task.span.start, task.span.end
+                    self._old[task.number] = task.kind, task.cell, task.kernel, *span
             self._old = {n: old for n, old in self._old.items() if n > self.latest - _KEPT}
         self.latest += 1
-        task = self._whole[self.latest] = TaskRecord(self.latest, kind, cell or self.latest, ranks)
+        task = TaskRecord(self.latest, kind, cell or self.latest, ranks, kernel=kernel)
+        self._whole[self.latest] = task
         return task
 
     def get(self, number: int) -> TaskRecord | None:
         if number in self._old and number > self.latest - _KEPT:
-            kind, cell, start, end = self._old.pop(number)
-            self._whole[number] = TaskRecord(number, kind, cell, frozenset(), Span(start, end))
+            kind, cell, kernel, start, end = self._old.pop(number)
+            span = Span(start, end)
+            self._whole[number] = TaskRecord(number, kind, cell, frozenset(), span, kernel)
         return self._whole.get(number)
 
     def __getitem__(self, number: int) -> TaskRecord:
@@ -106,15 +111,12 @@ class Tasks:
 
     def of_cell(self, wanted: int | None) -> tuple[int, ...]:
         """The latest run of a cell. It has several tasks if it used `%spmd` several times."""
-        found: list[int] = []
-        known = {n: (task.kind, task.cell) for n, task in self._whole.items()} | self._old
-        cells = ((n, cell) for n, (kind, cell, *_) in known.items() if kind is TaskKind.CELL)
-        for number, cell in sorted(cells, reverse=True):
-            if cell == (wanted := wanted or cell):
-                found.append(number)
-            elif found:
-                break
-        if not found:
+        known = {n: (task.kind, task.cell, task.kernel) for n, task in self._whole.items()}
+        latest_first = sorted((known | self._old).items(), reverse=True)
+        cells = ((n, facts[1:3]) for n, facts in latest_first if facts[0] is TaskKind.CELL)
+        runs = itertools.groupby(cells, lambda cell: cell[1])
+        tasks = ([n for n, _ in run] for (cell, _), run in runs if cell == (wanted or cell))
+        if not (found := next(tasks, [])):
             raise SpmdError(
                 f"Cell {wanted} ran nothing on the ranks. "
                 "Give the number shown beside a %%spmd cell."

@@ -21,3 +21,11 @@ export function fill(part, content, build) {
   if (part.signature !== signature) part.replaceChildren(...build(content));
   part.signature = signature;
 }
+
+export function plain(segments) {
+  return segments.map(([text]) => text).join("");
+}
+
+export function picture(src, alt) {
+  return Object.assign(element("img", "spmd-image"), { src, alt });
+}

@@ -1,6 +1,6 @@
 // The merged log, whose labels expand.
 
-import { element, styled } from "./dom.js";
+import { element, picture, plain, styled } from "./dom.js";
 import { roveWithArrows } from "./keys.js";
 
 class LogRow {
@@ -23,13 +23,7 @@ class LogRow {
     this.node.dataset.kind = row.kind;
     this.label.textContent = row.label;
     this.label.title = row.variants.length ? "Each rank's exact line" : `Rank ${row.first} alone`;
-    if (image) {
-      const picture = element("img", "spmd-image");
-      Object.assign(picture, { src: image, alt: row.text.map(([text]) => text).join("") });
-      this.text.replaceChildren(picture);
-    } else {
-      this.text.replaceChildren(...styled(row.text));
-    }
+    this.text.replaceChildren(...(image ? [picture(image, plain(row.text))] : styled(row.text)));
     this.drawVariants();
   }
 

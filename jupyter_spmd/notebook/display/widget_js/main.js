@@ -1,14 +1,21 @@
 // The live view of a cell. It expands ranks and rows from what it has already been sent, since a busy
 // kernel may not answer.
 
+import { Board } from "./board.js";
+import { Charts } from "./charts.js";
 import { element, fill, styled } from "./dom.js";
 import { Grid, MARKS } from "./grid.js";
 import { claimKeys } from "./keys.js";
 import { Log } from "./log.js";
+import { handOver, picturesOf, withPictures } from "./own.js";
 import { Pane } from "./pane.js";
 import { clock, describeUsage, readRanks, readUsage } from "./wording.js";
 
 const OUR_KEYS = /^(Arrow|Page|Home$|End$|Enter$| $)/;
+const SILENT_AFTER_S = 15;
+const UNHEARD_AFTER_MS = 4000;
+const UNHEARD =
+  "The busy kernel has not heard that. It takes the JupyterLab extension, or ipykernel 7.";
 
 function render({ model, el }) {
   const world = model.get("world");
@@ -16,9 +23,9 @@ function render({ model, el }) {
   const tails = new Map();
   let usage = readUsage(model.get("usage"));
   let selected = null;
-  let began = 0;
+  let [heardAt, area, hasFocus, unheard] = [performance.now(), null, false, ""];
 
-  const elapsed = () => (performance.now() - began) / 1000;
+  const silence = () => (performance.now() - heardAt) / 1000;
   const describe = (rank) => [
     `Rank ${rank}`,
     world.nodes[Math.floor(rank / world.perNode)],
@@ -31,12 +38,14 @@ function render({ model, el }) {
     ownPane.following = true;
     exact.replaceChildren();
     exact.signature = null;
-    if (rank !== null) {
-      // Our JupyterLab extension gets this past a busy kernel. So do comms, if they use subshells.
-      const event = new CustomEvent("spmd-expand", { detail: rank, bubbles: true, cancelable: true });
-      if (el.dispatchEvent(event)) model.send({ rank });
-    }
+    ask({ action: "expand", rank });
     draw();
+  }
+
+  // Our JupyterLab extension gets this past a busy kernel. So do comms, if they use subshells.
+  function ask(detail) {
+    const event = new CustomEvent("spmd-request", { detail, bubbles: true, cancelable: true });
+    if (el.dispatchEvent(event)) model.send(detail);
   }
 
   function textOf(rank) {
@@ -72,11 +81,27 @@ function render({ model, el }) {
   const own = element("div", "spmd-own", exact);
   const tracebacks = element("div", "spmd-tracebacks");
   const notes = element("div", "spmd-notes");
-  const header = element("div", "spmd-header", chips, totals);
-  const root = element("div", "spmd", header, grid.node, caption, log.node, own, tracebacks, notes);
+  const [board, charts] = [new Board(), new Charts(jumpTo)];
+  const origins = element("div", "spmd-origins");
+  const enlarge = element("button", "spmd-action", "Large curves");
+  const leave = element("button", "spmd-action", "Send to background");
+  const header = element("div", "spmd-header", chips, totals, enlarge, leave);
+  const together = element("div", "spmd-together", charts.node, board.node, log.node, tracebacks);
+  const root = element("div", "spmd", header, grid.node, origins, caption, together, own, notes);
   const [logPane, ownPane] = [new Pane(log.node, log.list, draw), new Pane(own, exact, draw)];
   const panes = [logPane, ownPane];
   back.onclick = () => jumpTo(null);
+  const showLarge = (is) => enlarge.setAttribute("aria-pressed", root.classList.toggle("spmd-plot", is));
+  showLarge(world.plots);
+  enlarge.onclick = () => showLarge();
+  leave.title = "Free the notebook, and leave the ranks running";
+  leave.onclick = () => {
+    ask({ action: "background" });
+    setTimeout(() => (unheard = UNHEARD), UNHEARD_AFTER_MS);
+  };
+  const noteFocus = ({ target }) => (hasFocus = root.contains(target));
+  for (const type of ["focusin", "pointerdown"]) document.addEventListener(type, noteFocus);
+  origins.setAttribute("role", "status");
   notes.setAttribute("role", "status");
   log.node.setAttribute("aria-label", "Merged log");
   own.setAttribute("aria-label", "This rank's output");
@@ -103,6 +128,13 @@ function render({ model, el }) {
     return button;
   }
 
+  function origin([rank, text]) {
+    const button = element("button", "spmd-origin", text);
+    button.title = `Rank ${rank} alone`;
+    button.onclick = () => select(rank);
+    return button;
+  }
+
   function traceback([label, summary, text], at) {
     const heading = element("summary", "", element("b", "", label), ` ${summary}`);
     const details = element("details", "", heading, element("div", "spmd-text", ...styled(text)));
@@ -111,32 +143,44 @@ function render({ model, el }) {
   }
 
   function draw() {
-    const snapshot = model.get("snapshot");
+    const [snapshot, images] = [model.get("snapshot"), model.get("images")];
     const groups = Object.keys(MARKS).map((state) => [state, snapshot.states[state]]);
     groups.push(["differs", snapshot.odd]);
     fill(chips, groups, () => groups.filter(([, text]) => text).map(chip));
     grid.draw(states, odd, usage.gpu, selected);
     caption.hidden = own.hidden = selected === null;
-    log.node.hidden = selected !== null || !snapshot.log.length;
-    tracebacks.hidden = selected !== null;
+    together.hidden = selected !== null;
+    log.node.hidden = !snapshot.log.length;
+    fill(origins, snapshot.origins, (all) => all.map(origin));
     if (selected === null) {
       // Once the log is long, each new row pushes out an old one.
       if (!(snapshot.earlier && logPane.isBeingRead)) {
-        log.draw(snapshot.log, snapshot.earlier, model.get("images"));
+        log.draw(snapshot.log, snapshot.earlier, images);
       }
+      board.draw(snapshot.board, images);
       fill(tracebacks, snapshot.tracebacks, (all) => all.map(traceback));
     } else {
-      if (!exact.signature || !ownPane.isBeingRead) fill(exact, textOf(selected), (text) => [text]);
+      if (!exact.signature || !ownPane.isBeingRead) {
+        const content = [textOf(selected), picturesOf(selected, snapshot, images)];
+        fill(exact, content, () => withPictures(...content, images));
+      }
       const first = snapshot.oddities.find(([text]) => readRanks(text).includes(selected));
       fill(oddity, first?.[1], (line) => (line ? ["First odd line: ", ...styled(line)] : []));
     }
-    fill(notes, snapshot.notes, (texts) => texts.map((text) => element("div", "", text)));
     panes.forEach((pane) => pane.follow());
     tick();
   }
 
   function tick() {
-    totals.textContent = [clock(elapsed()), ...describeUsage(usage, ranks)].join(" · ");
+    area ??= el.closest(".jp-OutputArea");
+    const { notes: texts, states: groups } = model.get("snapshot");
+    // At a prompt the kernel says nothing, and yet is there.
+    const isSilent = silence() > SILENT_AFTER_S && !groups.paused;
+    const elapsed = clock(model.get("elapsed") + (isSilent ? 0 : silence()));
+    totals.textContent = [elapsed, ...describeUsage(usage, ranks)].join(" · ");
+    const silent = isSilent && `No news from the kernel for ${clock(silence())}. This is as it last was.`;
+    const all = [...texts, silent, unheard].filter(Boolean);
+    fill(notes, all, () => all.map((text) => element("div", "", text)));
     if (selected !== null) about.textContent = describe(selected).join(" · ");
   }
 
@@ -147,11 +191,17 @@ function render({ model, el }) {
     states = byRank(Object.entries(snapshot.states).map(([state, text]) => [text, state]));
     took = byRank(snapshot.ended);
     odd = new Set(readRanks(snapshot.odd));
-    began = performance.now() - snapshot.elapsed * 1000;
     draw();
   }
 
+  function drawCurves() {
+    enlarge.hidden = !model.get("curves").charts?.length;
+    charts.draw(model.get("curves"), model.get("plotter"));
+  }
+
   model.on("change:snapshot", update);
+  model.on("change:curves", drawCurves);
+  model.on("change:elapsed", () => (heardAt = performance.now()));
   model.on("change:usage", () => {
     usage = readUsage(model.get("usage"));
     draw();
@@ -162,13 +212,14 @@ function render({ model, el }) {
   });
   keepTails();
   update();
+  drawCurves();
   const timer = setInterval(tick, 500);
   return () => {
     clearInterval(timer);
-    // Or the keyboard would be lost with the widget.
-    if (root.contains(document.activeElement)) el.closest("[tabindex]")?.focus({ preventScroll: true });
+    for (const type of ["focusin", "pointerdown"]) document.removeEventListener(type, noteFocus);
+    if (area) handOver(area, selected, hasFocus);
     releaseKeys();
-    panes.forEach((pane) => pane.dispose());
+    [...panes, charts].forEach((part) => part.dispose());
   };
 }
 

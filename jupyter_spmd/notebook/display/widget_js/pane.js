@@ -43,6 +43,7 @@ export class Pane {
     });
     this.observer = new ResizeObserver(() => this.follow());
     this.observer.observe(content);
+    this.observer.observe(node);
   }
 
   isAtEnd() {

@@ -1,5 +1,7 @@
 // Rank sets, times and usage, to and from text.
 
+const COMPACT = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
+
 export function readRanks(text) {
   return text
     .split(",")
@@ -48,4 +50,12 @@ export function describeUsage(usage, ranks) {
     gpu.length && `GPU ${range(gpu, String, "%")}`,
     gpuMemory.length && `GPU memory ${sizes(gpuMemory)}`,
   ].filter(Boolean);
+}
+
+// Three digits, as in 0.312, 3e-4 and 1.25M.
+export function figure(value) {
+  const size = Math.abs(value);
+  if (size >= 1e4 && size < 1e15) return COMPACT.format(value);
+  const rounded = Number(value.toPrecision(size >= 1e3 ? 4 : 3));
+  return size && (size < 1e-3 || size >= 1e15) ? rounded.toExponential() : String(rounded);
 }

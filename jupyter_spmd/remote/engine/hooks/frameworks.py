@@ -18,7 +18,7 @@ def install(on_cpu: bool) -> None:
         # Unless it is asked for the CPU, Accelerate lets each rank train alone and says nothing.
         os.environ.setdefault("ACCELERATE_USE_CPU", "true")
     after_import(_JAX_CLUSTERS, _adopt_jax)
-    after_import("accelerate.state", _adopt_accelerate)
+    after_import("accelerate.accelerator", _adopt_accelerate)
 
 
 def _adopt_accelerate(module: ModuleType) -> None:
@@ -27,16 +27,16 @@ def _adopt_accelerate(module: ModuleType) -> None:
 
     def forgetting_a_lost_group(plain: Any) -> Any:
         @functools.wraps(plain)
-        def wrapper(state: Any, *arguments: Any, **options: Any) -> None:
+        def wrapper(accelerator: Any, *arguments: Any, **options: Any) -> None:
             had_group = module.PartialState._shared_state.get("num_processes", 1) > 1
             if had_group and dist.is_available() and not dist.is_initialized():
                 module.AcceleratorState._reset_state(reset_partial_state=True)
-            plain(state, *arguments, **options)
+            plain(accelerator, *arguments, **options)
 
         return wrapper
 
     with contextlib.suppress(AttributeError):  # Accelerate has moved its private parts
-        module.AcceleratorState.__init__ = forgetting_a_lost_group(module.AcceleratorState.__init__)
+        module.Accelerator.__init__ = forgetting_a_lost_group(module.Accelerator.__init__)
 
 
 def _adopt_jax(clusters: ModuleType) -> None:

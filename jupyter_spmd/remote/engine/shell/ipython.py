@@ -43,7 +43,9 @@ from ..runtime.tracebacks import (
 )
 from .history import ForgetfulCompiler, RecentHistory
 from .installs import Installs
-from .widgets import VIEW, TextWidgets
+from .output_widgets import OutputWidgets
+from .widget_rendering import render
+from .widgets import VIEW, Widgets, find
 
 MAX_DISPLAY_BYTES = 16 * 2**20
 MAX_TRACEBACK_CHARS = 100_000
@@ -71,15 +73,20 @@ class _Publisher(DisplayPublisher):
             )
             return
         data, metadata = json.loads(text)
-        if (view := data.pop(VIEW, None)) and RankShell.instance().widgets.show(view["model_id"]):
-            return
-        display_id = (options.get("transient") or {}).get("display_id")
-        RankShell.instance().publish(
-            Display(data, metadata, display_id, bool(options.get("update")))
-        )
+        shell, is_update = RankShell.instance(), bool(options.get("update"))
+        model = data.pop(VIEW, {}).get("model_id", "")
+        if shell.output_widgets.is_capturing and not is_update:
+            data = render(widget) if (widget := find(model)) else data
+            shell.output_widgets.add({"output_type": "display_data", "data": data, "metadata": {}})
+        elif not shell.widgets.show(model):
+            display_id = (options.get("transient") or {}).get("display_id")
+            shell.publish(Display(data, metadata, display_id, is_update))
 
     def clear_output(self, wait: bool = False) -> None:
-        RankShell.instance().publish(Cleared(wait))
+        if (shell := RankShell.instance()).output_widgets.is_capturing:
+            shell.output_widgets.clear(wait)
+        else:
+            shell.publish(Cleared(wait))
 
 
 def _json_fallback(value: object) -> str:
@@ -105,7 +112,8 @@ class RankShell(InteractiveShell):
     publish: Callable[[Event], None]  # set by the engine, as are the next two
     installs: Installs
     was_released: Callable[[BaseException], bool]
-    widgets: TextWidgets
+    widgets: Widgets
+    output_widgets = OutputWidgets()
     debugger_cls: Any = None  # in place of IPython's property, so that it can be set
     coroutine: object = None  # of the latest cell that awaited
     _predefined: Mapping[str, object] = {}
@@ -130,7 +138,7 @@ class RankShell(InteractiveShell):
         shell.register_magic_function(lambda line: shell._pip(line), magic_name="pip")
         Ipython.FRAME_RECORDS.wrap(shell._leaving_out_torch, on=shell.InteractiveTB)
         shell.loop_runner = _run_async
-        shell.widgets = TextWidgets(lambda display: shell.publish(display))
+        shell.widgets = Widgets(lambda display: shell.publish(display))
         warnings.filterwarnings("ignore", "To exit: use 'exit'")  # ranks refuse that too
         multiprocessing.install()
         return shell
@@ -155,6 +163,7 @@ class RankShell(InteractiveShell):
     def execute(self, code: str, cell: int) -> BaseException | None:
         self.execution_count = cell  # so that tracebacks name the cell as the notebook does
         self._shown = None
+        self.widgets.begin_cell()
         result = self.run_cell(code, store_history=True)
         self.last_execution_result = None
         self.widgets.end_cell()

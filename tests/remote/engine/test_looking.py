@@ -8,6 +8,7 @@ import weakref
 
 from jupyter_spmd.remote.common.stacks import Stack
 from jupyter_spmd.remote.engine.recovery.thread_activity import communicating_threads
+from jupyter_spmd.remote.engine.runtime.heap import holders_of
 
 from ...harness.waiting import PATIENCE_S
 
@@ -71,3 +72,22 @@ def test_a_functions_variables_are_freed_as_it_returns():
         assert step()() is None
     finally:
         gc.enable()
+
+
+def test_a_search_of_the_heap_spares_a_tuple_that_another_thread_is_building():
+    errors, is_over = [], threading.Event()
+
+    def build():
+        try:
+            while not is_over.is_set():
+                tuple(n for n in range(1000))
+        except SystemError as error:
+            errors.append(error)
+
+    (builder := threading.Thread(target=build)).start()
+    hidden = [[object()] * 2000]
+    for _ in range(3):
+        assert any(each is hidden[0] for each in holders_of([hidden[0][0]], ()))
+    is_over.set()
+    builder.join()
+    assert errors == []

@@ -10,7 +10,7 @@ import gc
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
-from itertools import compress, filterfalse
+from itertools import compress, filterfalse, starmap
 from types import ModuleType
 from typing import Any
 
@@ -102,10 +102,12 @@ def _holding(containers: list[Any], ids: set[int]) -> Iterator[Any]:
 def _untracked_containers() -> list[Any]:
     """The collector does not list a dict or tuple that holds only such things as groups."""
     found: list[Any] = []
-    level = gc.get_objects()
-    while level:
-        level = list(filterfalse(gc.is_tracked, gc.get_referents(*level)))
+    # In one call, so that no other thread runs: a tuple that one is building must not be held.
+    held = next(starmap(gc.get_referents, iter(gc.get_objects, None)))
+    while held:
+        level = list(filterfalse(gc.is_tracked, held))
         level = list(compress(level, map({dict, tuple}.__contains__, map(type, level))))
         level = list(dict(zip(map(id, level), level, strict=True)).values())
         found += level
+        held = gc.get_referents(*level)
     return found

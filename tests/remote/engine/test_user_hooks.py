@@ -136,12 +136,13 @@ def test_an_interrupt_waits_for_a_librarys_import_but_not_for_the_users(ranks, t
     assert ranks.by_rank(whole) == [(True, False, None)] * 4
 
 
-def test_a_profile_has_none_of_our_waits(ranks):
-    ranks.run("""
+@pytest.mark.parametrize("naps", [10, 1])
+def test_a_profile_has_none_of_our_waits(ranks, naps):
+    ranks.run(f"""
         %%spmd
         with torch.profiler.profile(with_stack=True) as profile:
-            for _ in range(10): time.sleep(0.1)  # in which the hub probes
+            for _ in range({naps}): time.sleep({naps} / 100)  # the hub probes the long one
         rows = sorted(profile.key_averages(), key=lambda row: -row.self_cpu_time_total)
     """)
-    assert ranks.by_rank("rows[0].key") == ["<built-in function sleep>"] * 4
+    assert ranks.by_rank("'<built-in function sleep>' in [row.key for row in rows]") == [True] * 4
     assert ranks.by_rank("[row.key for row in rows if 'socketpair' in row.key]") == [[]] * 4

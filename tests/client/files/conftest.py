@@ -4,6 +4,8 @@ from types import SimpleNamespace
 import pytest
 
 from ...harness.kernel import Notebook
+from ...harness.waiting import eventually
+from .trees import drafts
 
 
 @pytest.fixture(scope="package")
@@ -20,6 +22,7 @@ def site(_apart, tmp_path):
     """Two local nodes that work in `there`, and a notebook in `here`. Both folders are empty."""
     notebook, there = _apart
     notebook.give_back()
+    eventually(lambda: not drafts(there))
     for path in there.iterdir():
         shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
     (here := tmp_path / "project").mkdir()

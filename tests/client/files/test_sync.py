@@ -9,7 +9,7 @@ from jupyter_spmd import SpmdError
 from jupyter_spmd.client.files import selection
 
 from ...harness.waiting import eventually
-from .trees import read, sparse, write
+from .trees import drafts, read, sparse, write
 
 ODD_NAMES = {'my data/it\'s "é" 模型.txt': "odd", "$HOME {x}.py": "", "-r\n.txt": "newline"}
 
@@ -175,6 +175,7 @@ def test_a_large_folder_is_refused_with_its_largest_files(site):
     lines = site.notebook.refuse("%spmd_sync").splitlines()
     assert lines[0].endswith("has 40.3 GiB, and a sync is limited to 500 MiB.")
     assert lines[2:4] == ["   40.0 GiB  runs/last.ckpt", "    300 MiB  data.bin"]
+    eventually(lambda: not drafts(site.there))  # A refusal does not wait for the markers to go.
     assert read(site.there) == {}
 
 

@@ -3,8 +3,9 @@
     python -m benchmarks.soak [--trials 200] [--seed 0] [--cluster-share 0.2] [--gpus]
 
 A trial passes if control comes back, and training then either ends at the loss of a run without
-faults, or was said to have parted. The cluster's share needs what the cluster tests need, and
-`--gpus`, which uses NCCL, what the `gpu` tests need.
+faults, or was said to have parted. An interrupt of a loop that is stepping may not part the ranks.
+The cluster's share needs what the cluster tests need, and `--gpus`, which uses NCCL, what the `gpu`
+tests need.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from jupyter_spmd.output.wording import CHECKING_GROUPS
 from tests.harness.cluster import Cluster
 from tests.harness.devices import find_gpus, ranks_python
 from tests.harness.kernel import Notebook
@@ -27,6 +29,7 @@ from tests.remote.engine.recovery.conftest import WORKLOADS
 from tests.remote.engine.recovery.test_training import KINDS
 
 STEPS = 6
+STEPPING = "interrupt at a random time"
 # Each is the code that strikes, and whether the notebook then interrupts.
 FAULTS = {
     "raise": ("None", False),
@@ -34,7 +37,7 @@ FAULTS = {
     "raise in a large transfer": ("raise_in_transfer", False),
     "leave the cell": ("leave", False),
     "interrupt a sleeping rank": ("lambda: (print('struck'), time.sleep(999))", True),
-    "interrupt at a random time": ("lambda: print('struck')", True),
+    STEPPING: ("lambda: print('struck')", True),
 }
 PRELUDE = """%%spmd
 import gc, time
@@ -66,6 +69,7 @@ TIDY = "%spmd del run; torch.compiler.reset(); gc.collect();"
 @dataclass
 class Results:
     outcomes: Counter[str] = field(default_factory=Counter)
+    stepping: int = 0
     seconds: list[float] = field(default_factory=list)
     resources: list[list[tuple[int, int, int]]] = field(default_factory=list)
 
@@ -93,7 +97,12 @@ def trial(notebook: Notebook, chance: random.Random, results: Results) -> str:
         time.sleep(delay)
         began = time.monotonic()
         notebook.interrupt()
+        if fault != STEPPING and not cell.ends_within(0.5):  # rather than wait 10 s for a step
+            notebook.interrupt()
     said = cell.finish().error + cell.text
+    if CHECKING_GROUPS in said:  # A second interrupt gives the notebook back during the healing.
+        rest = notebook.start("%spmd_output")
+        said += rest.finish().error + rest.text
     # Timed only where no rank has work of its own to finish first, as compiling is.
     if (kind != "DdpCompiled" and fault in ("raise", "leave the cell")) or interrupts:
         results.seconds.append(time.monotonic() - began)
@@ -102,13 +111,19 @@ def trial(notebook: Notebook, chance: random.Random, results: Results) -> str:
         return f"FAILED to heal:\n{said}"
     if "step ran without" in said:
         return f"DAMAGED:\n{said}"
-    if re.search("optimizers are out of step|stopped halfway|now differ", said):
+    has_parted = re.search("optimizers are out of step|stopped halfway|now differ", said)
+    if fault == STEPPING:
+        counts = set(notebook.by_rank("run.step, len(taken)"))
+        if has_parted or len(counts) > 1 or len(set(*counts)) > 1:
+            return f"PARTED BY AN INTERRUPT: {counts}\n{said}"
+    if has_parted:
         return "said to have parted"
-    # An interrupt may fall between the optimizer's step and the loop's own count of it.
+    # A fault may fall between the optimizer's step and the loop's own count of it.
     notebook.run("%spmd run.step = len(taken)")
     end = max(notebook.by_rank("run.step")) + 2
     got, expected = (notebook.by_rank(f"{run}.train({end})") for run in ("run", f"{kind}()"))
     same = all(abs(a - b) <= 1e-4 * abs(b) for a, b in zip(got, expected, strict=True))
+    results.stepping += fault == STEPPING
     return "same loss" if same else f"SILENTLY WRONG: {got} for {expected}\n{said}"
 
 
@@ -140,6 +155,7 @@ def soak(place: str, ranks: str, trials: int, chance: random.Random) -> bool:
 
 def report(place: str, results: Results) -> None:
     print(f"{place.split()[0]}: {dict(results.outcomes)}")
+    print(f"  {results.stepping} interrupts of a stepping loop left the ranks together")
     times = sorted(results.seconds)
     median, slow = statistics.median(times), times[int(0.95 * (len(times) - 1))]
     print(f"  control back after {median:.2f} s (median), {slow:.2f} s (95%), {times[-1]:.2f} s")

@@ -65,6 +65,7 @@ class Allocation:
         quiet: bool = ...,
         wait: Literal[True] = ...,
         view: str | int = ...,
+        at: str | None = ...,
     ) -> CellResult: ...
 
     @overload
@@ -76,6 +77,7 @@ class Allocation:
         quiet: bool = ...,
         wait: bool,
         view: str | int = ...,
+        at: str | None = ...,
     ) -> CellResult | None: ...
 
     @interruptible
@@ -87,12 +89,14 @@ class Allocation:
         quiet: bool = False,
         wait: bool = True,
         view: str | int = "merged",
+        at: str | None = None,
     ) -> CellResult | None:
         """Run a cell, and show its output as it comes unless `quiet`.
 
         Raises `CellError` if it fails on any rank, and `CellInterrupted` if it is interrupted.
         Without `wait`, it returns at once, and `follow` gives the result.
-        `view` is "merged", "ranks" for each rank's own text, or the one rank to show.
+        `view` is "merged", "plot", "ranks" for each rank's own text, or the one rank to show.
+        With `at`, it also runs on busy ranks: "now" at once, or "step" between two steps.
         """
         if len(code) > MAX_CELL_CHARS:
             raise SpmdError(
@@ -101,14 +105,17 @@ class Allocation:
             )
         chosen, cell = self._select(ranks), self._link.ui.frontend.cell_number()
         apart = self._shown_apart(view, chosen, wait)
+        moment = _read_moment(at, wait)
         self._edited.before_cell(quiet)
         work = Cell(code, self._edited.imported.checksum)
-        run = messages.Run(chosen, work, cell, background=not wait)
+        run = messages.Run(chosen, work, cell, background=not wait, at_once=moment == "now")
         with self._link.connected() as connection, running.earlier_failures(connection):
             if not wait:
                 running.begin(connection, run, quiet)
                 return None
             shown = self._view(connection, quiet, view, apart)
+            if moment == "step":
+                return running.visit(connection, run, shown, quiet)
             return running.finish(connection, run, shown, self._edited.after_cell)
 
     @interruptible
@@ -246,20 +253,23 @@ class Allocation:
         return exact.by_rank()
 
     @interruptible
-    def interrupt(self, *, wait: bool = False) -> None:
-        """Interrupt whatever the ranks are running. Any thread may call this.
+    def interrupt(self, *, wait: bool = False, ranks: RankSelection = "all") -> None:
+        """Interrupt the cells that these ranks are running. Any thread may call this.
 
         With `wait`, it waits for the cells to end, and prints how they did.
         """
         with self._link.connected() as connection:
-            if not wait:
+            is_all = len(chosen := self._select(ranks)) == self.world_size
+            if is_all and not wait:
                 connection.send(messages.Interrupt())
                 return
-            tasks = connection.call(messages.FindRunning(), messages.CellFound).tasks
-            for task in tasks:
-                print(running.interrupt(connection, task, self._view(connection, quiet=False)))
-            if not tasks:
-                print("No cell is running on the ranks.")
+            tasks = connection.call(messages.FindRunning(chosen), messages.CellFound).tasks
+            for task in tasks:  # all at once, since one's next step may wait for another
+                connection.send(messages.Interrupt(task))
+            for task in tasks if wait else ():
+                print(running.see_stopped(connection, task, self._view(connection, quiet=False)))
+            if wait and not tasks:
+                print(f"No cell is running on {'the ranks' if is_all else name_ranks(chosen)}.")
 
     @interruptible
     def restart(
@@ -353,3 +363,14 @@ class Allocation:
         if len(ranks := self._select(rank)) > 1:
             raise SpmdError(f"Name one rank here, not {name_ranks(ranks)}.")
         return ranks
+
+
+def _read_moment(at: str | None, wait: bool) -> str:
+    moment = str(at or "").strip().lower()
+    if moment not in ("", "now", "step"):
+        raise SpmdError(f"at= takes now or step, not {moment[:40]!r}.")
+    if moment and not wait:
+        raise SpmdError(
+            "Code that runs beside a cell cannot run in the background. Leave out wait=."
+        )
+    return moment

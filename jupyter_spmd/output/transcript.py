@@ -50,6 +50,8 @@ class Transcript:
         self.stuck: list[Row] = []
         self.quiet = ""  # where the ranks are, while they print nothing
         self.interrupted = False
+        # Whether the first interrupt was put off to the end of a step, and whether it still is.
+        self.was_put_off = self.awaits_step = False
         self.recovering = False
         self.recovery_notes: tuple[str, ...] = ()
         self.revision = 0
@@ -68,7 +70,9 @@ class Transcript:
             case events.Notice():
                 self.notices.append(event.text)
             case events.InterruptSent():
-                self.interrupted = True
+                self.interrupted, self.awaits_step = True, False
+            case events.StoppingAtStep():
+                self.was_put_off = self.awaits_step = True
             case events.Waiting():
                 for rank in self.ranks_in(RankState.RUNNING, RankState.WAITING):
                     waits = rank in event.ranks

@@ -9,6 +9,7 @@ class Code(enum.Enum):
     """What a caller may want to know of an error, so that none has to read its text."""
 
     BUSY = "busy"  # the ranks are running something else
+    LOOP_ENDED = "loop ended"  # before the step that was waited for
     NO_MODULE = "no module"  # a value needs one that is not installed where it has arrived
     NO_START = "no start"  # the job began, but its ranks never answered
 

@@ -149,6 +149,21 @@ class Died(Event):
 
 
 class InterruptSent(Event):
+    is_put_off: bool = False  # the ranks have not been sent it yet, as they may be in mid-step
+    was_put_off: bool = False  # now they have
+
+
+class StoppingAtStep(Event):
+    """An interrupt will take effect once all ranks have ended the same step."""
+
+
+class PausedAtStep(Event):
+    """Until `Resumed`, these ranks are between two steps, and serve visits."""
+
+    step: int
+
+
+class Resumed(Event):
     pass
 
 

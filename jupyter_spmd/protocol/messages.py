@@ -93,6 +93,20 @@ class Run(Message):
     cell: int | None = None  # the number that the notebook shows beside it
     background: bool = False  # answered by `Begun`, and not followed
     kernel: int = field(default_factory=os.getpid)  # a restarted one numbers its cells anew
+    at_once: bool = False  # also on ranks that are busy, in a thread
+
+
+class PauseLoop(Message):
+    """Hold the cells of these ranks between two steps. Until then, `Run`s are served there."""
+
+    ranks: Ranks
+    needs_steps: bool = False  # refuse, and do not wait, if a rank has no optimizer
+
+
+class LoopPaused(Message):
+    ranks: Ranks  # none if they were idle
+    step: int = 0
+    tasks: tuple[int, ...] = ()  # of their cells
 
 
 class Begun(Message):
@@ -126,6 +140,8 @@ class CellFound(Message):
 
 class FindRunning(Message):
     """Answered by `CellFound`, with the tasks of all cells that have not ended."""
+
+    ranks: Ranks | None = None  # only the cells of these
 
 
 class Debug(Message):
@@ -197,6 +213,14 @@ class Refused(Message):
 
 class Interrupt(Message):
     task: int | None = None  # every running task if None
+
+
+class RenewPause(Message):
+    pass
+
+
+class ResumeLoop(Message):
+    pass
 
 
 class Reply(enum.Enum):

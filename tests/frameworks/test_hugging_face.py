@@ -1,5 +1,7 @@
 """Ranks that train alone also end with a falling loss, so these look at what was shared."""
 
+import re
+
 import pytest
 
 from .conftest import needs
@@ -58,6 +60,24 @@ def test_trainer_splits_the_batch_and_averages_the_gradients(loaded, tmp_path):
         seen = loaded.by_rank("settings.world_size, type(trainer.model_wrapped).__name__")
         assert seen == [(2, "DistributedDataParallel")] * 2
         assert loaded.by_rank("is_as_expected(model)") == [True, True]
+
+
+def test_a_running_trainer_is_paused_and_stopped_between_steps(loaded, tmp_path):
+    loaded.run(f"""
+        %%spmd
+        settings = transformers.TrainingArguments(
+            "{tmp_path}", max_steps=10**6, per_device_train_batch_size=1, disable_tqdm=True,
+            gradient_accumulation_steps=2, report_to="none", save_strategy="no",
+        )
+        trainer = transformers.Trainer(load(), settings, train_dataset=rows * 3)
+    """)
+    loaded.run("%spmd wait=false trainer.train()")
+    counts = "trainer.state.global_step, trainer.lr_scheduler.last_epoch"
+    said = loaded.run(f"%spmd at=step {counts}").text
+    assert re.fullmatch(r"\[0-1\] \((\d+), \1\)\nRan after step \1 on ranks 0-1\.", said)
+    loaded.run("%spmd_interrupt")
+    ((steps, schedules),) = set(loaded.by_rank(counts))
+    assert steps == schedules
 
 
 def test_accelerate_does_so_too_and_goes_on_after_a_fault(loaded):

@@ -22,11 +22,13 @@ MODULE = """
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), lr=1)
 
+    OPTIONS = dict(
+        max_epochs=1, logger=False, enable_checkpointing=False, enable_model_summary=False,
+        strategy="ddp", accelerator="cpu", devices=1, num_nodes=2,
+    )
+
     def fit(model, **options):
-        trainer = L.Trainer(
-            max_epochs=1, logger=False, enable_checkpointing=False, enable_model_summary=False,
-            **{"strategy": "ddp", "accelerator": "cpu", "devices": 1, "num_nodes": 2} | options,
-        )
+        trainer = L.Trainer(**OPTIONS | options)
         trainer.fit(model, DataLoader(torch.arange(8.0)))
         return trainer
 """
@@ -85,3 +87,13 @@ def test_slurms_variables_do_not_mislead_it(tidy, notebook, cluster):
     found = notebook.by_rank("type(trainer.strategy.cluster_environment).__name__")
     assert found == ["TorchElasticEnvironment"] * 2
     assert notebook.by_rank("model.weight.item()") == [ONE_EPOCH] * 2
+
+
+def test_a_running_fit_is_changed_and_stopped_between_steps(two):
+    two.run("%spmd trainer = L.Trainer(**OPTIONS | dict(max_epochs=-1, enable_progress_bar=False))")
+    two.run("%spmd wait=false trainer.fit(model := Line(), DataLoader(torch.ones(8)))")
+    double = "trainer.optimizers[0].param_groups[0]['lr'] = 2"
+    two.run(f"%%spmd at=step\nat = trainer.global_step\n{double}")
+    two.run("%spmd_interrupt")
+    ((at, end, weight),) = set(two.by_rank("at, trainer.global_step, model.weight.item()"))
+    assert weight == -at - 2 * (end - at)

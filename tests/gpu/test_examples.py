@@ -41,6 +41,7 @@ EXPECTED = {
             r"\[0-3\] 5 calls of c10d::_?reduce_scatter",
         ],
     ),
+    "generators": (4, [r"(?s)a bug in the reward.*Ran after step.*\[2-3\] 'rank'"]),
     "fine_tuning": (
         2,
         [r"\(4, \{'text': None\}\)", r"\[0-1\] optimizer steps: 8\n\[0-1\] checksum: -?[\d.]+\n"],

@@ -130,6 +130,7 @@ class Cell:
         self._deadline = time.monotonic() + seconds
         with contextlib.suppress(AssertionError):
             self.finish()
+        self._deadline = time.monotonic() + PATIENCE_S
         return self._idle
 
     def _receive(self):

@@ -241,7 +241,8 @@ def test_a_lost_link_is_not_made_again(bare):
 def test_options_and_code_complete_with_no_allocation(notebook):
     notebook.run("%reload_ext jupyter_spmd\n%config Completer.use_jedi = False\nprivate = 1")
     for code, *expected in [
-        ("%%spmd view=", "%%spmd view=merged", "%%spmd view=ranks"),
+        ("%%spmd view=", "%%spmd view=merged", "%%spmd view=plot", "%%spmd view=ranks"),
+        ("%%spmd at=", "%%spmd at=now", "%%spmd at=step"),
         ("%%spmd wait=false ranks=l", "%%spmd wait=false ranks=leaders"),
         ("%spmd ranks=a", "%spmd ranks=all"),
         ("%spmd ran", "%spmd range", "%spmd ranks="),

@@ -18,7 +18,7 @@ from ..results import US, Row, verdict
 
 _TURN_S = 2.5
 _PAIRS_A_LAUNCH = 6
-_SET_UP = """
+SET_UP = """
 import time
 
 torch.manual_seed(rank)
@@ -75,7 +75,7 @@ def _set_up(pair: Arena, held: dict[str, Contender], row: Row) -> int:
     seconds = _TURN_S
     for name, contender in held.items():
         with pair.turn(name, [row]):
-            contender.run(_SET_UP)
+            contender.run(SET_UP)
             seconds = min(seconds, contender.values("outcome")[0][0])
     return math.ceil(_TURN_S / seconds)
 

@@ -17,7 +17,7 @@ from .follower import Follower
 class _Session(Follower):
     """Follows a task for a debugger that has joined it. An interrupt ends a command, or leaves."""
 
-    attached = True
+    attached, can_leave = True, False
 
     def on_interrupt(self) -> None:
         debugger = self.prompter.debugger

@@ -44,7 +44,7 @@ def _read_page(frame: Frame) -> tuple[messages.Page, list[Event]]:
 class Follower:
     """Follows a task to its end, and passes the user's interrupt on to it."""
 
-    attached = False
+    attached, can_leave = False, True
     how_to_stop = "Interrupt to stop the cell."
 
     def __init__(
@@ -115,7 +115,7 @@ class Follower:
             self._exchange.poll(_TICK_S)  # which raises once the hub has gone
 
     def _gave_up(self) -> bool:
-        again = self.interrupts[1:]
+        again = self.interrupts[1 + self.transcript.was_put_off :]
         return bool(again) and time.monotonic() > again[0] + _GIVE_UP_GRACE_S
 
     def _advance(self) -> None:
@@ -145,7 +145,7 @@ class Follower:
     def _offer_background(self) -> None:
         """It is an error, so that Jupyter drops the cells that are queued, such as %deallocate."""
         frontend, transcript = self._connection.ui.frontend, self.transcript
-        frontend.is_following = transcript.kind is TaskKind.CELL and not self.attached
+        frontend.is_following = transcript.kind is TaskKind.CELL and self.can_leave
         if frontend.wants_background:
             raise Interrupted(
                 f"Cell {transcript.cell} runs on in the background. %spmd_output follows it, "

@@ -34,6 +34,8 @@ class Hints:
         if not transcript.busy:
             return CHECKING_GROUPS
         working = name_ranks(transcript.busy - waiting or transcript.busy)
+        if interrupted and transcript.awaits_step:
+            return "Stopping at the end of this step. Interrupt again to stop at once."
         if interrupted:
             return f"Waiting for {working} to stop. Interrupt again to get the notebook back."
         sentences = [

@@ -71,8 +71,8 @@ def conclude(transcript: Transcript, stacks: str = "") -> CellResult:
     raise kind(" ".join(sentences + _next_step(transcript)), transcript, stacks)
 
 
-def failure_so_far(transcript: Transcript, reason: str) -> CellError:
-    sentences = [reason, *_verdict(transcript)]
+def failure_so_far(transcript: Transcript, reason: str = "", result: str = "") -> CellError:
+    sentences = list(filter(None, [reason, *_verdict(transcript), result]))
     if transcript.busy:
         sentences.append(f"It is still running on {name_ranks(transcript.busy)}.")
     # With no traceback to stand under, what the healing found is among the notices.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from ...output.transcript import Transcript
 from ...protocol import messages
@@ -13,7 +14,13 @@ from ...protocol.ranks import Ranks, name_ranks
 from ..connection.requests import HubConnection
 from ..ui.frontend import View
 from .follower import Follower, replay
+from .pausing import between_steps
 from .results import CellError, CellInterrupted, CellResult, conclude, failure_so_far
+
+_OUT_OF_STEP = (
+    "To free the ranks that waited, the loop was stopped between two steps. Its state is whole: "
+    "run its cell again."
+)
 
 
 class _Watcher(Follower):
@@ -45,6 +52,35 @@ def finish(
     return result
 
 
+class _Visitor(Follower):
+    can_leave = False  # the loop would stay paused
+
+
+def visit(connection: HubConnection, run: messages.Run, view: View, quiet: bool) -> CellResult:
+    """Run it between two steps. If `run` is for ranks beyond the loop's, those are left out."""
+    with between_steps(connection, run.ranks) as paused:
+        if not paused.ranks:
+            return finish(connection, run, view)
+        ranks = run.ranks & paused.ranks
+        transcript = _Visitor(connection, view).follow(replace(run, ranks=ranks))
+    if transcript.ranks_in(RankState.DEAD):
+        raise failure_so_far(transcript)
+    if transcript.ranks_in(RankState.RELEASED):
+        for task in paused.tasks:  # the loop ends too, and is told the cause
+            host = _Watcher(connection, View()).follow(messages.Follow(task))
+            connection.send(messages.Acknowledge(task))
+            transcript.stuck += host.stuck
+            transcript.recovery_notes += host.recovery_notes
+        raise failure_so_far(transcript, result=_OUT_OF_STEP)
+    if transcript.ranks_in(RankState.DONE) != ranks:
+        goes_on = "waits for it" if transcript.busy else "runs on"
+        result = f"That was after step {paused.step:,}. The loop {goes_on}."
+        raise failure_so_far(transcript, result=result)
+    if not quiet:
+        print(f"Ran after step {paused.step:,} on {name_ranks(ranks)}.")
+    return CellResult(transcript)
+
+
 def begin(connection: HubConnection, run: messages.Run, quiet: bool) -> None:
     cell = connection.call(run, messages.Begun).cell
     if not quiet:
@@ -62,9 +98,8 @@ def watch(connection: HubConnection, task: int, view: View, shown: Ranks) -> Cel
     return conclude(transcript)
 
 
-def interrupt(connection: HubConnection, task: int, view: View) -> str:
-    """Interrupt a cell and wait for its end. Returns how that went."""
-    connection.send(messages.Interrupt(task))
+def see_stopped(connection: HubConnection, task: int, view: View) -> str:
+    """Wait for the end of a cell that has been interrupted. Returns how that went."""
     follower = Follower(connection, view)
     follower.note_interrupt(passed_on=True)
     transcript = follower.follow(messages.Follow(task))

@@ -18,6 +18,7 @@ from ...protocol.ranks import Ranks, name_ranks
 from ...protocol.transfers import MAX_TRANSFER_BYTES, Pack, Sharded
 from ...transfer import serialization
 from ...transfer.unpickling import Arrival
+from ..cells.pausing import when_free
 from .direct import DirectConnector
 from .download import sources
 from .steps import Steps, check_names, transfer
@@ -29,7 +30,7 @@ def pull(connector: DirectConnector, names: list[str], ranks: Ranks) -> dict[str
     """Each name's values, in the order of the ranks."""
     check_names(names, "Assign it to one on the ranks, and pull that.")
     with transfer(connector, "pull", names) as steps:
-        by_rank = _Pull(steps).values(ranks)
+        by_rank = when_free(steps.connection, ranks, lambda: _Pull(steps).values(ranks))
     return {name: [by_rank[rank][name] for rank in sorted(ranks)] for name in names}
 
 
@@ -61,7 +62,7 @@ class _Pull:
             try:
                 listed = steps.run(others, replace(self._pack, only_lists=True))
             except SpmdError as refusal:
-                raise SpmdError(f"{refusal}\n{why}") from None
+                raise SpmdError(f"{refusal}\n{why}", code=refusal.code) from None
             survey |= _survey(steps.check(listed, why))
         _check_agreement(survey, keepers)
         return steps.check(steps.run(holders, replace(self._pack, keepers=keepers)))

@@ -13,6 +13,7 @@ from ...protocol.ranks import Ranks
 from ...protocol.transfers import MAX_TRANSFER_BYTES, PREDEFINED, Assign, DropPush, Unpack
 from ...transfer.pickling import PushPickler
 from ...transfer.serialization import Packing, Payload
+from ..cells.pausing import when_free
 from ..connection.requests import LinkLost
 from .direct import DirectConnector
 from .steps import Steps, check_names, describe_problems, transfer
@@ -33,18 +34,24 @@ def push(connector: DirectConnector, values: Mapping[str, Any], ranks: Ranks) ->
             f"Nothing was pushed: each rank has its own `{'`, `'.join(taken)}`. "
             "Leave that out, or push it under another name."
         )
-    with transfer(connector, "push", values) as steps:
-        try:
-            with contextlib.closing(_pack(steps, values)) as payload:
-                unpacked = Upload(steps, payload, ranks).unpack()
-        finally:
-            with contextlib.suppress(LinkLost):
-                steps.connection.send(DropPush())
-        lacks_module = any(each.code is Code.NO_MODULE for each in unpacked.failures.values())
-        steps.check(unpacked, _NO_MODULE if lacks_module else "")
-        if problems := describe_problems(steps.run(ranks, Assign(steps.names))):
-            raise SpmdError(f"{steps.quoted} did not reach every rank. {problems}")
-        steps.progress.result = _note_on_globals(unpacked)
+    with (
+        transfer(connector, "push", values) as steps,
+        contextlib.closing(_pack(steps, values)) as payload,
+    ):
+        when_free(steps.connection, ranks, lambda: _deliver(steps, payload, ranks))
+
+
+def _deliver(steps: Steps, payload: Payload, ranks: Ranks) -> None:
+    try:
+        unpacked = Upload(steps, payload, ranks).unpack()
+    finally:
+        with contextlib.suppress(LinkLost):
+            steps.connection.send(DropPush())
+    lacks_module = any(each.code is Code.NO_MODULE for each in unpacked.failures.values())
+    steps.check(unpacked, _NO_MODULE if lacks_module else "")
+    if problems := describe_problems(steps.run(ranks, Assign(steps.names))):
+        raise SpmdError(f"{steps.quoted} did not reach every rank. {problems}")
+    steps.progress.result = _note_on_globals(unpacked)
 
 
 def _note_on_globals(unpacked: Transcript) -> str:

@@ -38,6 +38,7 @@ _BOOLEAN = ("true", "false")
 _VALUES = {
     "ranks": ("all", "leaders"),
     "view": ("merged", "plot", "ranks"),
+    "at": ("now", "step"),
     "wait": _BOOLEAN,
     "cold": _BOOLEAN,
     "dry_run": _BOOLEAN,

@@ -84,14 +84,16 @@ class SpmdMagics(MagicsWithOptions):
     def spmd(self, line: str, cell: str | None = None) -> None:
         """Run a cell, or one line, on the ranks.
 
-          %%spmd [ranks=0-3,6] [wait=false] [view=ranks]
-          %spmd [ranks=0] [wait=false] [view=ranks] CODE
+          %%spmd [ranks=0-3,6] [wait=false] [view=ranks] [at=step]
+          %spmd [ranks=0] [wait=false] [view=ranks] [at=now] CODE
 
         ranks= takes numbers, ranges, all (the default) or leaders (one per node). The variables
         rank, local_rank, world_size and device are predefined, and your own last between cells.
         With wait=false, the cell runs in the background, and %spmd_output follows it.
         view= is merged (the default), plot for large curves of the printed numbers, ranks for
         each rank's own text, or the one rank to show.
+        While a loop runs in the background, at=now runs beside it at once and may not communicate,
+        and at=step runs between two of its steps. In those, loop_frame is the loop's frame.
         """
         if cell is None:
             line, cell = split_leading_options(line)
@@ -109,6 +111,7 @@ class SpmdMagics(MagicsWithOptions):
             ranks=options.get("ranks", "all"),
             wait=read_switch("wait", options),
             view=options.get("view", "merged"),
+            at=options.get("at"),
         )
 
     @line_magic
@@ -156,9 +159,14 @@ class SpmdMagics(MagicsWithOptions):
 
     @line_magic
     def spmd_interrupt(self, line: str) -> None:
-        """Interrupt the cells that run in the background, and wait for them to end."""
-        self._options("spmd_interrupt", line)
-        session.current().interrupt(wait=True)
+        """Interrupt the cells that run in the background, and wait for them to end.
+
+          %spmd_interrupt [ranks=2-3]
+
+        With ranks=, only those ranks' cells. A training loop stops between two steps.
+        """
+        options = self._options("spmd_interrupt", line)
+        session.current().interrupt(wait=True, ranks=options.get("ranks", "all"))
 
     @line_magic
     def spmd_restart(self, line: str) -> None:

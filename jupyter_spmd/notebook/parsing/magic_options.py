@@ -18,7 +18,8 @@ from .words import read_options
 
 OPTION_NAMES = {
     "allocate": (*OPTIONS, ENV_PREFIX),
-    "spmd": ("ranks", "wait", "view"),
+    "spmd": ("ranks", "wait", "view", "at"),
+    "spmd_interrupt": ("ranks",),
     "spmd_pull": ("rank",),
     "spmd_push": ("ranks",),
     "spmd_fetch": ("rank",),

@@ -32,9 +32,9 @@ _SPECIAL = re.compile(
 )
 _EXPRESSION = re.compile(r"(?<![${])\{(?P<name>[^\W\d]\w*)[-.\[(*/+!:][^{}]{0,200}\}")
 _LEADING_OPTION = re.compile(
-    r"""\s*(?P<option>(?:--(?:ranks?|wait|view)\s+|(?:--)?(?:ranks?|wait|view)\s*=\s*)
+    r"""\s*(?P<option>(?:--(?:ranks?|wait|view|at)\s+|(?:--)?(?:ranks?|wait|view|at)\s*=\s*)
         (?P<quote>['"]?)
-        (?:all|leaders|merged|ranks|true|false|yes|no|on|off
+        (?:all|leaders|merged|plot|ranks|now|step|true|false|yes|no|on|off
           |[0-9]+(?:[,-]\s*[0-9]+)*|\[[0-9, -]*\]|\{\w+\})
         (?P=quote))(?P<code>[\s;].*|)""",
     re.VERBOSE | re.IGNORECASE | re.DOTALL,
@@ -156,7 +156,9 @@ def split_leading_options(line: str) -> tuple[str, str]:
     """The options and the code of a one-line `%spmd`, where `ranks=0` could be either."""
     options = []
     while match := _LEADING_OPTION.fullmatch(line):
-        if re.match(r"\w+\s", match["option"]) and parse(line.strip()):
+        # These words have become options since the first release, in which they were code.
+        is_newer = re.match(r"at\b|.*\b(plot|now|step)$", match["option"], re.IGNORECASE)
+        if (is_newer or re.match(r"\w+\s", match["option"])) and parse(line.strip()):
             break
         if match["code"].lstrip()[:1] in ("", ";"):
             raise SpmdError(

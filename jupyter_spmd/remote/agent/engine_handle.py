@@ -79,7 +79,9 @@ class EngineHandle:
 
     def start(self, task: Task) -> None:
         self._read_output()
-        if self.pid is not None:  # otherwise the hub is about to learn that it died
+        if task.is_visit:
+            self._side.send(task)
+        elif self.pid is not None:  # otherwise the hub is about to learn that it died
             self.task, self.busy, self._last_place = task.task, True, ""
             self._tasks.send(task)
 
@@ -87,6 +89,8 @@ class EngineHandle:
         if self.pid is not None and self.busy and task in (None, self.task):
             self._tasks.send(Interrupt(task))
             send_signal(self.pid, signal.SIGINT)  # not its group, or DataLoader workers die
+        elif self.pid is not None:
+            self._side.send(Interrupt(task))  # which may be a visit
 
     def send_to_side_thread(self, request: Message, number: int = 0) -> None:
         self._side.send(request, number)
@@ -175,10 +179,10 @@ class EngineHandle:
                 self._answered.set()
             case Event():
                 self._read_output()  # all that was printed before the event is in the pipe
-                if isinstance(message, Finished):
+                if isinstance(message, Finished) and not message.task:  # a visit's name theirs
                     self.busy = False
                 else:
                     self._side.send(Published())
-                self._emit(self.rank, replace(message, task=self.task))
+                self._emit(self.rank, replace(message, task=message.task or self.task))
             case _:
                 self._relay(frame)

@@ -33,6 +33,7 @@ from ..common.environment import NodeEnvironment, other_active_environment
 from ..common.working_folder import WorkingFolder
 from ..common.zmq_socket import ZmqSocket
 from ..messages import agents
+from ..messages.loops import AtStep
 from ..messages.node import ForkEngine
 from ..messages.recovery import CloseConnections, Probe, ProbeResults
 from . import placement
@@ -291,7 +292,7 @@ class Agent:
             case messages.Interrupt():
                 for engine in engines.values():
                     engine.interrupt(message.task)
-            case messages.Answer() | messages.Halt() | Lookup():
+            case messages.Answer() | messages.Halt() | Lookup() | AtStep():
                 for rank in message.ranks & engines.keys():
                     engines[rank].send_to_side_thread(message, number)
             case OpenPush():

@@ -52,9 +52,13 @@ class Payloads:
         self._listener: Listener | None = None
 
     def begin_task(self, task: Task) -> None:
+        self.withdraw()
+        self._task, self._pushed = task.task, task.pushed
+
+    def withdraw(self) -> None:
+        """An offer shares its tensors' memory, so it must not outlast the next change to them."""
         self._close_endpoint()
         self._offered.clear()
-        self._task, self._pushed = task.task, task.pushed
 
     def incoming(self, endpoint: Endpoint | None) -> io.BufferedReader:
         return io.BufferedReader(enter_nearby(endpoint) if endpoint else io.FileIO(self._pushed))

@@ -1,11 +1,11 @@
 """One rank: a loop that runs tasks in an IPython shell.
 
-The main thread runs tasks and is the only reader of the task socket. A side thread reads the side
-socket, and answers what must be answered while the user's code runs.
+The main thread runs tasks and is the only reader of the task socket.
 """
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import importlib
 import json
@@ -14,23 +14,20 @@ import sys
 import threading
 from dataclasses import replace
 from importlib.util import find_spec
+from types import FrameType
 from typing import Any
 
-from ...protocol.codec import Message
-from ...protocol.completion import Lookup
 from ...protocol.errors import SpmdError
 from ...protocol.events import Display, Event, Failure, Finished, RankState
-from ...protocol.messages import Answer, Halt, Interrupt, Refused
-from ...protocol.transfers import ReadPayload
+from ...protocol.messages import Interrupt
 from ...protocol.work import Call, Cell, PostMortem, Procedure, Work
 from ..common import processes
 from ..common.socketpair import Channel
 from ..common.stacks import Stack
 from ..messages.agents import Task
-from ..messages.node import EngineReady, Published
+from ..messages.loops import HoldAtStep
+from ..messages.node import EngineReady
 from ..messages.recovery import (
-    Arm,
-    CloseConnections,
     HealPlan,
     Probe,
     ProbeResult,
@@ -50,15 +47,19 @@ from .recovery.start import start_recovery
 from .runtime import stdio
 from .runtime.exit import dump_stacks_to, exit_quickly
 from .runtime.interrupts import InterruptGate, Released
+from .runtime.moments import MARK, Moments
 from .runtime.prompts import Prompts
 from .runtime.tracebacks import being_handled, users_frames
 from .runtime.user_hooks import Tracers, shield_from_handlers
 from .shell.edited_modules import EditedModules
 from .shell.installs import Installs
 from .shell.ipython import RankShell, is_interrupt
+from .side_thread import SideThread
 from .variables import Variables
+from .visits.visits import Visits
 
 DONE = Finished(RankState.DONE)
+_BEGIN_PATIENCE_S = 0.5
 
 
 def main(
@@ -88,6 +89,8 @@ class Engine:
         self._pid = os.getpid()
         self._rank = int(os.environ["RANK"])
         self._gate, self._tracers = InterruptGate(), Tracers()
+        self._moments = Moments(self._gate, self._pause)
+        self._task, self._begun = 0, threading.Condition()
         self._publishing = threading.Lock()
         self._published = threading.Semaphore(0)
         self._error: BaseException | None = None
@@ -117,11 +120,13 @@ class Engine:
         self._rendezvous.pass_on_to_children()
         timeit_loops.install(self._rendezvous.agree)
         self._procedures, self._payloads = Procedures(), Payloads()
-        self._variables = Variables(
-            self._rank, self._shell.user_ns, self._procedures, self._payloads
-        )
-        self._answerer = Answerer(self._shell, side.send)
+        self._variables = Variables(self._rank, self._procedures, self._payloads)
         self._prompts = Prompts(self._publish)
+        self._visits = Visits(
+            self._shell, self._edited, self._gate, self._publish, self._call, lambda: self._recovery
+        )
+        self._prompts.is_visiting = lambda: self._visits.task
+        vars(builtins)[MARK] = self._moments.mark
         self._stops = Stops(
             self._shell,
             self._gate,
@@ -140,7 +145,7 @@ class Engine:
             profiler_threads.install()
             self._rendezvous.install()
             own_launchers.install(lambda: self._copies, self.on_one_rank)
-            self._recovery = start_recovery(self._gate, self._gpu)
+            self._recovery = start_recovery(self._gate, self._gpu, self._moments)
 
     def _prepare_torch(self, gpu: int | None) -> Any:
         import torch
@@ -156,8 +161,23 @@ class Engine:
         self._gate.install()
         self._prompts.install()
         self._stops.install()
+        self._visits.install()
         shield_from_handlers(self._gate)
-        threading.Thread(target=self._serve_side, name="spmd-side", daemon=True).start()
+        SideThread(
+            self._rank,
+            self._side,
+            self._published,
+            lambda: self._task if self._busy else None,
+            self._answer_probe,
+            lambda: self._recovery,
+            self._moments,
+            self._visits,
+            self._prompts,
+            self._stops,
+            self._payloads,
+            Answerer(self._shell, self._side.send),
+            self._streams,
+        ).start()
         self._tasks.send(EngineReady(self._pid))
         while True:
             try:
@@ -167,7 +187,11 @@ class Engine:
                 continue
             # Anything else is an interrupt that came after its task had ended.
             if isinstance(message := self._tasks.receive().message, Task):
-                self._busy, self._copies = True, len(message.run.ranks)
+                with self._begun:
+                    self._moments.reset()
+                    self._task, self._copies = message.task, len(message.run.ranks)
+                    self._busy = True
+                    self._begun.notify()
                 self._prompts.begin_task()
                 self._end_task(self._run_task(message))
 
@@ -211,6 +235,7 @@ class Engine:
                     return self._wait_for_gpu() or finished
                 return finished
             finally:
+                self._moments.reset()
                 self._tracers.pause()
                 if self._gate.is_open:
                     self._gate.close()
@@ -224,6 +249,19 @@ class Engine:
         except BaseException as error:  # noqa: BLE001 - reported; it must not cost the variables
             self._gate.close()
             return Finished(RankState.FAILED, self._shell.failure(error))
+
+    def _call(self, visit: Task) -> str:
+        assert isinstance(visit.run.work, Call)
+        self._payloads.begin_task(visit)
+        self._variables.begin_task(procedure := self._procedures.read(visit.run.work))
+        return self._procedures.perform(procedure)
+
+    def _pause(self, frame: FrameType, step: int) -> None:
+        try:
+            self._visits.pause(frame, step, lambda: self._moments.wants_pause)
+        finally:
+            self._payloads.withdraw()
+            self._variables.begin_task(None)
 
     def _wait_for_gpu(self) -> Finished | None:
         """Returns how the task has ended after all, if its GPU work did not end well."""
@@ -288,44 +326,20 @@ class Engine:
             return
         stdio.flush()
         with self._gate.held(), self._publishing:
-            self._side.send(event)
+            self._side.send(replace(event, task=event.task or self._visits.task))
             self._published.acquire()  # or text printed after the event could overtake it
 
-    def _serve_side(self) -> None:
-        with contextlib.suppress(EOFError, ConnectionError):  # the agent has gone
-            while True:
-                message, number, _ = self._side.receive()
-                try:
-                    self._answer(message, number)
-                except ConnectionError:
-                    raise
-                except Exception as error:  # noqa: BLE001 - or no pull would ever work again
-                    if isinstance(message, Probe):
-                        self._side.send(ProbeResult(self._rank), number)
-                    elif isinstance(message, ReadPayload):
-                        self._side.send(Refused(f"Rank {self._rank}: {error!r}"), number)
-                    os.write(2, f"Warning: a request to this rank failed: {error!r}\n".encode())
-
-    def _answer(self, message: Message, number: int) -> None:
-        match message:
-            case Published():
-                self._published.release()
-            case Probe():
-                if isinstance(message, Arm):
-                    self._recovery.arm(message)
-                self._side.send(self._probe(message.in_detail), number)
-                self._streams.flush_replacements()
-            case Answer():
-                self._prompts.deliver(message)
-            case Halt() if self._busy:
-                self._stops.halt(message.abandon)
-            case CloseConnections():
-                self._recovery.unblock(message.latest_task)
-            case ReadPayload():
-                reply, data = self._payloads.read(message)
-                self._side.send(reply, number, data)
-            case Lookup():
-                self._answerer.start(message.question, number)
+    def _answer_probe(self, probe: Probe) -> ProbeResult:
+        seen = self._probe(probe.in_detail)
+        if not (isinstance(probe, HoldAtStep) and self._rank in probe.ranks):
+            return seen
+        with self._begun:
+            self._begun.wait_for(lambda: self._task in probe.tasks, _BEGIN_PATIENCE_S)
+        steps, is_stepping = self._moments.hold() if self._busy else (0, False)
+        can_step = bool(steps) or self._recovery.has_optimizers
+        # A handler of the user's own has its own way of stopping.
+        is_stepping &= not self._gate.is_bypassed
+        return replace(seen, steps=steps, can_step=can_step, is_stepping=is_stepping)
 
     def _probe(self, in_detail: bool) -> ProbeResult:
         stack, busy = Stack.of_main_thread(), self._busy

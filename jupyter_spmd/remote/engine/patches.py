@@ -78,6 +78,8 @@ class Torch(Patch):
     NEW_OPTIMIZER = "torch.optim:Optimizer.__new__"
     NEW_SCHEDULER = "torch.optim.lr_scheduler:LRScheduler.__new__"
     DDP_PARAMETERS = "torch.nn.parallel:DistributedDataParallel._build_params_for_reducer"
+    # A step that a scaler has skipped is one all the same.
+    SCALER_UPDATE = "torch.amp.grad_scaler:GradScaler.update"
     # What cannot be healed gets a warning.
     CAPTURE_BEGIN = "torch.cuda:CUDAGraph.capture_begin"
     CAPTURE_END = "torch.cuda:CUDAGraph.capture_end"

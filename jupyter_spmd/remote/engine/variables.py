@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -28,17 +29,20 @@ from .calls import Payloads, Procedures
 class Variables:
     """Holds pushed values between their unpacking and their assignment. Main thread only."""
 
-    def __init__(
-        self, rank: int, namespace: dict[str, Any], procedures: Procedures, payloads: Payloads
-    ) -> None:
-        self._rank, self._namespace, self._payloads = rank, namespace, payloads
+    def __init__(self, rank: int, procedures: Procedures, payloads: Payloads) -> None:
+        self._rank, self._payloads = rank, payloads
         self._unpacked: dict[str, Any] = {}
         self._brought: dict[str, Any] = {}
-        self._arrival = Arrival(namespace, self._brought)
+        self._arrival = Arrival(self._namespace, self._brought)
         procedures.register(Pack, self._pack)
         procedures.register(CheckIdle, lambda _: None)
         procedures.register(Unpack, self._unpack)
         procedures.register(Assign, self._assign)
+
+    @property
+    def _namespace(self) -> dict[str, Any]:
+        """The cells' variables, or a script's globals."""
+        return vars(sys.modules["__main__"])
 
     def begin_task(self, procedure: Procedure[Any] | None) -> None:
         """Any other work means that a push which was unpacked has been given up."""

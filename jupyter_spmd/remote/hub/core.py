@@ -58,7 +58,7 @@ class Core:
     def start_task(self, rank_set: RankSet, run: Run) -> TaskRecord:
         task, work = self.state.begin(rank_set, run), run.work
         numbered = run if run.cell else replace(run, cell=task.cell)
-        self.agents.send(rank_set, Task(task.number, numbered), run.ranks)
+        self.agents.send(rank_set, Task(task.number, numbered, is_visit=task.is_visit), run.ranks)
         what = work.kind, task.cell, work.source, isinstance(work, Script)
         self.emit(Started(*what, kernel=run.kernel, task=task.number, ranks=run.ranks), rank_set)
         return task

@@ -56,6 +56,8 @@ class RankSet:
         self.dead: set[int] = set()
         self.prompting: set[int] = set()
         self.in_debugger: set[int] = set()
+        self.visits: dict[int, TaskRecord] = {}
+        self.between_steps: dict[int, int] = {}  # the ranks that have paused, and after which step
 
     def node_of(self, rank: int) -> int:
         return rank // self.procs
@@ -86,6 +88,9 @@ class RankSet:
     def paused(self) -> bool:
         """Whether any rank is at a prompt, or is running a command for its debugger."""
         return bool(self.prompting or self.in_debugger)
+
+    def is_at_a_prompt(self, task: TaskRecord) -> bool:
+        return not task.busy.isdisjoint(self.prompting | self.in_debugger)
 
     def root_cause(self) -> int | None:
         """The rank whose failure explains the others of the latest cell that had any."""

@@ -48,12 +48,36 @@ def check_free(rank_set: RankSet, ranks: Iterable[int]) -> None:
             )
 
 
+def check_no_visit(rank_set: RankSet, ranks: Ranks) -> None:
+    for visit in rank_set.visits.values():
+        if busy := visit.busy & ranks:
+            raise SpmdError(
+                f"Nothing was run: {visit.title} is still running beside the loop on "
+                f"{name_ranks(busy)}. %spmd_status shows where."
+            )
+
+
+def check_can_pause(rank_set: RankSet, task: TaskRecord) -> None:
+    if not task.is_cell:
+        check_free(rank_set, task.busy)
+    if stopped := task.busy & (rank_set.prompting | rank_set.in_debugger):
+        raise SpmdError(
+            f"Nothing was run: {task.title} waits at a prompt on {name_ranks(stopped)}, so it "
+            f"takes no step. `%debug_rank {min(stopped)}` or %spmd_output answers it, and at=now "
+            "works meanwhile.",
+            code=Code.BUSY,
+        )
+
+
 def _way_out(rank_set: RankSet, task: TaskRecord) -> str:
     if task.kind is TaskKind.DEBUG:
         return "Leave it with q."
     if rank_set.is_script and task.interrupted:
         return "%spmd_interrupt kills the script, and the notebook's variables stay."
-    way = f"`%spmd_output cell={task.cell}` follows it, and %spmd_interrupt interrupts it."
+    way = (
+        f"`%spmd_output cell={task.cell}` follows it, and %spmd_interrupt interrupts it. "
+        "`%spmd at=now` and `%spmd at=step` run code beside it."
+    )
     if not task.is_cell or task.interrupted:
         way = (
             "%spmd_status shows where. If it never ends, "

@@ -33,6 +33,7 @@ from .features.cells import Cells
 from .features.completion import ask_a_rank
 from .features.debugger import DebuggerOpener
 from .features.launching import Launcher
+from .features.loops import Loops
 from .features.scripts import ScriptRuns
 from .features.status import gather_status
 from .features.streams import StreamRouter
@@ -98,7 +99,8 @@ class Hub:
         """Every request of a notebook, a terminal or a new agent, and what must hold for it."""
         core, owners, recovery, control = self._core, self._owners, self._recovery, self._control
         agents = self._agents
-        cells = Cells(core, self._scripts, owners, recovery, lambda *a: self._requests.finish(*a))
+        cells = Cells(core, self._scripts, owners, lambda *a: self._requests.finish(*a))
+        loops = Loops(core, recovery, owners)
         debugger = DebuggerOpener(core, owners, recovery, lambda: control.notebook)
         in_control: tuple[Check, ...] = (control.check,)
         with_ranks: tuple[Check, ...] = (self._launcher.check_ready,)
@@ -119,7 +121,10 @@ class Hub:
             messages.Release: Handler(lambda *_: self._end(messages.RELEASED), in_control),
             StreamMessage: Handler(self._streams.from_notebook, in_control),
             messages.Run: Handler(cells.run, both),
-            messages.Interrupt: Handler(cells.interrupt, both),
+            messages.Interrupt: Handler(loops.interrupt, both),
+            messages.PauseLoop: Handler(loops.pause, both),
+            messages.RenewPause: Handler(loops.renew, in_control),
+            messages.ResumeLoop: Handler(loops.resume, in_control),
             messages.Acknowledge: Handler(cells.acknowledge, both),
             messages.StageScript: Handler(self._scripts.stage, both),
             messages.Restart: Handler(self._launcher.restart, both),

@@ -21,8 +21,8 @@ from .tasks import TaskRecord, Tasks
 class HubState:
     """Owns the rank sets and the tasks. Events go in, and what is to be journalled comes out.
 
-    `Core` feeds it, on the hub's loop. `needs_recovery` is asked when a task has left the
-    notebook's ranks idle, since only recovery knows how their process groups stand.
+    `Core` feeds it, on the hub's loop. `needs_recovery` is asked when a task has ended on
+    the notebook's ranks, since only recovery knows how their process groups stand.
     """
 
     def __init__(
@@ -79,14 +79,19 @@ class HubState:
         if run.work.kind is not TaskKind.HEAL:
             refusals.check_not_recovering(rank_set)
         refusals.check_alive(rank_set, run.ranks)
-        refusals.check_free(rank_set, run.ranks)
+        refusals.check_no_visit(rank_set, run.ranks)
+        hosting = run.ranks if run.at_once else run.ranks & rank_set.between_steps.keys()
+        refusals.check_free(rank_set, run.ranks - hosting)
         task = self.tasks.add(run.work.kind, run.cell, run.ranks, run.kernel)
         task.began_at = task.heard_at = self._clock()
+        if any(rank_set.ranks[rank].task for rank in hosting):
+            task.is_visit, rank_set.visits[task.number] = True, task
+            return task
         rank_set.running[task.number], rank_set.has_run = task, True
         for rank in run.ranks:
             rank_set.ranks[rank].task = task
         if run.background:
-            self._unwatched[task.number] = task
+            self._unwatched[task.number], task.is_background = task, True
         return task
 
     def check_nothing_unseen(self) -> None:
@@ -102,8 +107,9 @@ class HubState:
     def leave_unwatched(self, number: int) -> None:
         """Treat a cell that the user has stopped waiting for as one in the background."""
         task = self.tasks.get(number)
-        if task and task.is_cell and not self.script and number not in self._unwatched:
-            self._unwatched[number] = task
+        is_hosts = task and task.is_cell and not task.is_visit
+        if task and is_hosts and not self.script and number not in self._unwatched:
+            self._unwatched[number], task.is_background = task, True
             if task.is_open:  # the user has seen what went wrong so far
                 task.alarming = False
 
@@ -129,8 +135,13 @@ class HubState:
                 return self._finish(event, task, rank_set)
             case events.Started(kind=TaskKind.CELL) if late := self._late.take():
                 return [event, events.Notice(late, aside=True, task=event.task)]
+            case events.PausedAtStep():
+                rank_set.between_steps |= dict.fromkeys(event.ranks & task.busy, event.step)
+            case events.Resumed():
+                rank_set.between_steps.clear()
             case events.InterruptSent():
-                task.interrupts += 1
+                task.requests += not event.was_put_off
+                task.interrupts += not event.is_put_off
                 if not task.busy:  # it can end the wait for the GPU, but the cell had ended
                     return []
             case events.Waiting():
@@ -178,6 +189,11 @@ class HubState:
             return []
         if len(ranks) < len(event.ranks):
             event = replace(event, ranks=ranks)
+        if task.is_visit:
+            task.busy -= ranks
+            if not task.busy:
+                del rank_set.visits[task.number]
+            return [event]
         if task.interrupted_by_hub and event.state is RankState.INTERRUPTED:
             event = _stopped_for_a_peer(event)
         state, failure, is_cell = event.state, event.failure, task.is_cell
@@ -187,6 +203,8 @@ class HubState:
             rank.task, rank.prompt, rank.stop, rank.waiting = None, None, None, False
         for marked in (task.busy, rank_set.prompting, rank_set.in_debugger):
             marked.difference_update(ranks)
+        for paused in ranks & rank_set.between_steps.keys():
+            del rank_set.between_steps[paused]
         if state is not RankState.DONE:
             was_stopped = state in (RankState.INTERRUPTED, RankState.RELEASED)
             task.troubled = True
@@ -204,7 +222,7 @@ class HubState:
 
     def _can_recover(self, rank_set: RankSet, ended: TaskRecord) -> bool:
         """A script's ranks are released, but never healed."""
-        is_idle = not (rank_set.running or rank_set.recovering or ended.kind is TaskKind.HEAL)
+        is_idle = not (rank_set.recovering or ended.kind is TaskKind.HEAL)
         return is_idle and rank_set.life is Life.READY and not rank_set.is_script
 
     def _die(self, event: events.Died, rank_set: RankSet) -> list[Event]:
@@ -213,7 +231,7 @@ class HubState:
         rank_set.dead |= dying
         # In the journal, a death with no task is one of the notebook's ranks.
         entries: list[Event] = [] if rank_set.is_script else [replace(event, task=0)]
-        for task in rank_set.running_tasks():
+        for task in [*rank_set.visits.values(), *rank_set.running_tasks()]:
             finished = Finished(RankState.DEAD, failure, task=task.number, ranks=dying)
             entries += self._finish(finished, task, rank_set)
         for rank in dying:

@@ -34,7 +34,10 @@ class TaskRecord:
     span: Span = field(default_factory=Span)
     kernel: int = 0  # which asked for it
     grown: asyncio.Event = field(default_factory=asyncio.Event)  # set by each journalled event
-    interrupts: int = 0  # from the user
+    interrupts: int = 0  # that have been sent to the ranks
+    requests: int = 0  # the user's interrupts, of which the first may be put off
+    is_visit: bool = False  # it runs beside the cell that its ranks are busy with
+    is_background: bool = False
     interrupted_by_hub: bool = False
     troubled: bool = False  # it did not end well on some rank
     problem: str = ""  # the first failure
@@ -53,7 +56,7 @@ class TaskRecord:
 
     @property
     def interrupted(self) -> bool:
-        return self.interrupts > 0
+        return self.requests > 0
 
     @property
     def expects_releases(self) -> bool:
@@ -110,10 +113,14 @@ class Tasks:
         return [task for task in self._whole.values() if task.is_open]
 
     def of_cell(self, wanted: int | None) -> tuple[int, ...]:
-        """The latest run of a cell. It has several tasks if it used `%spmd` several times."""
+        """The latest run of a cell. It has several tasks if it used `%spmd` several times.
+
+        With no number it is the latest but for visits, as it is their host that is of interest.
+        """
         known = {n: (task.kind, task.cell, task.kernel) for n, task in self._whole.items()}
         latest_first = sorted((known | self._old).items(), reverse=True)
-        cells = ((n, facts[1:3]) for n, facts in latest_first if facts[0] is TaskKind.CELL)
+        visits = () if wanted else {n for n, task in self._whole.items() if task.is_visit}
+        cells = ((n, f[1:3]) for n, f in latest_first if f[0] is TaskKind.CELL and n not in visits)
         runs = itertools.groupby(cells, lambda cell: cell[1])
         tasks = ([n for n, _ in run] for (cell, _), run in runs if cell == (wanted or cell))
         if not (found := next(tasks, [])):

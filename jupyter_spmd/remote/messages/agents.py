@@ -52,12 +52,13 @@ class NotStarted(Message):
 
 
 class Task(Message):
-    """From the hub. The agent fills in the last two fields."""
+    """From the hub. The agent fills in `pushed` and `after_sync`."""
 
     task: int
     run: Run
     pushed: str = ""  # for a call, the path of the payload that the notebook has sent ahead
     after_sync: bool = False  # files have come that the engine's import caches may not know
+    is_visit: bool = False  # it runs beside the cell that its ranks are busy with
 
 
 class PrepareScript(Message):

@@ -89,6 +89,7 @@ class Arm(Probe):
 
     latest_task: int = 0
     affected: Ranks = frozenset()  # they have queued an operation that will give no result
+    scope: Ranks | None = None
 
 
 @dataclass(frozen=True)
@@ -120,6 +121,9 @@ class ProbeResult(Message):
     # What its GPU has to finish next: one collective, or a batch of sends and receives.
     next_up: tuple[Operation, ...] = ()
     unfinished: tuple[Operation, ...] = ()  # the oldest of each channel, peer and direction
+    steps: int | None = None  # that its cell has taken; only for `HoldAtStep`, as are the next
+    can_step: bool = False  # it has an optimizer, or has marked a step
+    is_stepping: bool = False
 
 
 class ProbeResults(Message):
@@ -130,6 +134,7 @@ class CloseConnections(Message):
     """Close the connections of every group, which ends each wait on them."""
 
     latest_task: int  # so that groups that a later healing has made are spared
+    scope: Ranks | None = None  # only on these ranks, and only the groups that lie among them
 
 
 class HealPlan(Work):
@@ -140,6 +145,7 @@ class HealPlan(Work):
     group_count: int = 0
     hopeless: str = ""  # why the groups are to be closed for good instead
     sync_buffers: tuple[str, ...] = ()  # of the DDP models with these identities, in this order
+    scope: Ranks | None = None  # as for `CloseConnections`
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jupyter_spmd.remote.hub.recovery import detector, outcome, queues
+from jupyter_spmd.remote.hub.recovery import cells_apart, detector, outcome, queues
 from jupyter_spmd.remote.hub.recovery.detector import (
     AtRest,
     Hold,
@@ -173,3 +173,31 @@ def test_stillness_starts_again_with_any_change():
 def test_healing_is_not_tried_behind_a_gpu_that_is_lost(field, value, cause):
     all_counters = {0: RankCounters(), 1: RankCounters(**{field: value})}
     assert outcome.plan_healing(all_counters, frozenset(), rebuild=True).hopeless == cause
+
+
+def receiving(rank, peer):
+    counts = GroupCounters("0", "gloo", ALL, 0, received=((peer, 1),))
+    return ProbeResult(rank, RankCounters((counts,)), 0, call="recv")
+
+
+@pytest.mark.parametrize(
+    ("cell", "expected"), [(None, Unblock), ({0}, Hold), ({0, 1}, Unblock), ({0, 2}, Hold)]
+)
+def test_only_a_background_rank_may_wait_for_an_idle_peer_outside_its_cell(cell, expected):
+    seen = receiving(0, 1), on_cpu(1, 0), on_cpu(2, 0)
+    in_background = {0: frozenset(cell)} if cell else {}
+    decision = detector.decide(situation(*seen, gone={1, 2}, in_background=in_background))
+    assert type(decision) is expected
+
+
+def test_a_cell_is_unblocked_alone_unless_it_waits_in_a_wider_group():
+    def rank(number, own, world):
+        groups = GroupCounters("1", "gloo", pair, own), GroupCounters("0", "gloo", ALL, world)
+        return ProbeResult(number, RankCounters(groups[number == 2 :]), 0, call="all_reduce")
+
+    pair = frozenset({0, 1})
+    scopes, at_work = [pair, frozenset({2})], {"gone": {1}, "still_for": {0: 9, 1: 9}}
+    inside = situation(rank(0, 1, 0), rank(1, 0, 0), rank(2, 0, 0), **at_work)
+    assert cells_apart.decide(inside, scopes).scope == pair
+    across = situation(rank(0, 0, 1), rank(1, 0, 0), rank(2, 0, 0), **at_work)
+    assert type(cells_apart.decide(across, scopes)) is Hold

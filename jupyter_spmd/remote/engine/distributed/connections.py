@@ -6,7 +6,7 @@ import contextlib
 import functools
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import replace
 from datetime import timedelta
@@ -14,6 +14,7 @@ from datetime import timedelta
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
+from ....protocol.ranks import Ranks
 from ...messages.recovery import GroupCounters
 from ..runtime.interrupts import InterruptGate
 from . import sockets
@@ -32,7 +33,7 @@ class Connections:
         self.trackers = GroupTrackers(gate, self.meet)
         self.joining: GroupCounters | None = None
         self.is_meeting = False
-        self.gloo_sockets: set[sockets.Socket] = set()
+        self.gloo_sockets: dict[sockets.Socket, Ranks] = {}  # with their groups' members, if known
         self._sockets_before: set[sockets.Socket] | None = None
         self._aborts: list[threading.Event] = []
 
@@ -94,11 +95,19 @@ class Connections:
     def is_opening(self) -> bool:
         return self._sockets_before is not None
 
-    def abort(self) -> bool:
-        """End every wait on the groups. Returns whether any was still open."""
+    def note_gloo(self, before: set[sockets.Socket], members: Iterable[int]) -> None:
+        """The sockets that have been opened since then are those of a new group."""
+        self.gloo_sockets |= dict.fromkeys(sockets.open_sockets() - before, frozenset(members))
+
+    def abort(self, scope: Ranks | None = None) -> bool:
+        """End every wait on the groups, or those among `scope`. Returns if any was still open."""
+
+        def is_meant(members: Collection[int]) -> bool:
+            return scope is None or (bool(members) and scope.issuperset(members))
+
         if not self.trackers.unblocked.done():
             self.trackers.unblocked.set_result(None)
-        fresh = [tracker for tracker in self.trackers if not tracker.is_closed]
+        fresh = [each for each in self.trackers if not each.is_closed and is_meant(each.members)]
         for tracker in fresh:
             tracker.is_closed = True
         self._aborts = [returned for returned in self._aborts if not returned.is_set()]
@@ -107,7 +116,8 @@ class Connections:
         before = self._sockets_before
         being_opened = set() if before is None else sockets.open_sockets() - before
         # These also reach groups that were destroyed, or that torch hides.
-        sockets.cut([*self.gloo_sockets, *being_opened])
+        known = [each for each, members in list(self.gloo_sockets.items()) if is_meant(members)]
+        sockets.cut([*known, *being_opened])
         return bool(fresh)
 
     @property

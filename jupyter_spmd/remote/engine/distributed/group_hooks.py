@@ -8,7 +8,7 @@ import os
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -17,6 +17,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from ..patches import Torch
+from ..runtime import stdio
 from ..runtime.interrupts import InterruptGate
 from . import backends, sockets, torch_releases
 from .connections import Connections
@@ -46,7 +47,7 @@ class Groups:
         self.gaps = Gaps(self.trackers)
         self.broken = ""  # why the groups were closed for good
         self._left_open: set[sockets.Socket] = set()  # by groups that were destroyed
-        self._task = self._attempt = self._initialised_in = 0
+        self.task = self._attempt = self._initialised_in = 0
         self._splits: Counter[str] = Counter()  # of each group, since the default one was made
         self._settings: dict[str, Any] = {}
         self.plain_init: Any = dist.init_process_group
@@ -68,7 +69,7 @@ class Groups:
         Torch.OWN_SET_TIMEOUT.wrap(around(self._set_own_timeout))
 
     def begin_task(self, task: int) -> None:
-        self._task, self._attempt = task, 0
+        self.task, self._attempt = task, 0
         self.connections.forget_store()
         self.trackers.destroyed = []
 
@@ -76,8 +77,9 @@ class Groups:
         self._attempt += 1
         self.epoch_began = time.time_ns()
         self._splits.clear()
-        self.trackers.epoch = f"{self._task}.{self._attempt}" if tracked else ""
-        self.connections.gloo_sockets, self.broken = set(), ""
+        self.trackers.epoch = f"{self.task}.{self._attempt}" if tracked else ""
+        self.trackers.rebuilt_at.clear()
+        self.connections.gloo_sockets, self.broken = {}, ""
 
     def init_process_group(self, original: Any, *arguments: Any, **options: Any) -> Any:
         call = inspect.signature(original).bind(*arguments, **options)
@@ -87,10 +89,10 @@ class Groups:
             return self._initialise_again(settings, lambda: original(*arguments, **options))
         own_place = (settings["rank"], settings["world_size"]) == (self.rank, self.world_size)
         tracked = own_place and all(kind.healable for kind in settings["backend"])
-        self._left_open |= self.connections.gloo_sockets
+        self._left_open.update(self.connections.gloo_sockets)
         alike = tracked and settings["backend"] == self._settings.get("backend")
         self.begin_epoch(tracked)
-        self._settings, self._initialised_in = settings, self._task
+        self._settings, self._initialised_in = settings, self.task
         if not tracked:
             self.connections.rearm()
         everyone = list(range(self.world_size))
@@ -100,7 +102,7 @@ class Groups:
             made = original(*arguments, **options)
             self._retire_predecessors(alike)
         if not own_place and dist.get_world_size() > 1:
-            self.gaps.say(
+            stdio.warn(
                 "this group is not all ranks under their own numbers. Ranks that wait in it "
                 "are released only by an interrupt, and it is not healed."
             )
@@ -117,8 +119,8 @@ class Groups:
 
     def _initialise_again(self, settings: dict[str, Any], original: Callable[[], Any]) -> Any:
         changed = [name for name, value in settings.items() if value != self._settings.get(name)]
-        if not changed and not self.broken and self._initialised_in != self._task:
-            self._initialised_in = self._task  # a second call in one cell fails, as in a script
+        if not changed and not self.broken and self._initialised_in != self.task:
+            self._initialised_in = self.task  # a second call in one cell fails, as in a script
             print("init_process_group: kept the live group, which has these same arguments.")
             return None
         try:
@@ -185,7 +187,7 @@ class Groups:
         before = sockets.open_sockets()
         yield
         if not (parent and _has_connected_queue(parent)):
-            self.connections.gloo_sockets |= sockets.open_sockets() - before
+            self.connections.note_gloo(before, ())
 
     def _make_group(self, original: Any, *arguments: Any, **options: Any) -> Any:
         bound = inspect.signature(original).bind(*arguments, **options)
@@ -208,7 +210,7 @@ class Groups:
             elif is_queued and connections.joining:
                 # NCCL's first connection cannot be ended, and a peer may have failed by now.
                 connections.meet(f"{connections.joining.group}/connect", self.world_size)
-            return self._make(lambda: original(*bound.args, **bound.kwargs), device)
+            return self._make(lambda: original(*bound.args, **bound.kwargs), device, members)
 
     def _callers(self, call: dict[str, Any]) -> list[int]:
         """With a bound device, torch splits the default group, in which all ranks take part."""
@@ -231,7 +233,9 @@ class Groups:
         torch.empty(1, device=(device := asked or self._gpu.for_connecting()))
         return device
 
-    def _make(self, helper: Callable[[], Any], device: torch.device | None) -> Any:
+    def _make(
+        self, helper: Callable[[], Any], device: torch.device | None, members: Sequence[int] = ()
+    ) -> Any:
         before = sockets.open_sockets()
         try:
             group, _ = made = helper()
@@ -241,7 +245,7 @@ class Groups:
             raise
         if isinstance(group, dist.ProcessGroup):
             if not _has_connected_queue(group):
-                self.connections.gloo_sockets |= sockets.open_sockets() - before
+                self.connections.note_gloo(before, members)
             for kind, backend in backends.backends_of(group).items():
                 if device:
                     self._connect(kind, group, backend, device)

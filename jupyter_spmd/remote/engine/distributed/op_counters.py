@@ -11,7 +11,7 @@ import time
 import zlib
 from array import array
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
 from datetime import timedelta
@@ -126,6 +126,7 @@ class GroupTrackers:
         self.unblocked: Future[None] = Future()
         self.destroyed: list[GroupCounters] = []
         self.timeouts: dict[str, timedelta] = {}  # by the group's name
+        self.rebuilt_at: dict[str, int] = {}  # the same, in nanoseconds, if it was rebuilt alone
         self._batch: tuple[Any, Any] | None = None  # the group and device of one that is open
         self._by_group: dict[dist.ProcessGroup, dict[Backend, GroupTracker]] = {}
 
@@ -158,6 +159,12 @@ class GroupTrackers:
         """On the main thread, since dropping a group waits for its threads."""
         for group in [each for each in list(self._by_group) if each not in c10d._world.pg_map]:
             self.destroyed += (each.counts(True) for each in self._by_group.pop(group).values())
+
+    def note_rebuilt(self, names: Iterable[str]) -> None:
+        """Groups of these names have been destroyed, and what is on record of them is over."""
+        self.close_destroyed()
+        self.destroyed = []
+        self.rebuilt_at |= dict.fromkeys(names, time.time_ns())
 
     def _of(self, group: dist.ProcessGroup) -> dict[Backend, GroupTracker]:
         if (known := self._by_group.get(group)) is not None:

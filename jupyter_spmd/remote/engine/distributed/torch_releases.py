@@ -45,12 +45,14 @@ def name_the_members(backend: Any) -> None:
         backend.options.global_ranks_in_group = list(range(backend.size()))
 
 
-def discard_groups(destroy: Callable[[], None]) -> None:
-    """torch 2.6 aborts only NCCL's groups, and without NCCL it fails to tell."""
-    with contextlib.suppress(NameError):
-        c10d._abort_process_group()
-    if dist.is_initialized():
-        destroy()
+def discard_groups(destroy: Callable[..., None], *groups: dist.ProcessGroup) -> None:
+    """Those, or else all. torch 2.6 aborts only NCCL's, and without NCCL it fails to tell."""
+    for group in groups or [c10d._get_default_group()]:
+        given = [group] if groups else []
+        with contextlib.suppress(NameError):
+            c10d._abort_process_group(*given)
+        if group in c10d._world.pg_map:
+            destroy(*given)
 
 
 def reset_stage(stage: Any) -> None:

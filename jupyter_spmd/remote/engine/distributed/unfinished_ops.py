@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ...messages.recovery import History, Operation
@@ -18,7 +18,12 @@ class Backlog:
     histories: tuple[History, ...] = ()
 
 
-def read(trackers: Sequence[GroupTracker], since_ns: int, stepped_at_ns: int) -> Backlog:
+def read(
+    trackers: Sequence[GroupTracker],
+    since_ns: int,
+    rebuilt_at: Mapping[str, int],
+    stepped_at_ns: int,
+) -> Backlog:
     """It takes up to 0.1 s, and asks CUDA about events, so it is not for every probe."""
     kinds = {tracker.kind for tracker in trackers}
     try:
@@ -29,6 +34,7 @@ def read(trackers: Sequence[GroupTracker], since_ns: int, stepped_at_ns: int) ->
     histories = []
     for tracker in trackers:
         entries = recorded[tracker.kind].get(tracker.group_name, [])
+        entries = [e for e in entries if e.created_ns > rebuilt_at.get(tracker.group_name, 0)]
         is_queued = tracker.kind.is_queued
         if oldest := flight_recorder.oldest_unfinished(entries):
             operation = Operation(tracker.channel, oldest.number, oldest.kind)

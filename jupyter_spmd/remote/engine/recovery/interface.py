@@ -50,6 +50,15 @@ class NoRecovery:
         """Why the groups were closed for good, if they were."""
         return ""
 
+    @property
+    def is_unblocked(self) -> bool:
+        """Whether its connections have been closed, and not healed since."""
+        return False
+
+    @property
+    def has_optimizers(self) -> bool:
+        return False
+
     def begin_task(self, task: int) -> None:
         pass
 
@@ -78,13 +87,17 @@ class NoRecovery:
         """Refuses communication that needs any other rank."""
         return nullcontext()
 
+    def visiting(self, ranks: Ranks | None) -> AbstractContextManager[Any]:
+        """For a visit that `ranks` run between two steps, or with None for one run alone."""
+        return nullcontext()
+
     def probe(self, seen: ProbeResult, busy: bool, in_detail: bool) -> ProbeResult:
         return seen if busy else replace(seen, progress=0)
 
     def arm(self, order: Arm) -> None:
         pass
 
-    def unblock(self, latest_task: int) -> None:
+    def unblock(self, latest_task: int, scope: Ranks | None = None) -> None:
         pass
 
     def heal(self, rank: int, plan: HealPlan, namespace: dict[str, Any]) -> Inspection:

@@ -23,8 +23,10 @@ from torch.optim.optimizer import (
 from ..distributed.gaps import Gaps
 from ..distributed.gpu_waits import Gpu
 from ..distributed.op_counters import GroupTrackers
+from ..distributed.wrapping import around
 from ..patches import Torch
 from ..runtime.interrupts import InterruptGate
+from ..runtime.moments import Moments
 from .instances import made_by
 
 GUARD_VARIABLE = "JUPYTER_SPMD_STEP_GUARD"
@@ -41,7 +43,10 @@ class Steps:
     be queued on the GPU until the collectives before it have finished.
     """
 
-    def __init__(self, gate: InterruptGate, trackers: GroupTrackers, gpu: Gpu, gaps: Gaps) -> None:
+    def __init__(
+        self, gate: InterruptGate, trackers: GroupTrackers, gpu: Gpu, gaps: Gaps, moments: Moments
+    ) -> None:
+        self._moments = moments
         self._gate, self._trackers, self._gpu, self._gaps = gate, trackers, gpu, gaps
         self._cleared: object = ()  # the counts of operations when the guard last waited
         self.reset()
@@ -49,10 +54,19 @@ class Steps:
     def install(self) -> None:
         register_optimizer_step_pre_hook(_never_compiled(self._before))
         register_optimizer_step_post_hook(_never_compiled(self._after))
+        after_update = _never_compiled(self._after_scalers_update)
+
+        def update(original: Any, *arguments: Any, **options: Any) -> None:
+            original(*arguments, **options)
+            after_update()
+
+        Torch.SCALER_UPDATE.wrap(around(update))
 
     def reset(self) -> None:
-        self.begun = self.ended = 0
+        self.begun = self.ended = self._ended_at_update = 0
         self.ended_at_ns = self._guarded_at_ns = 0
+        # Too high after a step has raised. It only spares most steps the slow look at the stack.
+        self._open_calls = 0
         gradients = (each for made in made_by(Torch.NEW_OPTIMIZER) for each in _gradients(made))
         self._old = {id(each): (weakref.ref(each), each._version) for each in gradients}
         self._graph_nodes = torch._C._autograd._get_sequence_nr()
@@ -77,7 +91,8 @@ class Steps:
         return any(self._guarded_at_ns <= moment <= until for moment in queued_at)
 
     def _before(self, optimizer: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        if _is_nested():
+        self._open_calls += 1
+        if self._open_calls > 1 and _is_nested():
             return None
         if callable(closure := options.get("closure")):
             return arguments, options | {"closure": self._beginning_after(optimizer, closure)}
@@ -99,6 +114,7 @@ class Steps:
         return counted
 
     def _begin(self, optimizer: Any) -> None:
+        self._moments.before_step()
         counts = self._trackers.queued_counts()
         if counts and self._is_guarded():
             if counts != self._cleared:
@@ -121,12 +137,19 @@ class Steps:
             self._gaps.say(f"{GUARD_VARIABLE}={setting!r} was ignored. Set it to on or off.")
         return is_on is not False
 
-    def _after(self, *_: Any) -> None:
-        if not _is_nested():
+    def _after(self, optimizer: Any, *_: Any) -> None:
+        self._open_calls = max(0, self._open_calls - 1)
+        if not (self._open_calls and _is_nested()):
             self.ended += 1
             self.ended_at_ns = time.time_ns()
             self._graph_nodes = torch._C._autograd._get_sequence_nr()
             self._gate.resume()
+            self._moments.after_step(optimizer)
+
+    def _after_scalers_update(self) -> None:
+        if self._ended_at_update == self.ended:
+            self._moments.after_step(None)
+        self._ended_at_update = self.ended
 
 
 def _gradients(optimizer: Any) -> list[torch.Tensor]:

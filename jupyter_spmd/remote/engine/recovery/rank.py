@@ -24,6 +24,7 @@ from ..distributed.group_hooks import Groups
 from ..distributed.unfinished_ops import Backlog
 from ..patches import Torch
 from ..runtime.interrupts import InterruptGate, Released
+from ..runtime.moments import Moments
 from ..runtime.tracebacks import chain_of
 from . import instances, rebuild_groups, thread_activity
 from .interface import NoRecovery, guarded
@@ -37,7 +38,7 @@ _QUICK_DRAIN_S = 0.05  # for an idle GPU to show as such, without holding back a
 class RankRecovery(NoRecovery):
     """Keeps the rank's counters, and carries out the hub's orders to unblock and to heal."""
 
-    def __init__(self, gate: InterruptGate, gpu: int | None) -> None:
+    def __init__(self, gate: InterruptGate, gpu: int | None, moments: Moments) -> None:
         models = (kind.constructor for kind in KINDS)
         for constructor in (*models, Torch.NEW_OPTIMIZER, Torch.NEW_SCHEDULER):
             instances.watch(constructor)
@@ -45,7 +46,7 @@ class RankRecovery(NoRecovery):
         self._groups = Groups(gate, self._gpu, rebuild_groups.hand_over)
         self._connections = self._groups.connections
         self._trackers, self._gaps = self._groups.trackers, self._groups.gaps
-        self._steps = Steps(gate, self._trackers, self._gpu, self._gaps)
+        self._steps = Steps(gate, self._trackers, self._gpu, self._gaps, moments)
         self._closing = threading.RLock()
         self._damaged = self._mid_step = self._stepped_after_abort = False
         self._task = self._healed_in = 0
@@ -63,6 +64,14 @@ class RankRecovery(NoRecovery):
     @property
     def broken(self) -> str:
         return self._groups.broken if dist.is_initialized() else ""
+
+    @property
+    def is_unblocked(self) -> bool:
+        return self._trackers.unblocked.done() and self._is_tracked
+
+    @property
+    def has_optimizers(self) -> bool:
+        return bool(instances.made_by(Torch.NEW_OPTIMIZER))
 
     @guarded
     def begin_task(self, task: int) -> None:
@@ -126,6 +135,18 @@ class RankRecovery(NoRecovery):
     def only_among(self, ranks: Ranks) -> AbstractContextManager[Any]:
         return OnlyAmong(ranks) if self._is_tracked else nullcontext()
 
+    @contextlib.contextmanager
+    def visiting(self, ranks: Ranks | None) -> Iterator[None]:
+        among = ranks or frozenset({self._groups.rank})
+        with contextlib.ExitStack() as stack:
+            if self._is_tracked and len(among) < self._groups.world_size:
+                stack.enter_context(OnlyAmong(among, in_debugger=False).in_this_thread())
+            if not ranks and torch.cuda.is_initialized():
+                stack.enter_context(torch.cuda.device(self._gpu.for_connecting()))
+            yield
+        if ranks and self._trackers.queued_counts():
+            self._gpu.drain(patience=None)  # so that collectives that differ are found in it
+
     @property
     def _is_tracked(self) -> bool:
         return bool(self._trackers.epoch) and not self._groups.broken and dist.is_initialized()
@@ -156,7 +177,8 @@ class RankRecovery(NoRecovery):
         live = [tracker for tracker in self._trackers if not tracker.is_closed]
         if self._gpu.error:
             return Backlog()
-        return unfinished_ops.read(live, self._groups.epoch_began, self._steps.ended_at_ns)
+        began, rebuilt = self._groups.epoch_began, self._trackers.rebuilt_at
+        return unfinished_ops.read(live, began, rebuilt, self._steps.ended_at_ns)
 
     @guarded
     def probe(self, seen: ProbeResult, busy: bool, in_detail: bool) -> ProbeResult:
@@ -187,7 +209,8 @@ class RankRecovery(NoRecovery):
     def arm(self, order: Arm) -> None:
         """Stop the user's code before an abort lets it run on with garbage."""
         with self._closing:
-            if order.latest_task < self._healed_in or self._armed_at is not None:
+            is_done = order.latest_task < self._healed_in or self._armed_at is not None
+            if is_done or not self._is_within(order.scope):
                 return
             counts, queued_at = self._trackers.queued_counts(), self._backlog().queued_at
             is_named = self._groups.rank in order.affected
@@ -201,24 +224,27 @@ class RankRecovery(NoRecovery):
             self._is_affected, self._armed_at = is_affected, counts
             self._gpu.wake()
 
+    def _is_within(self, scope: Ranks | None) -> bool:
+        return scope is None or self._groups.rank in scope
+
     @guarded
-    def unblock(self, latest_task: int) -> None:
+    def unblock(self, latest_task: int, scope: Ranks | None = None) -> None:
         with self._closing:
-            if latest_task < self._healed_in:
+            if latest_task < self._healed_in or not self._is_within(scope):
                 return
             if self._armed_at is None and self._trackers.queued_counts():
                 self.arm(Arm(latest_task=latest_task))  # the hub's own has not got through
             elif self._depends_on_aborted_work() and not self._is_affected:
                 self._is_affected = True
                 self._gate.release()
-            self._damaged |= self._connections.abort() and self._is_tracked
+            self._damaged |= self._connections.abort(scope) and self._is_tracked
 
     def heal(self, rank: int, plan: HealPlan, namespace: dict[str, Any]) -> Inspection:
         rebuilds = plan.rebuild and not plan.hopeless and not self.broken
         untracked = rebuilds and dist.is_initialized() and not self._is_tracked
         if rebuilds or plan.hopeless:
-            self.unblock(self._task)
-            for kind in {tracker.kind for tracker in self._trackers}:
+            self.unblock(self._task, plan.scope)
+            for kind in () if plan.scope else {tracker.kind for tracker in self._trackers}:
                 kind.retire()
         with self._closing:
             self._damaged = self._mid_step = self._stepped_after_abort = self._is_affected = False
@@ -231,8 +257,9 @@ class RankRecovery(NoRecovery):
             return Inspection(rank)
         instances.collect_unused()  # so that those are left alone
         with _naming_what_torch_lacks():
-            retired = rebuild_groups.rebuild(self._groups, plan) if rebuilds else []
-            models = find_models()
+            rebuild = rebuild_groups.rebuild_some if plan.scope else rebuild_groups.rebuild
+            retired = rebuild(self._groups, plan) if rebuilds else []
+            models = [model for model in find_models() if model.lies_within(plan.scope)]
             mid_step = any(model.is_mid_step() for model in models)
             for model in () if self.broken else models:
                 model.reset() if plan.reset else model.align()

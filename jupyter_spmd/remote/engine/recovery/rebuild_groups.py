@@ -63,6 +63,31 @@ def rebuild(groups: Groups, plan: HealPlan) -> list[dist.ProcessGroup]:
     return list(retired)
 
 
+def rebuild_some(groups: Groups, plan: HealPlan) -> list[dist.ProcessGroup]:
+    """Those that lie within the plan's scope. The default group and all others stay in use."""
+    assert plan.scope
+    trackers, default = groups.trackers, c10d._get_default_group()
+    old = [g for g, members in c10d._world.pg_group_ranks.items() if plan.scope >= members.keys()]
+    recipes = [_recipe(group, trackers.timeout_of(group)) for group in old]
+    kept = [r for r in recipes if group_key(trackers.epoch, r.name, r.members) not in plan.drop]
+    aborted = [tracker for tracker in trackers if plan.scope.issuperset(tracker.members)]
+    if old:
+        torch_releases.discard_groups(groups.plain_destroy, *old)
+    for tracker in aborted:
+        tracker.kind.dispose(tracker.backend)
+    trackers.note_rebuilt(recipe.name for recipe in recipes)
+    device, default.bound_device_id = default.bound_device_id, None  # as in `rebuild`
+    try:
+        with groups.connections.opening():
+            made = [_make_subgroup(recipe, groups.rank, f"{groups.task}/") for recipe in kept]
+    finally:
+        default.bound_device_id = device
+    pairs = [(recipe.old, new) for recipe, new in zip(kept, made, strict=True)]
+    retired = frozenset(old)
+    replace_everywhere(pairs, vars(c10d), old, recipes, retired, groups)
+    return list(retired)
+
+
 def hand_over(old: dist.ProcessGroup) -> None:
     """Move whatever holds a default group that was destroyed to the one that follows it."""
     replace_everywhere([(old, c10d._get_default_group())])
@@ -108,14 +133,14 @@ def _make_default(groups: Groups, recipe: _Recipe) -> dist.ProcessGroup:
     return c10d._get_default_group()
 
 
-def _make_subgroup(recipe: _Recipe, rank: int) -> dist.ProcessGroup:
+def _make_subgroup(recipe: _Recipe, rank: int, prefix: str = "") -> dist.ProcessGroup:
     helper: Any = c10d._new_process_group_helper
     group: dist.ProcessGroup = helper(
         len(recipe.members),
         recipe.members.index(rank),
         recipe.members,
         recipe.backend,
-        dist.PrefixStore(str(min(recipe.members)), c10d._get_default_store()),
+        dist.PrefixStore(f"{prefix}{min(recipe.members)}", c10d._get_default_store()),
         recipe.name,
         backend_options=recipe.options,
         timeout=recipe.timeout,

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from ....protocol.errors import SpmdError
+from ....protocol.ranks import Ranks
 from ..distributed import torch_releases
 from ..patches import Torch
 from . import instances
@@ -32,6 +33,10 @@ class Model:
     def reset(self) -> None:
         """Runs on every rank at once, after any new groups are in place."""
         raise NotImplementedError
+
+    def lies_within(self, scope: Ranks | None) -> bool:
+        """Whether it may be reset on only those ranks."""
+        return True
 
     def align(self) -> None:
         """Runs in place of `reset`, after a failure that has left no model in mid-step."""
@@ -70,6 +75,11 @@ class Ddp(Model):
         """Whether its constructor has ended, and its group is live."""
         live = dist.distributed_c10d._world.pg_map
         return hasattr(self.found, "_comm_hooks") and self.found.process_group in live
+
+    def lies_within(self, scope: Ranks | None) -> bool:
+        if not (scope and self.is_in_use):
+            return True
+        return scope.issuperset(dist.get_process_group_ranks(self.found.process_group))
 
     def _trained_names(self) -> frozenset[str]:
         names = self._trained.get(self.found)

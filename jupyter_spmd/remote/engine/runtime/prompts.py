@@ -22,6 +22,7 @@ class Prompts:
         self._pid = os.getpid()
         self._answers: queue.SimpleQueue[Answer] = queue.SimpleQueue()
         self._in_task = False
+        self.is_visiting: Callable[[], object] = bool
         self.turn = threading.RLock()  # a rank has one prompt, however many threads ask
         self.asking = self.in_debugger = False
         # A reply that is meant for the debugger, and ends each prompt that was opened inside it.
@@ -36,6 +37,8 @@ class Prompts:
         """Why nobody can be asked now."""
         if os.getpid() != self._pid:
             return "a worker process has no prompt. For a DataLoader, pass num_workers=0"
+        if self.is_visiting():
+            return "code that runs beside a cell has no prompt. %debug_rank stops the cell itself"
         return "" if self._in_task else "a thread has no prompt once its cell has ended"
 
     def begin_task(self) -> None:

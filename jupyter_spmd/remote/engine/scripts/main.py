@@ -65,10 +65,6 @@ class ScriptEngine(engine.Engine):
             self._tracers.resume()
             raise
 
-    def _run_task(self, task: Task) -> Finished:
-        self._task = task.task
-        return super()._run_task(task)
-
     def _perform(self, task: Task, work: Work | Procedure[Any]) -> Finished:
         return self._run_script(work) if isinstance(work, Script) else super()._perform(task, work)
 

@@ -58,6 +58,14 @@ class EditedModules:
         if warns and not _RELOADS.search(code):
             self._warn([source for _, source in self._files.changed()])
 
+    def before_visit(self, code: str) -> None:
+        """Nothing is reloaded under a running loop unless that is asked for."""
+        if (stale := [each for _, each in self._files.changed()]) and not _RELOADS.search(code):
+            print(
+                f"Warning: the loop still runs the old {self._name(stale)}. With autoreload "
+                "loaded, `%spmd at=step %autoreload now` picks up the edit."
+            )
+
     def _warn(self, stale: list[Source]) -> None:
         if broken := [source for source in stale if source in self._broken]:
             stdio.warn(f"the ranks run the old {self._name(broken)}, as the new one fails to load.")

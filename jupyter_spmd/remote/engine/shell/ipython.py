@@ -181,11 +181,10 @@ class RankShell(InteractiveShell):
         if len(text) > MAX_TRACEBACK_CHARS:
             half = MAX_TRACEBACK_CHARS // 2
             text = f"{text[:half]}\n… (traceback cut) …\n{text[-half:]}"
-        summary = f"{type(error).__name__}: {_message(error)}".split("\n")[0].rstrip(": ")
         frames = None if isinstance(error, UsageError) else users_frames(error)
         lines = tuple(line for _, line in traceback.walk_tb(frames))
         where = Stack.of_traceback(frames).where
-        return Failure(summary[:_MAX_SUMMARY_CHARS], text.rstrip(), lines, self._failed_at, where)
+        return Failure(summary_of(error), text.rstrip(), lines, self._failed_at, where)
 
     def forget_failure(self, error: BaseException) -> None:
         """A kept traceback holds its frames' tensors, such as those that ran out of memory."""
@@ -289,6 +288,11 @@ def is_interrupt(error: BaseException) -> bool:
     if isinstance(error, SystemExit) and error.__context__:  # Lightning's answer to one
         error = error.__context__
     return isinstance(error, KeyboardInterrupt | asyncio.CancelledError)
+
+
+def summary_of(error: BaseException) -> str:
+    line = f"{type(error).__name__}: {_message(error)}".split("\n")[0]
+    return line.rstrip(": ")[:_MAX_SUMMARY_CHARS]
 
 
 def _message(error: BaseException) -> str:

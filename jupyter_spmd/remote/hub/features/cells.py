@@ -1,17 +1,17 @@
-"""Running a task for the notebook, following it, and interrupting it."""
+"""Running a task for the notebook, and following it."""
 
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from ....protocol import messages
-from ....protocol.events import InterruptSent, TaskKind
+from ....protocol.events import TaskKind
 from ....protocol.work import Script
 from ..core import Core
 from ..prompt_owners import PromptOwners
-from ..recovery.coordinator import Recovery
+from ..rank_set import RankSet
 from ..refusals import check_idle
 from ..requests import Caller
 from .scripts import ScriptRuns
@@ -24,10 +24,14 @@ class Cells:
     _core: Core
     _scripts: ScriptRuns
     _owners: PromptOwners
-    _recovery: Recovery
     _finish: Callable[[Caller, Awaitable[None]], None]  # does the rest in the background
 
     def run(self, run: messages.Run, caller: Caller) -> Awaitable[None] | None:
+        script = self._core.state.script
+        if script and script.running and (run.at_once or script.between_steps):
+            ranks = run.ranks & script.alive if run.at_once else run.ranks
+            self._start(replace(run, ranks=ranks or run.ranks), caller, script)
+            return None
         if self._scripts.is_in_use and not isinstance(run.work, Script):
             return self._run_after_script(run, caller)
         self._start(run, caller)
@@ -41,13 +45,13 @@ class Cells:
             await self._scripts.clear()
             self._start(run, caller)
 
-    def _start(self, run: messages.Run, caller: Caller) -> None:
+    def _start(self, run: messages.Run, caller: Caller, script: RankSet | None = None) -> None:
         if run.work.kind is TaskKind.CELL:
             self._core.state.check_nothing_unseen()
         if isinstance(run.work, Script):
             task = self._scripts.begin(run)
         else:
-            task = self._core.start_task(self._core.state.notebook, run)
+            task = self._core.start_task(script or self._core.state.notebook, run)
         if run.background:
             caller.reply(messages.Begun(task.cell))
             return
@@ -66,18 +70,10 @@ class Cells:
             tasks, any(self._core.state.tasks[task].is_open for task in tasks)
         )
 
-    def find_running(self, *_: object) -> messages.CellFound:
-        tasks = tuple(task.number for task in self._core.state.tasks.open() if task.is_cell)
+    def find_running(self, request: messages.FindRunning, _: Caller) -> messages.CellFound:
+        cells = (task for task in self._core.state.tasks.open() if task.is_cell)
+        tasks = tuple(task.number for task in cells if task.ranks & (request.ranks or task.ranks))
         return messages.CellFound(tasks, bool(tasks))
-
-    def interrupt(self, request: messages.Interrupt, _: Caller) -> None:
-        rank_set = self._core.state.current
-        self._core.agents.send(rank_set, request)
-        for task in [*rank_set.running_tasks(), *filter(None, [rank_set.recovering])]:
-            if request.task in (None, task.number):
-                self._core.emit(InterruptSent(task=task.number), rank_set)
-                self._owners.end_prompts(task)
-        self._recovery.of(rank_set).nudge()
 
     def leave(self, request: messages.Leave, caller: Caller) -> None:
         self._owners.let_go(caller.peer, vanished=False)

@@ -135,7 +135,7 @@ class ScriptRuns:
             self._state.note_interrupted_by_hub(task)
             self._recovery.of(script).nudge()
         enough = 1 if task.interrupted_by_hub else 2
-        await wait_at_most(_STOP_S, task.grown, lambda: not task.busy or task.interrupts >= enough)
+        await wait_at_most(_STOP_S, task.grown, lambda: not task.busy or task.requests >= enough)
         await wait_at_most(_DOUBLE_CLICK_S, task.grown, lambda: not task.busy)
         if task.busy:
             self._core.agents.send(script, KillScript())

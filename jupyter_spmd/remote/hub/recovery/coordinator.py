@@ -28,7 +28,7 @@ from ...messages.recovery_grouped import GroupedResults, Reports
 from ..core import Core
 from ..rank_set import RankSet
 from ..tasks import TaskRecord
-from . import advice, detector, diagnosis, outcome
+from . import advice, cells_apart, detector, diagnosis, outcome
 from .detector import AtRest, Decision, Hold, ProbeInDetail, Situation, Unblock
 from .diagnosis import Seen, counters_of
 from .idle_times import IdleTimes
@@ -88,6 +88,7 @@ class Coordinator:
         self._uses_gpus = self._is_watching = False
         self._idle_times = IdleTimes()
         self._unblocking = Unblock("", {})  # the first since the last healing
+        self._scope: Ranks | None = None  # while one cell recovers and others run on
         self._explained: dict[tuple[int, float], float] = {}  # silences, by task and their start
         self._last_logged = ""
         self._changed = asyncio.Event()
@@ -127,9 +128,9 @@ class Coordinator:
         return frozenset(diagnosis.waits(counters_of(await self.probe())))
 
     async def probe(self, in_detail: bool = False) -> Seen:
-        return await self._ask(Probe(in_detail))
+        return await self.ask(Probe(in_detail))
 
-    async def _ask(self, probe: Probe) -> Seen:
+    async def ask(self, probe: Probe) -> Seen:
         replies = await self._core.agents.ask(self._ranks, probe, GroupedResults)
         groups = [group for reply in replies for group in reply.groups]
         self._uses_gpus |= any(g.shared.counters and g.shared.counters.has_queues for g in groups)
@@ -141,7 +142,7 @@ class Coordinator:
     async def _keep_watch(self) -> None:
         while self._ranks.running:
             await asyncio.sleep(_TICK_S)
-            if self._ranks.paused:
+            if self._ranks.paused or self._ranks.between_steps:
                 self._paused_at = time.monotonic()
             if self._ranks.running and not self._ranks.recovering:
                 with _logging_errors():
@@ -164,7 +165,7 @@ class Coordinator:
         return _GAP_PER_NODE_S * self._ranks.nodes
 
     async def _examine(self) -> None:
-        if not (decided := await self._decide(detector.decide)):
+        if not (decided := await self._decide(self._decide_while_running)):
             return
         (decision, situation), now = decided, time.monotonic()
         longest = _GAP_IN_TROUBLE_S if situation.gone else _GAP_S
@@ -173,6 +174,12 @@ class Coordinator:
             await self._unblock(decision, situation)
         elif isinstance(decision, Hold):
             self._show_waiting(decision.waiting)
+
+    def _decide_while_running(self, situation: Situation) -> Decision:
+        tasks = self._ranks.running_tasks()
+        if self._phase is Phase.UNBLOCKED:
+            return cells_apart.decide(situation, filter(None, [self._scope]))
+        return cells_apart.decide(situation, [t.ranks for t in tasks] if len(tasks) > 1 else ())
 
     async def _decide(
         self, decide: Callable[[Situation], Decision]
@@ -195,13 +202,17 @@ class Coordinator:
     def _situation(self, seen: Seen) -> Situation:
         idle_times, now = self._idle_times, time.monotonic()
         tasks = [*self._ranks.running_tasks(), *filter(None, [self._ranks.recovering])]
+        idle = frozenset(at for at, rank in enumerate(self._ranks.ranks) if rank.task is None)
+        # A paused rank that has left a visit will not match what its peers have started there.
+        left = (visit.ranks - visit.busy for visit in self._ranks.visits.values())
+        is_calm = (t for t in tasks if t.is_background and not (t.troubled or t.interrupted))
         return Situation(
             seen,
             self._ranks.alive,
-            frozenset(at for at, rank in enumerate(self._ranks.ranks) if rank.task is None),
+            idle.union(*(ranks & self._ranks.between_steps.keys() for ranks in left)),
             idle_times.durations(now),
             frozenset(self._ranks.prompting),
-            traffic_is_still=idle_times.traffic_is_still,
+            sending=idle_times.sending,
             unpaused_for=now - self._paused_at,
             compared_at=idle_times.compared_at,
             interrupts={
@@ -211,6 +222,7 @@ class Coordinator:
                 for rank in task.busy or task.ranks
             },
             is_unblocked=self._phase is Phase.UNBLOCKED,
+            in_background={rank: task.ranks for task in is_calm for rank in task.busy},
         )
 
     def _enter(self, phase: Phase, why: str) -> None:
@@ -239,13 +251,14 @@ class Coordinator:
         self._is_checked = False
         if self._phase is not Phase.UNBLOCKED:
             self._unblocking = decision
+        self._scope = scope = decision.scope
         stuck, affected = format_ranks(decision.stuck), format_ranks(decision.affected)
         self._enter(Phase.UNBLOCKED, f"{decision.why}; stuck: [{stuck}], queued: [{affected}]")
         latest = self._core.state.tasks.latest
         if self._uses_gpus:
             with _logging_errors():  # a rank that was not armed arms itself
-                await self._ask(Arm(latest_task=latest, affected=decision.affected))
-        self._core.agents.send(self._ranks, CloseConnections(latest))
+                await self.ask(Arm(latest_task=latest, affected=decision.affected, scope=scope))
+        self._core.agents.send(self._ranks, CloseConnections(latest, scope))
 
     async def _explain_silence(self) -> None:
         for task in self._ranks.running_tasks():
@@ -258,7 +271,9 @@ class Coordinator:
                     self._emit(events.Quiet(text, task=task.number))
 
     def is_needed(self, task: TaskRecord) -> bool:
-        """Whether a task that has left all ranks idle has to stay open for their recovery."""
+        """Whether a task that has ended has to stay open for its ranks' recovery."""
+        if self._scope or self._ranks.running:
+            return self._is_needed_apart(task)
         if not self._is_checked and self._phase is Phase.WATCHING:
             all_counters = self._living_counters()
             is_busy = any(counters.gpu_busy for counters in all_counters.values())
@@ -267,14 +282,26 @@ class Coordinator:
         in_groups = (each.per_group or each.gpu_error for each in self._counters.values())
         return not self._is_checked or (failed and any(in_groups))
 
+    def _is_needed_apart(self, task: TaskRecord) -> bool:
+        if self._phase is not Phase.WATCHING:
+            return task.ranks == self._scope
+        own = cells_apart.counters_within(self._living_counters(), task.ranks)
+        has_groups = any(counters.per_group for counters in own.values())
+        is_needed = task.is_cell and has_groups and (task.troubled or not diagnosis.in_step(own))
+        self._scope = task.ranks if is_needed else None
+        return is_needed
+
     def _living_counters(self) -> dict[int, RankCounters]:
         empty, known = RankCounters(), self._counters
-        return {rank: known.get(rank, empty) for rank in self._ranks.alive}
+        living = {rank: known.get(rank, empty) for rank in self._ranks.alive}
+        return cells_apart.counters_within(living, self._scope) if self._scope else living
 
     async def _recover(self, task: TaskRecord) -> None:
         notes = [outcome.FAILED]
         with _logging_errors():
             notes = await self._heal(task) if await self._settle(task) else []
+        if self._scope:
+            self._scope, self._is_checked = None, False
         if task.recovering:  # unless the ranks were restarted meanwhile
             self._enter(Phase.WATCHING, " ".join(notes).partition("\n")[0] or "nothing to say")
             is_alarming = not outcome.is_reassuring(notes)
@@ -282,13 +309,14 @@ class Coordinator:
 
     async def _settle(self, task: TaskRecord) -> bool:
         """Unblock what the task has left unmatched. False if threads are still communicating."""
-        if self._phase is Phase.UNBLOCKED or self._is_checked:
+        if self._phase is Phase.UNBLOCKED or (self._is_checked and not self._scope):
             return True
         self._enter(Phase.SETTLING, "the ranks may be out of step")
         self._idle_times.note(await self.probe(), time.monotonic())
+        decide = cells_apart.after_task(self._scope) if self._scope else detector.decide_after_task
         while task.recovering:
             await asyncio.sleep(_TICK_S)
-            if not (decided := await self._decide(detector.decide_after_task)):
+            if not (decided := await self._decide(decide)):
                 continue
             decision, situation = decided
             if isinstance(decision, AtRest | Unblock):
@@ -297,7 +325,8 @@ class Coordinator:
                     await self._unblock(decision, situation)
                 return True
             # After a failure, the next cell must not meet the groups as they are.
-            if self._idle_times.is_at_work and not task.troubled:
+            is_final = isinstance(decision, Hold) and decision.is_final
+            if is_final or (self._idle_times.is_at_work and not (task.troubled or self._scope)):
                 break
         return False
 
@@ -306,7 +335,8 @@ class Coordinator:
         deadline = time.monotonic() + _ABORT_PATIENCE_S
         self._enter(Phase.DRAINING, "waiting for the aborts and the GPUs")
         while task.recovering:
-            self._counters |= (all_counters := counters_of(await self.probe()))
+            self._counters |= (answers := counters_of(await self.probe()))
+            all_counters = cells_apart.counters_within(answers, self._scope or self._ranks.alive)
             is_over = time.monotonic() > deadline or any(
                 x.unhealable for x in all_counters.values()
             )
@@ -319,13 +349,13 @@ class Coordinator:
             await self._drain(task)
         if not task.recovering:
             return []
-        before = self._living_counters()
-        plan = outcome.plan_healing(before, self._ranks.ranks_in(RankState.DEAD), rebuild)
+        before, dead = self._living_counters(), frozenset(() if self._scope else self._ranks.dead)
+        plan = outcome.plan_healing(before, dead, rebuild)
         self._enter(Phase.HEALING, repr(plan))
         problem = await self._carry_out(plan, task)
         if not (problem or plan.hopeless) and self._unblocking.affected:
             problem = await self._sync_buffers(task)
-        if problem and not self._ranks.running:
+        if problem and not any(self._ranks.ranks[rank].task for rank in before):
             await self._carry_out(HealPlan(hopeless=problem), task)
         unblocking, self._unblocking, self._is_checked = self._unblocking, Unblock("", {}), True
         has_groups = any(counters.per_group for counters in self._counters.values())
@@ -345,14 +375,14 @@ class Coordinator:
     async def _carry_out(self, plan: HealPlan, task: TaskRecord) -> str:
         """Returns what went wrong, if anything."""
         self._inspections = {}
-        if not task.recovering or not self._ranks.alive:
+        if not (task.recovering and (ranks := frozenset(self._living_counters()))):
             return ""
-        healing = self._core.start_task(self._ranks, Run(self._ranks.alive, plan))
+        healing = self._core.start_task(self._ranks, Run(ranks, replace(plan, scope=self._scope)))
         await wait_at_most(
             _HEAL_TIMEOUT_S, self._changed, lambda: not healing.busy or healing.problem
         )
         if healing.busy:  # they may be waiting for the rank that failed
-            self._core.agents.send(self._ranks, CloseConnections(self._core.state.tasks.latest))
+            self._core.agents.send(self._ranks, CloseConnections(healing.number, self._scope))
             await wait_at_most(_GAP_S, self._changed, lambda: not healing.busy)
         return healing.problem or outcome.got_stuck(frozenset(healing.busy))
 

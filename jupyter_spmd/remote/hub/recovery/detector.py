@@ -30,11 +30,17 @@ class Situation:
     still_for: Mapping[int, float]  # seconds, for the ranks that have done nothing since a probe
     prompting: Ranks = frozenset()
     in_detail: bool = False
-    traffic_is_still: bool = True
+    sending: Ranks = frozenset()  # their connections have carried bytes since the last probe
     unpaused_for: float = float("inf")  # since a debugger last held up any rank
     compared_at: float | None = None  # how long they had been still at the last detailed probe
     interrupts: Mapping[int, int] = field(default_factory=dict)  # of each rank's open task
     is_unblocked: bool = False  # and not healed since
+    # For each rank of a background cell, that cell's ranks. It may wait for messages of others.
+    in_background: Mapping[int, Ranks] = field(default_factory=dict)
+
+    @property
+    def traffic_is_still(self) -> bool:
+        return not self.sending
 
 
 @dataclass(frozen=True)
@@ -43,6 +49,7 @@ class Hold:
 
     why: str
     waiting: Ranks = frozenset()  # to be shown as such
+    is_final: bool = False  # the ranks are left to a later healing
 
 
 @dataclass(frozen=True)
@@ -56,6 +63,7 @@ class Unblock:
     stuck: Mapping[int, Wait]  # to be explained to the user
     affected: Ranks = frozenset()  # their GPUs will go on without some operation's result
     misled: Ranks = frozenset()  # their optimizers may have used the result of a clash
+    scope: Ranks | None = None  # only these ranks, and the groups among them
 
 
 @dataclass(frozen=True)
@@ -75,9 +83,10 @@ def decide(situation: Situation) -> Decision:
     stuck = diagnosis.stuck(facts.unmatched, situation.gone | situation.prompting, draining)
     may_close = situation.traffic_is_still and not situation.prompting
     decision: Decision = Hold("the ranks are at work", frozenset(stuck) & running)
-    if stuck and facts.all_still and stuck.keys() >= busy:
+    patient = facts.patient(stuck, draining)
+    if stuck.keys() - patient and facts.all_still and stuck.keys() >= busy:
         decision = facts.unblock("they wait for ranks that will not come", stuck)
-    elif (broken := facts.broken(running)) and situation.traffic_is_still:
+    elif (broken := facts.broken(running - patient)) and situation.traffic_is_still:
         decision = facts.unblock("a group has timed out or failed", broken, at_once=True)
     elif facts.ignore_interrupt(running) and situation.traffic_is_still:
         decision = facts.unblock("an interrupt cannot reach them", {})
@@ -142,6 +151,23 @@ class _Facts:
         """Each rank's waits, with the one that holds up its GPU first."""
         found = {} if self._situation.is_unblocked else diagnosis.waits(self.all_counters)
         return found | {r: [wait, *found.get(r, ())] for r, wait in self._queues.blocked.items()}
+
+    def patient(self, stuck: Mapping[int, Wait], draining: Ranks) -> Ranks:
+        """Those that would not be stuck, if an idle peer's next cell may yet match a message."""
+        situation = self._situation
+        idle = situation.gone & situation.alive
+
+        def is_hopeless(rank: int, wait: Wait) -> bool:
+            outside = idle - situation.in_background.get(rank, idle)
+            return wait.operation not in ("send", "recv") or wait.peers.isdisjoint(outside)
+
+        if not (stuck and situation.in_background):
+            return frozenset()
+        waits = {r: [w for w in each if is_hopeless(r, w)] for r, each in self.unmatched.items()}
+        lost = situation.gone | situation.prompting
+        # One that waits for its GPU at the cell's end has yet to finish what it has queued there.
+        excused = {rank for rank, each in waits.items() if each != self.unmatched[rank]}
+        return frozenset(stuck.keys() - diagnosis.stuck(waits, lost, draining - excused).keys())
 
     @property
     def is_forced(self) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from ....protocol.ranks import Ranks
 from ...messages.recovery import ProbeResult
 from .diagnosis import Seen
 
@@ -14,7 +15,7 @@ class IdleTimes:
     def __init__(self) -> None:
         self._seen: Seen = {}
         self._since: dict[int, float] = {}
-        self.traffic_is_still = False
+        self.sending: Ranks = frozenset()  # those with traffic between the last two probes
         self.is_at_work = True  # some thread has moved between the last two probes
         self.compared_at: float | None = None  # the time still, at the last detailed probe
 
@@ -25,9 +26,10 @@ class IdleTimes:
             for rank, result in seen.items()
             if result.progress is not None and result == before.get(rank)
         }
-        self.traffic_is_still = all(
-            rank in before and result.traffic == before[rank].traffic
+        self.sending = frozenset(
+            rank
             for rank, result in seen.items()
+            if rank not in before or result.traffic != before[rank].traffic
         )
         self.is_at_work = any(
             result.progress is None or result.progress != before.get(rank, result).progress

@@ -106,7 +106,7 @@ def test_the_store_is_started_again(four):
     (store,) = [each for each in rank.parent().children() if each.pid not in ranks]
     store.kill()
     store.wait()
-    assert HEALED in four.fail("%spmd group = dist.new_group()").error
+    assert HEALED in four.fail("%spmd dist.new_group(backend='gloo')").error  # NCCL's needs none
     assert four.by_rank("total(dist.new_group()), total()") == [(10, 10)] * 4
 
 

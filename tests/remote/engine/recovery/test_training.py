@@ -191,10 +191,12 @@ def interrupt_a_step(trainer, wait):
     """)
     cell = trainer.start("%spmd run.train(3)").until(lambda cell: cell.live == "[0-3] stepping")
     trainer.interrupt()
+    cell.until(lambda cell: "Stopping at the end" in str(cell.snapshots[-1]["notes"]))
+    trainer.interrupt()
     return cell.until(lambda cell: "Waiting for ranks 0-3" in str(cell.snapshots[-1]["notes"]))
 
 
-def test_an_interrupt_lets_an_optimizer_step_finish(trainer, gate):
+def test_even_a_second_interrupt_lets_an_optimizer_step_finish(trainer, gate):
     cell = interrupt_a_step(trainer, gate.wait)
     gate.open()
     assert cell.finish().error_name == "CellInterrupted"
@@ -203,7 +205,7 @@ def test_an_interrupt_lets_an_optimizer_step_finish(trainer, gate):
     assert trainer.by_rank("setattr(run, 'step', 1) or run.train(3)") == pytest.approx(expected)
 
 
-def test_a_second_interrupt_does_not(trainer, gate):
+def test_a_third_does_not(trainer, gate):
     interrupt_a_step(trainer, gate.wait)
     trainer.interrupt()
     trainer.give_back()

@@ -143,6 +143,30 @@ class DdpScaledAndFused(DdpScaled):
         self.optimizer = torch.optim.Adam(self.model.parameters(), lr=0.05, fused=True)
 
 
+class DdpSkipping(DdpScaled):
+    """Two steps of three overflow."""
+
+    def backward(self, inputs, targets):
+        return super().backward(inputs, targets * (torch.inf if self.step % 3 else 1))
+
+    def update(self):
+        self.scaler.step(self.optimizer)
+        self.scaler.update(2.0)
+
+
+class DdpTwoOptimizers(Ddp):
+    def __init__(self):
+        super().__init__()
+        first, second = self.model.module
+        self.optimizer = torch.optim.SGD(first.parameters(), lr=0.05, momentum=0.9)
+        self.other = torch.optim.Adam(second.parameters())
+
+    def update(self):
+        for optimizer in (self.optimizer, self.other):
+            optimizer.step()
+        self.other.zero_grad()
+
+
 class DdpCompiledStep(Ddp):
     def __init__(self):
         super().__init__()

@@ -1,0 +1,122 @@
+"""The moments between a loop's steps, and stopping or pausing at the one that the hub names.
+
+The hub first asks every rank how many steps it has taken. From then on none passes a moment
+without its order, which names the step after the highest count. So all ranks come to the same one.
+"""
+
+from __future__ import annotations
+
+import math
+import sys
+import threading
+import time
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from ...common.stacks import current_frames
+from ...messages.loops import STEP_PATIENCE_S, AtStep, StepAction
+from .interrupts import InterruptGate
+from .loop_watch import LoopWatch, frames_in_loops
+
+MARK = "spmd_step"  # the built-in with which a loop marks its own steps
+_ORDER_PATIENCE_S = 10.0
+
+
+class Moments:
+    """Owns the running cell's count of steps, and the hub's latest order.
+
+    The side thread calls `hold` and `obey`. All else is for the main thread, whose steps count.
+    """
+
+    def __init__(self, gate: InterruptGate, pause: Callable[[FrameType, int], None]) -> None:
+        self._gate, self._pause = gate, pause
+        self._watch = LoopWatch(self._arrive, _is_optimizer)
+        self._ordered = threading.Event()
+        self._main = threading.get_ident()
+        self._steps_of: WeakKeyDictionary[object, int] = WeakKeyDictionary()  # in all cells
+        self.reset()
+
+    def reset(self) -> None:
+        self._watch.end()
+        self._order: AtStep | None = None
+        self._ordered.set()
+        self._count, self._stepped_at = 0, -math.inf
+        self._number = 0  # by which the user knows the latest step
+        self._is_marked = self._is_paused = False
+
+    def hold(self) -> tuple[int, bool]:
+        """Returns the count, and whether the next moment can be expected soon."""
+        self._ordered.clear()
+        is_recent = time.monotonic() - self._stepped_at < STEP_PATIENCE_S
+        with current_frames() as frames:
+            return self._count, is_recent and bool(frames_in_loops(frames[self._main]))
+
+    def obey(self, order: AtStep) -> None:
+        self._order = None if order.action is StepAction.GO_ON else order
+        self._ordered.set()
+
+    @property
+    def wants_pause(self) -> bool:
+        return bool((order := self._order) and order.action is StepAction.PAUSE)
+
+    def before_step(self) -> None:
+        """A first step waits too, or an interrupt that is then sent at once could part ranks."""
+        if self._counts:
+            self._stepped_at = time.monotonic()
+            if not self._count:
+                self._wait_for_order()
+
+    def after_step(self, optimizer: object) -> None:
+        """With None, the step was skipped."""
+        if self._is_marked or not self._counts:
+            return
+        if optimizer is not None:
+            self._number = self._steps_of[optimizer] = self._steps_of.get(optimizer, 0) + 1
+        if self._count_step():
+            self._watch.begin(sys._getframe(1))
+
+    def mark(self) -> None:
+        """Mark the moment between two steps, in a loop that has no optimizer or a better place."""
+        if not self._counts:
+            return
+        if not self._is_marked:
+            self._is_marked, self._number = True, 0
+            self._watch.end()
+        self._number += 1
+        if self._count_step():
+            self._arrive(sys._getframe(1))
+
+    @property
+    def _counts(self) -> bool:
+        return threading.get_ident() == self._main and not self._is_paused
+
+    def _count_step(self) -> bool:
+        """Returns whether anybody is asking."""
+        self._count, self._stepped_at = self._count + 1, time.monotonic()
+        return not self._ordered.is_set() or self._order is not None
+
+    def _wait_for_order(self) -> None:
+        if not self._ordered.wait(_ORDER_PATIENCE_S):
+            self._ordered.set()
+
+    def _arrive(self, frame: FrameType) -> None:
+        self._wait_for_order()
+        if not (order := self._order) or self._count < order.step or not self._gate.is_open:
+            return
+        if order.action is StepAction.PAUSE:
+            self._is_paused = True
+            try:
+                self._pause(frame, self._number)
+            finally:
+                self._is_paused, self._stepped_at = False, time.monotonic()
+        if (order := self._order) and order.action is StepAction.STOP and self._count >= order.step:
+            self._order = None
+            self._gate.fire()
+
+
+def _is_optimizer(value: Any) -> bool:
+    """A loop over several of them is part of one step."""
+    optim = sys.modules.get("torch.optim")
+    return bool(optim and issubclass(type(value), optim.Optimizer))

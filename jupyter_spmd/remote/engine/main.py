@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import builtins
 import contextlib
-import importlib
 import json
 import os
 import sys
@@ -46,6 +45,7 @@ from .recovery.interface import NoRecovery
 from .recovery.start import start_recovery
 from .runtime import stdio
 from .runtime.exit import dump_stacks_to, exit_quickly
+from .runtime.import_caches import invalidate_import_caches
 from .runtime.interrupts import InterruptGate, Released
 from .runtime.moments import MARK, Moments
 from .runtime.prompts import Prompts
@@ -72,7 +72,7 @@ def main(
     engine = (engine_class or Engine)(tasks, side, json.loads(gpu))
     sys.argv = [""]
     sys.path.insert(0, "")
-    importlib.invalidate_caches()  # the fork server's are as old as the allocation
+    invalidate_import_caches()  # the fork server's are as old as the allocation
     with contextlib.suppress(EOFError, ConnectionError):  # the agent has gone
         engine.serve()
     exit_quickly()
@@ -216,7 +216,7 @@ class Engine:
             self._recovery.begin_task(task.task)
             self._payloads.begin_task(task)
             if task.after_sync:
-                importlib.invalidate_caches()
+                invalidate_import_caches()
             work = task.run.work
             procedure = self._procedures.read(work) if isinstance(work, Call) else None
             self._variables.begin_task(procedure)

@@ -7,7 +7,6 @@ import builtins
 import contextlib
 import difflib
 import gc
-import importlib
 import io
 import os
 import pkgutil
@@ -25,6 +24,7 @@ from ....protocol.errors import SpmdError
 from ....protocol.expansion import expand, unset_in
 from ....protocol.work import Script
 from ...paths import BUNDLE
+from ..runtime.import_caches import invalidate_import_caches
 
 RUNPY = runpy.run_path.__code__.co_filename
 _FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
@@ -110,7 +110,7 @@ def _read(path: str) -> bytes:
 
 def _import_from(folder: str) -> None:
     sys.path[:] = [entry for entry in sys.path if entry not in ("", BUNDLE)]
-    importlib.invalidate_caches()
+    invalidate_import_caches()
     if getattr(sys.flags, "safe_path", False):
         return
     sys.path.insert(0, folder)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import fcntl
 import hashlib
-import importlib
 import os
 import re
 import site
@@ -13,6 +12,8 @@ from collections import Counter
 from collections.abc import Callable
 
 from IPython.core.error import UsageError
+
+from ..runtime.import_caches import invalidate_import_caches
 
 _INSTALLER = re.compile(
     r"\b(pip[0-9.]*|conda|mamba|micromamba|uv)\s+(-\S+\s+)*"
@@ -39,7 +40,7 @@ class Installs:
         self._counts[command] += 1
         name = f"{self._job}/{self._task}/{self._counts[command]}/{command}"
         status = _once(hashlib.sha256(name.encode(errors="replace")).hexdigest()[:24], start)
-        importlib.invalidate_caches()
+        invalidate_import_caches()
         if status:
             raise UsageError(f"The install failed with status {status}.")
         return status

@@ -68,6 +68,7 @@ def test_the_result_equals_torchruns(project):
             json.loads((project.home / f"{whose}-{rank}.json").read_text())
             for whose in ("ours", "theirs")
         )
+        ours["builtins"].remove("spmd_step")  # the one name that a script gains
         assert ours == theirs
         assert ours["argv"][0] == ["job/train.py", "--name", "a b", f"--id={rank}", "-m"]
     assert not (project.home / "ours-2.json").exists()

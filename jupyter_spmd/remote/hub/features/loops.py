@@ -22,7 +22,7 @@ from ..requests import Caller
 from ..tasks import TaskRecord
 
 _TICK_S = 0.5
-_HOLD_TRIES = 6  # of a second each
+_HOLD_PATIENCE_S = 8  # less than the ranks that have answered wait for their order
 _LEASE_S = 15  # a loop goes on if its notebook has been silent for this long
 _GATHER_S = 30  # and if some ranks have been waiting this long for the others to pause
 
@@ -144,12 +144,17 @@ class Loops:
     async def _hold(self, rank_set: RankSet, ranks: Ranks, insists: bool = False) -> Seen:
         """The answers of those that gave one. In a loop, one that holds the GIL is asked again."""
         tasks = tuple(task.number for task in rank_set.running_tasks() if task.busy & ranks)
-        for _ in range(_HOLD_TRIES):
-            seen = await self._recovery.of(rank_set).ask(HoldAtStep(ranks=ranks, tasks=tasks))
+        coordinator, deadline = self._recovery.of(rank_set), time.monotonic() + _HOLD_PATIENCE_S
+        while True:
+            seen = await coordinator.ask(HoldAtStep(ranks=ranks, tasks=tasks))
             seen = {rank: result for rank, result in seen.items() if result.steps is not None}
-            if seen.keys() == ranks or not (insists or any(x.is_stepping for x in seen.values())):
-                break
-        return seen
+            # All may be silent at once, as when they collect garbage in the same step.
+            says_so = any(each.is_stepping for each in seen.values())
+            is_in_loop = says_so if seen else coordinator.has_seen_steps(ranks)
+            is_over = seen.keys() >= ranks & rank_set.alive or time.monotonic() > deadline
+            if is_over or not (insists or is_in_loop):
+                return seen
+            await asyncio.sleep(_TICK_S / 2)  # An agent does not wait twice for a silent rank.
 
     def _order(self, ranks: RankSet, task: TaskRecord, action: StepAction, step: int = 0) -> None:
         self._core.agents.send(ranks, AtStep(task.ranks, task.number, action, step), task.ranks)

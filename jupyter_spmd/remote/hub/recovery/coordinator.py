@@ -84,6 +84,7 @@ class Coordinator:
         self._phase = Phase.WATCHING
         self._counters: dict[int, RankCounters] = {}
         self._inspections: dict[int, Inspection] = {}
+        self._has_stepped: dict[int, bool] = {}
         self._is_checked = True  # no counters have changed since they were last found in step
         self._uses_gpus = self._is_watching = False
         self._idle_times = IdleTimes()
@@ -134,7 +135,15 @@ class Coordinator:
         replies = await self._core.agents.ask(self._ranks, probe, GroupedResults)
         groups = [group for reply in replies for group in reply.groups]
         self._uses_gpus |= any(g.shared.counters and g.shared.counters.has_queues for g in groups)
+        for group in groups:
+            if counters := group.shared.counters:
+                has_stepped = bool(counters.steps_ended or group.shared.steps)
+                self._has_stepped |= dict.fromkeys(group.ranks, has_stepped)
         return {result.rank: result for group in groups for result in group.results()}
+
+    def has_seen_steps(self, ranks: Ranks) -> bool:
+        """Whether any of them had taken a step in its cell when it last answered."""
+        return any(map(self._has_stepped.get, ranks))
 
     def describe(self, seen: Seen, ranks: Ranks) -> str:
         return outcome.describe_stacks(seen, ranks, self._uses_gpus)

@@ -70,9 +70,28 @@ def test_a_counted_loop_that_is_run_again_neither_repeats_nor_skips(trainer):
     assert is_whole
 
 
+@on_gloo
+@pytest.mark.parametrize("silent", ["'all'", "2"])
+def test_an_interrupt_waits_for_a_step_in_which_ranks_cannot_answer(trainer, tmp_path, silent):
+    train(trainer)
+    trainer.run(f"""
+        %%spmd at=step
+        import ctypes
+        def keep_the_gil():
+            open("{tmp_path}/" + str(rank), "w").close()
+            ctypes.PyDLL(None).sleep(3)
+        began = run.step
+        Faults.arm({silent}, "loss", 1, keep_the_gil)
+    """)
+    eventually(lambda: len(list(tmp_path.iterdir())) == (1 if silent == "2" else 4))
+    trainer.run("%spmd_interrupt")
+    (taken,) = set(trainer.by_rank("run.step - began"))
+    assert taken > 0
+
+
 def test_pulling_and_pushing_happen_between_steps(trainer):
     train(trainer, "Fsdp")
-    trainer.run("%spmd at=now weight = run.model[0][0].weight")
+    trainer.run("%spmd at=step weight = run.model[0][0].weight")
     trainer.run("%spmd_pull weight rank=0")
     assert trainer.value("tuple(weight.shape)") == (8, 8)
     trainer.run("limit = 7\n%spmd_push limit")

@@ -53,7 +53,8 @@ def moments(seed, duration, count):
 
 
 def interrupt(notebook, line, delays):
-    return float(notebook.run(f"print(interrupted({line!r}, {delays}))").text.split()[-1])
+    """An interrupt can cut off the end of a magic's last line, so a space goes first."""
+    return float(notebook.run(f"print('', interrupted({line!r}, {delays}))").text.split()[-1])
 
 
 def jobs_of(notebook):

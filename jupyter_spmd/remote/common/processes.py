@@ -8,6 +8,7 @@ import gc
 import os
 import signal
 import sys
+import threading
 import time
 from collections.abc import Iterator
 
@@ -16,6 +17,7 @@ from ..paths import BUNDLE
 _PR_SET_CHILD_SUBREAPER = 36
 _TERM_GRACE_S = 1.0
 _KILL_GRACE_S = 5.0  # a process in an uninterruptible wait may outlast even SIGKILL
+_collector = threading.RLock()
 
 
 def command(role: str, *arguments: object) -> list[str]:
@@ -36,13 +38,15 @@ def return_free_memory() -> None:
 
 @contextlib.contextmanager
 def no_collections() -> Iterator[None]:
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+    """Threads take turns, or the first to leave would switch the collector on under another."""
+    with _collector:
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if was_enabled:
+                gc.enable()
 
 
 def keep_garbage_from_children() -> None:

@@ -14,6 +14,7 @@ from ..protocol import messages
 from ..protocol.errors import SpmdError
 from ..protocol.events import Event
 from ..protocol.ranks import Ranks, RankSelection, name_ranks, select_ranks
+from ..protocol.snapshots import PrepareResume
 from ..protocol.work import Cell
 from .cells import debug_attach, running, scripts
 from .cells.follower import replay
@@ -25,9 +26,13 @@ from .connection.streams import NodeStreams
 from .files import fetch, script_sync, sync
 from .files.edited_code import EditedCode
 from .files.port_forward import Forwards
+from .snapshots import keep
+from .snapshots.resume import Resume
+from .snapshots.setup_recorder import SetupRecorder
 from .status import Status, describe_no_limit, heading
 from .ui import frontend
 from .ui.interrupts import interruptible
+from .ui.progress import ProgressLine
 from .variables import pull, push
 from .variables.direct import DirectConnector
 
@@ -46,6 +51,7 @@ class Allocation:
         self._connector = DirectConnector(self._node_streams)
         self._edited = EditedCode(self._node_streams)
         self._forwards = Forwards(self._node_streams)
+        self._recorder = SetupRecorder(link)
 
     @property
     def job(self) -> str:
@@ -66,6 +72,7 @@ class Allocation:
         wait: Literal[True] = ...,
         view: str | int = ...,
         at: str | None = ...,
+        setup: bool = ...,
     ) -> CellResult: ...
 
     @overload
@@ -78,6 +85,7 @@ class Allocation:
         wait: bool,
         view: str | int = ...,
         at: str | None = ...,
+        setup: bool = ...,
     ) -> CellResult | None: ...
 
     @interruptible
@@ -90,6 +98,7 @@ class Allocation:
         wait: bool = True,
         view: str | int = "merged",
         at: str | None = None,
+        setup: bool = False,
     ) -> CellResult | None:
         """Run a cell, and show its output as it comes unless `quiet`.
 
@@ -97,6 +106,7 @@ class Allocation:
         Without `wait`, it returns at once, and `follow` gives the result.
         `view` is "merged", "plot", "ranks" for each rank's own text, or the one rank to show.
         With `at`, it also runs on busy ranks: "now" at once, or "step" between two steps.
+        With `setup`, the cell builds things, and `resume` runs it again.
         """
         if len(code) > MAX_CELL_CHARS:
             raise SpmdError(
@@ -106,6 +116,8 @@ class Allocation:
         chosen, cell = self._select(ranks), self._link.ui.frontend.cell_number()
         apart = self._shown_apart(view, chosen, wait)
         moment = _read_moment(at, wait)
+        if setup and (moment or not wait):
+            raise SpmdError("A set-up cell runs by itself, to its end. Leave out wait= and at=.")
         self._edited.before_cell(quiet)
         work = Cell(code, self._edited.imported.checksum)
         run = messages.Run(chosen, work, cell, background=not wait, at_once=moment == "now")
@@ -116,7 +128,10 @@ class Allocation:
             shown = self._view(connection, quiet, view, apart)
             if moment == "step":
                 return running.visit(connection, run, shown, quiet)
-            return running.finish(connection, run, shown, self._edited.after_cell)
+            result = running.finish(connection, run, shown, self._edited.after_cell)
+            if setup:
+                self._recorder.note_cell(connection, code, chosen)
+            return result
 
     @interruptible
     def run_script(
@@ -196,7 +211,72 @@ class Allocation:
     @interruptible
     def push(self, values: Mapping[str, Any], *, ranks: RankSelection = "all") -> None:
         """Set variables on the ranks, each to a copy of its value. If one fails, none is set."""
-        push.push(self._connector, values, self._select(ranks))
+        chosen = self._select(ranks)
+        push.push(
+            self._connector,
+            values,
+            chosen,
+            lambda it: self._recorder.note_push((*values,), chosen, it),
+        )
+
+    @interruptible
+    def keep(
+        self,
+        names: Sequence[str],
+        *,
+        every: str | float | None = None,
+        steps: int | None = None,
+        dir: str | os.PathLike[str] | None = None,
+        ranks: RankSelection = "all",
+        quiet: bool = False,
+    ) -> None:
+        """Take snapshots of these variables between steps, so that `resume` can go on from one.
+
+        `every` is seconds, or a time such as "2m". `dir` is the cluster's, or "none" for no disk.
+        """
+        chosen = self._recorder.unless_all(self._select(ranks))
+        settings = keep.read_settings(names, chosen, every, steps, dir)
+        with self._link.connected() as connection, running.earlier_failures(connection):
+            has_setup = self._recorder.send_pushes(connection).cells
+            text = keep.describe(keep.start(self._link, connection, settings))
+        if not quiet:
+            print(text if has_setup else f"{text}\n{keep.NO_SETUP}")
+
+    @interruptible
+    def snapshot(self) -> str | None:
+        """Take one now. Returns its folder on the cluster, unless it is only in memory."""
+        with self._link.connected() as connection, running.earlier_failures(connection):
+            newest = keep.take_now(self._link, connection).newest
+        return (newest and newest.path) or None
+
+    @interruptible
+    def stop_keeping(self) -> None:
+        """Take no more snapshots, and free their memory. The last one can still be resumed."""
+        with self._link.connected() as connection:
+            keep.stop(self._link, connection)
+
+    @interruptible
+    def resume(
+        self,
+        *,
+        job: int | str | None = None,
+        dir: str | os.PathLike[str] | None = None,
+        setup: bool = True,
+        dry_run: bool = False,
+        quiet: bool = False,
+    ) -> int:
+        """Replace dead ranks, run the set-up again and load the newest snapshot. Returns its step.
+
+        `job` or `dir` choose among snapshots. Without `setup`, the variables are used as they are.
+        """
+        request = PrepareResume(str(job or "").strip(), os.fspath(dir or ""), dry_run)
+        with self._link.connected() as connection, ProgressLine(self._link.ui, quiet) as progress:
+            resume = Resume(self._link, connection, self._recorder, request, setup)
+            if dry_run:
+                progress.result = resume.describe()
+            else:
+                resume.carry_out(progress)
+        return resume.step
 
     @interruptible
     def sync(self, folder: str | os.PathLike[str] = ".", *, quiet: bool = False) -> list[str]:
@@ -283,6 +363,7 @@ class Allocation:
         self._link.restart(
             messages.Restart(cold, None if nodes is None else shape.nodes, shape.procs)
         )
+        self._recorder.forget()
 
     @interruptible
     def status(self) -> Status:
@@ -290,9 +371,8 @@ class Allocation:
         with self._link.connected() as connection:
             report = connection.call(messages.GetStatus(), messages.StatusReport)
         left, title = self._link.monitor.limit.left, heading(self._link)
-        return Status(
-            self.job, left, report.ranks, title, report.stacks, describe_no_limit(self._link)
-        )
+        no_limit = describe_no_limit(self._link)
+        return Status(self.job, left, report.ranks, title, report.stacks, no_limit, report.snapshot)
 
     @interruptible
     def release(self) -> None:

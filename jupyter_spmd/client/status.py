@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from ..output.wording import count, duration, size
+from ..output.wording import count, describe_snapshot, duration, size
 from ..protocol.events import RankState
 from ..protocol.messages import NodeInfo, RankStatus
 from ..protocol.ranks import format_ranks
+from ..protocol.snapshots import SnapshotInfo
 from .connection.job_link import JobLink
 
 _MAX_UNGROUPED_RANKS = 32
@@ -24,6 +25,7 @@ class Status:
     _heading: str
     _stacks: str
     _no_limit: str = "no time limit"
+    _snapshot: SnapshotInfo | None = None
 
     def __repr__(self) -> str:
         groups: dict[object, list[RankStatus]] = {}
@@ -36,7 +38,8 @@ class Status:
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
         left = self._no_limit if self.time_left is None else f"{duration(self.time_left)} left"
-        return "\n".join((f"{self._heading}, {left}", *lines, self._stacks)).rstrip()
+        kept = [f"Newest snapshot: {describe_snapshot(it)}"] if (it := self._snapshot) else []
+        return "\n".join((f"{self._heading}, {left}", *kept, *lines, self._stacks)).rstrip()
 
 
 def _row(group: list[RankStatus]) -> tuple[str, ...]:
@@ -89,6 +92,8 @@ def banner(link: JobLink, found: Status | None, edits: Sequence[str] = ()) -> st
         lines.insert(-1, "  Link     through srun, as the site allows no TCP connection to the job")
     if record.profile:
         lines.insert(1, f"  Profile  {record.profile} ({', '.join(record.profile_files)})")
+    if snapshot := link.monitor.snapshot:
+        lines.append(f"  Snapshot {describe_snapshot(snapshot)}; %spmd_resume goes on from it")
     if edits:
         lines.append(
             f"Warning: the profile has been edited since these ranks started: {'; '.join(edits)}. "

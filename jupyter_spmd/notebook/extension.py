@@ -48,7 +48,11 @@ class NotebookFrontend(TerminalFrontend):
         # With nobody to type, as under nbconvert, a widget would only leave its state in the file.
         request = self._shell.kernel.get_parent()  # type: ignore[attr-defined]
         is_live = request.get("content", {}).get("allow_stdin", True)
-        return NotebookView(setting, is_live, str(request.get("metadata", {}).get("cellId", "")))
+        return NotebookView(setting, is_live, self.cell_id())
+
+    def cell_id(self) -> str:
+        request = self._shell.kernel.get_parent()  # type: ignore[attr-defined]
+        return str(request.get("metadata", {}).get("cellId", ""))
 
     def read(self, prompt: str, secret: bool) -> str:
         self._end_progress()

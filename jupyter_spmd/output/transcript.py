@@ -49,7 +49,7 @@ class Transcript:
         self.notices: list[str] = []
         self.stuck: list[Row] = []
         self.quiet = ""  # where the ranks are, while they print nothing
-        self.interrupted = False
+        self.interrupted = self.can_resume = False
         # Whether the first interrupt was put off to the end of a step, and whether it still is.
         self.was_put_off = self.awaits_step = False
         self.recovering = False
@@ -148,6 +148,7 @@ class Transcript:
                 self.prompts.pop(rank, None)
                 self.stops.pop(rank, None)
                 self.states[rank], self.results[rank] = event.state, event.result
+                self.can_resume |= event.can_resume
                 if event.failure:
                     self.failures[rank] = event.failure
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import json
 import re
 
+from ..protocol.snapshots import SnapshotInfo
+
 _ESCAPE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 _CUT = "\n… left out here; %spmd_output shows it all …\n"
 CHECKING_GROUPS = (
@@ -50,3 +52,16 @@ def clip(text: str, limit: int) -> str:
 
 def without_colour(text: str) -> str:
     return _ESCAPE.sub("", text)
+
+
+def describe_snapshot(info: SnapshotInfo) -> str:
+    """`step 9,120, taken 2 min ago`."""
+    job = f" of job {info.job}" if info.job else ""
+    return f"step {info.step:,}{job}, taken {duration(info.age)} ago"
+
+
+def after_a_loss(can_resume: bool) -> str:
+    """The way on from a dead rank or a GPU that has failed."""
+    if can_resume:
+        return "%spmd_resume goes on from the last snapshot, and %spmd_restart gives fresh ranks."
+    return "%spmd_restart gives fresh ranks. With %spmd_keep, training state outlasts such a loss."

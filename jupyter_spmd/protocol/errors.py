@@ -12,6 +12,7 @@ class Code(enum.Enum):
     LOOP_ENDED = "loop ended"  # before the step that was waited for
     NO_MODULE = "no module"  # a value needs one that is not installed where it has arrived
     NO_START = "no start"  # the job began, but its ranks never answered
+    OTHER_SHARDING = "other sharding"  # than a snapshot in memory has, so only its disk copy loads
 
 
 class SpmdError(Exception):

@@ -141,6 +141,7 @@ class Finished(Event):
     state: RankState
     failure: Failure | None = None
     result: str = ""  # of a call, in JSON that only its caller reads
+    can_resume: bool = False  # after a death, whether there is a snapshot
 
 
 class Died(Event):

@@ -10,6 +10,7 @@ from .codec import Message
 from .errors import Code
 from .events import RankState
 from .ranks import Ranks
+from .snapshots import SnapshotInfo
 from .usage import Usage, exact_bands
 from .work import Work
 
@@ -66,6 +67,8 @@ class Attached(Message):
     procs: int
     attended: bool = False  # whether the notebook in control is connected
     may_change: bool = False  # a restart has been asked for, and has not begun
+    snapshot: SnapshotInfo | None = None
+    has_setup: bool = False  # the hub wants to be told of pushes
 
 
 class Restart(Message):
@@ -179,6 +182,7 @@ class StatusReport(Message):
     stacks: str = ""  # of the busy ranks
     sources: tuple[str, ...] = ()  # by rank, the line of a cell that it is running
     pooled: Usage | None = None  # in place of the ranks
+    snapshot: SnapshotInfo | None = None
 
     def usage(self) -> Usage:
         return self.pooled or Usage(

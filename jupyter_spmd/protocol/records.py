@@ -29,6 +29,8 @@ READY = "ready"
 ERROR_PREFIX = "error-"
 REASON = "reason"
 ENDED = "ended"
+DEADLINE = "deadline"  # the job's start and end in seconds of the epoch, as SLURM last gave them
+KEPT = "kept"  # in the state folder, with a folder of snapshots for each owner
 TOLD = "told"  # the user knows that it has ended
 
 T = TypeVar("T")

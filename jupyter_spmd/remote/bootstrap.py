@@ -18,6 +18,7 @@ ROLES = {
     "cold-fork-server": "forkserver.cold",
     "engine": "engine.main",
     "script-engine": "engine.scripts.main",
+    "snapshot-writer": "snapshots.writer",
 }
 
 

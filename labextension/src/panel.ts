@@ -14,7 +14,7 @@ import { PlaceRow, Places } from "./places";
 import { PromptForm } from "./prompt";
 import { readRanks, type Action, type Allocation, type Ranks } from "./protocol";
 import type { Situation } from "./situation";
-import { count, mark, timeLeft } from "./wording";
+import { count, mark, snapshotAge, timeLeft } from "./wording";
 
 const BUTTONS: [Action, string, string][] = [
   ["interrupt", "Interrupt", "Interrupt the cells that run on the ranks"],
@@ -40,6 +40,7 @@ export class RanksPanel extends Widget {
   private readonly shape = element("span", "shape");
   private readonly time = element("span", "time");
   private readonly summary = element("div", "summary", this.shape, " · ", this.time);
+  private readonly snapshot = element("div", "snapshot");
   private readonly note = element("p", "note");
   private readonly prompt = new PromptForm();
   private readonly legend = element("div", "legend");
@@ -83,8 +84,8 @@ export class RanksPanel extends Widget {
     this.background = buttonFor(["background", "Send cell to background", frees]);
     this.buttons = element("div", "buttons", ...BUTTONS.map(buttonFor), this.background);
     this.others = new Others(returnTo);
-    const header = element("div", "section", this.notebook, this.heading, this.summary, this.note);
-    header.append(this.wayBack, this.buttons, this.empty);
+    const header = element("div", "section", this.notebook, this.heading, this.summary);
+    header.append(this.snapshot, this.note, this.wayBack, this.buttons, this.empty);
     this.node.append(header, this.prompt.node, this.live, this.others.node);
   }
 
@@ -101,6 +102,8 @@ export class RanksPanel extends Widget {
     this.wayBack.hidden = !wayBack;
     this.empty.hidden = Boolean(id);
     this.summary.hidden = !allocation;
+    this.snapshot.hidden = !ranks?.snapshot;
+    setText(this.snapshot, ranks?.snapshot ? snapshotAge(ranks.snapshot) : "");
     this.buttons.hidden = !allocation || Boolean(allocation.taken);
     this.background.hidden = !link?.state.following;
     this.prompt.render(link);

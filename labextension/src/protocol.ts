@@ -45,6 +45,16 @@ export interface Ranks {
   memory: Amounts;
   gpuUse: Amounts;
   gpuMemory: Amounts;
+  snapshot?: Snapshot | null;
+}
+
+/** The one that %spmd_resume would load. */
+export interface Snapshot {
+  step: number;
+  /** In seconds. */
+  age: number;
+  /** Only if an earlier job took it. */
+  job: string;
 }
 
 export interface State {

@@ -1,6 +1,6 @@
 /** Quantities as people read them, in the same words as %spmd_status. */
 
-import type { Amounts, Ranks } from "./protocol";
+import type { Amounts, Ranks, Snapshot } from "./protocol";
 
 const MARKS: Record<string, string> = {
   done: "✓",
@@ -37,6 +37,11 @@ export function duration(seconds: number): string {
 export function timeLeft(seconds: number | null): string {
   if (seconds === null) return "no time limit";
   return seconds < 1 ? "time is up" : `${duration(seconds)} left`;
+}
+
+export function snapshotAge({ step, age, job }: Snapshot): string {
+  const whose = job ? ` of job ${job}` : "";
+  return `Newest snapshot: step ${step.toLocaleString("en")}${whose}, taken ${duration(age)} ago`;
 }
 
 /** Such as `RAM 1.2…1.4 GiB · GPU 98%, 31.0 GiB`. */

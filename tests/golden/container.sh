@@ -6,6 +6,23 @@ spmd_fail() { printf '%s\n' "$1" >"$spmd_folder/error-script"; exit 1; }
 trap 'rm -f "$spmd_folder/secrets.json"; : >"$spmd_folder/ended"' EXIT
 trap "" USR1 USR2
 
+spmd_path=$PATH
+spmd_slurm() (unset "${!SQUEUE_@}" "${!SCANCEL_@}" SLURM_CLUSTERS; PATH=$spmd_path; "$@")
+spmd_ask() {
+    SLURM_TIME_FORMAT=%s spmd_slurm squeue --noheader --all --states=all \
+        --jobs="$SLURM_JOB_ID" --Format="$1" 2>/dev/null | tail -n 1
+}
+# Tells the hub when the job will end, as there may be no squeue where that runs.
+spmd_watch() {
+    set +eu; trap 'kill $! 2>/dev/null; exit' TERM
+    while :; do
+        read -r start end < <(spmd_ask StartTime,EndTime)
+        [ -z "$end" ] || echo "$start $end" >"$spmd_folder/deadline"
+        [[ $end =~ ^[0-9]+$ ]] && pause=$(((end - $(date +%s)) / 2)) || pause=600
+        sleep $((pause < 30 ? 30 : pause < 600 ? pause : 600)) & wait $!
+    done
+}
+
 spmd_cwd=/workspace
 cd -- "$spmd_cwd" 2>/dev/null && spmd_cwd=
 
@@ -21,8 +38,13 @@ on_node='
     cd -- "$cwd" ||
         fail "the working folder $cwd is not there inside. Mount it, or pass another cwd=."
     command -v "$python" >/dev/null || fail "there is no Python at $python. Pass python=..."
-    "$python" "$bundle" node "$folder" "$node" && exit
-    status=$?
+    pass_on() { kill -s "$1" "$child" 2>/dev/null; }
+    "$python" "$bundle" node "$folder" "$node" &
+    child=$! stopped=
+    for signal in URG USR1 USR2; do trap "heard=yes; pass_on $signal $$" $signal; done
+    trap "heard=yes stopped=yes; pass_on TERM $$" TERM
+    while heard=; wait $child; status=$?; [ -n "$heard" ]; do :; done
+    [ $status != 0 ] && [ -z "$stopped" ] || exit $status
     problem=$("$python" "$bundle" check) ||
         fail "${problem:-$python does not run. Pass python=...}"
     fail "the agent ended with status $status."
@@ -33,14 +55,22 @@ mounts= bundles=${spmd_bundle%/*}
 mounts+=/data:/data:ro,
 mounts+="${HOME}"/a:/b,
 mounts+=$bundles:$bundles:ro,$spmd_folder:$spmd_folder
+id=${spmd_folder##*/} && kept=${bundles%/*}/kept/${id%-*}
+(umask 077; mkdir -p "$kept") && mounts+=,$kept:$kept
+spmd_watch & spmd_watcher=$!
 scontrol show hostnames "$SLURM_JOB_NODELIST" >"$spmd_folder/nodes"
 # One task per node holds all of the job's CPUs there, and divides them among its ranks.
 cpus=$(tr , '\n' <<<"$SLURM_JOB_CPUS_PER_NODE" | cut -d'(' -f1 | sort -n | head -n 1)
 unset SLURM_CPUS_PER_TASK SLURM_TRES_PER_TASK
 srun --nodes=1 --ntasks=1 --ntasks-per-node=1 --cpus-per-task="$cpus" \
-    --export=ALL --kill-on-bad-exit=0 --wait=0 \
+    --export=ALL --kill-on-bad-exit=0 --wait=0 --no-kill \
     --container-image='nvcr.io#nvidia/pytorch:25.01-py3' --container-mounts="$mounts" \
-    sh -c "$on_node" sh "$python" "$spmd_bundle" "$spmd_folder" "$cwd"
+    sh -c "$on_node" sh "$python" "$spmd_bundle" "$spmd_folder" "$cwd" &
+# After SIGTERM the ranks may be writing a last snapshot, and this script's end would kill them.
+spmd_srun=$!; trap : TERM
+while wait $spmd_srun; spmd_status=$?; kill -0 $spmd_srun 2>/dev/null; do :; done
+kill $spmd_watcher 2>/dev/null || :
+(exit $spmd_status)
 case $? in
     0) ;;
     79) spmd_fail "The state folder $spmd_folder cannot be read and written inside the container. Take away the mount that hides it, or pass another state_dir=." ;;
@@ -48,4 +78,4 @@ case $? in
         spmd_fail "The container did not run. Check container= and mounts=. They need the pyxis plugin; without it, use wrap=." ;;
 esac
 
-# sbatch --parsable --job-name=spmd-id --output=/state/allocations/id/job.log --no-requeue --nodes=1 --ntasks-per-node=1 /state/allocations/id/job.sh
+# sbatch --parsable --job-name=spmd-id --output=/state/allocations/id/job.log --no-requeue --no-kill --nodes=1 --ntasks-per-node=1 /state/allocations/id/job.sh

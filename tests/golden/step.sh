@@ -14,6 +14,23 @@ for name in $(compgen -e); do case $name in
 esac; done
 export SLURM_JOB_NODELIST=node1,node2 SLURM_JOB_NUM_NODES=2
 
+spmd_path=$PATH
+spmd_slurm() (unset "${!SQUEUE_@}" "${!SCANCEL_@}" SLURM_CLUSTERS; PATH=$spmd_path; "$@")
+spmd_ask() {
+    SLURM_TIME_FORMAT=%s spmd_slurm squeue --noheader --all --states=all \
+        --jobs="$SLURM_JOB_ID" --Format="$1" 2>/dev/null | tail -n 1
+}
+# Tells the hub when the job will end, as there may be no squeue where that runs.
+spmd_watch() {
+    set +eu; trap 'kill $! 2>/dev/null; exit' TERM
+    while :; do
+        read -r start end < <(spmd_ask StartTime,EndTime)
+        [ -z "$end" ] || echo "$start $end" >"$spmd_folder/deadline"
+        [[ $end =~ ^[0-9]+$ ]] && pause=$(((end - $(date +%s)) / 2)) || pause=600
+        sleep $((pause < 30 ? 30 : pause < 600 ? pause : 600)) & wait $!
+    done
+}
+
 cd /work 2>/dev/null || cd
 
 spmd_stage "the start of the ranks"
@@ -25,16 +42,27 @@ on_node='
     name=$(sed -n "$((node + 1))p" "$folder/nodes")
     fail() { printf "%s\n" "$name: $1" >"$folder/error-$name"; exit 1; }
     command -v "$python" >/dev/null || fail "there is no Python at $python. Pass python=..."
-    "$python" "$bundle" node "$folder" "$node" && exit
-    status=$?
+    pass_on() { kill -s "$1" "$child" 2>/dev/null; }
+    "$python" "$bundle" node "$folder" "$node" &
+    child=$! stopped=
+    for signal in URG USR1 USR2; do trap "heard=yes; pass_on $signal $$" $signal; done
+    trap "heard=yes stopped=yes; pass_on TERM $$" TERM
+    while heard=; wait $child; status=$?; [ -n "$heard" ]; do :; done
+    [ $status != 0 ] && [ -z "$stopped" ] || exit $status
     problem=$("$python" "$bundle" check) ||
         fail "${problem:-$python does not run. Pass python=...}"
     fail "the agent ended with status $status."
 '
+spmd_watch & spmd_watcher=$!
 printf '%s\n' node1 node2 >"$spmd_folder/nodes"
 srun --jobid=4711 --job-name=spmd-id --overlap --nodelist=node1,node2 \
     --nodes=2 --ntasks=2 --ntasks-per-node=1 --cpus-per-task=16 --gpus-per-node=4 \
-    --export=ALL --kill-on-bad-exit=0 --wait=0 \
-    sh -c "$on_node" sh "$python" "$spmd_bundle" "$spmd_folder"
+    --export=ALL --kill-on-bad-exit=0 --wait=0 --no-kill \
+    sh -c "$on_node" sh "$python" "$spmd_bundle" "$spmd_folder" &
+# After SIGTERM the ranks may be writing a last snapshot, and this script's end would kill them.
+spmd_srun=$!; trap : TERM
+while wait $spmd_srun; spmd_status=$?; kill -0 $spmd_srun 2>/dev/null; do :; done
+kill $spmd_watcher 2>/dev/null || :
+(exit $spmd_status)
 
 # srun --clusters=west --jobid=4711 --job-name=spmd-id --overlap --nodelist=node1 --nodes=1 --ntasks=1 --ntasks-per-node=1 --cpus-per-task=16 --gpus-per-node=4 --export=ALL --input=none --immediate=60 bash -l /state/allocations/id/job.sh

@@ -6,6 +6,23 @@ spmd_fail() { printf '%s\n' "$1" >"$spmd_folder/error-script"; exit 1; }
 trap 'rm -f "$spmd_folder/secrets.json"; : >"$spmd_folder/ended"' EXIT
 trap "" USR1 USR2
 
+spmd_path=$PATH
+spmd_slurm() (unset "${!SQUEUE_@}" "${!SCANCEL_@}" SLURM_CLUSTERS; PATH=$spmd_path; "$@")
+spmd_ask() {
+    SLURM_TIME_FORMAT=%s spmd_slurm squeue --noheader --all --states=all \
+        --jobs="$SLURM_JOB_ID" --Format="$1" 2>/dev/null | tail -n 1
+}
+# Tells the hub when the job will end, as there may be no squeue where that runs.
+spmd_watch() {
+    set +eu; trap 'kill $! 2>/dev/null; exit' TERM
+    while :; do
+        read -r start end < <(spmd_ask StartTime,EndTime)
+        [ -z "$end" ] || echo "$start $end" >"$spmd_folder/deadline"
+        [[ $end =~ ^[0-9]+$ ]] && pause=$(((end - $(date +%s)) / 2)) || pause=600
+        sleep $((pause < 30 ? 30 : pause < 600 ? pause : 600)) & wait $!
+    done
+}
+
 cd /work 2>/dev/null || cd
 
 spmd_stage "the start of the ranks"
@@ -21,8 +38,13 @@ on_node='
     cd -- "$cwd" 2>/dev/null
     [ -x "$python" ] || python=python3
     command -v "$python" >/dev/null || fail "there is no Python at $python. Pass python=..."
-    "$python" "$bundle" node "$folder" "$node" && exit
-    status=$?
+    pass_on() { kill -s "$1" "$child" 2>/dev/null; }
+    "$python" "$bundle" node "$folder" "$node" &
+    child=$! stopped=
+    for signal in URG USR1 USR2; do trap "heard=yes; pass_on $signal $$" $signal; done
+    trap "heard=yes stopped=yes; pass_on TERM $$" TERM
+    while heard=; wait $child; status=$?; [ -n "$heard" ]; do :; done
+    [ $status != 0 ] && [ -z "$stopped" ] || exit $status
     problem=$("$python" "$bundle" check) ||
         fail "${problem:-$python does not run. Pass python=...}"
     fail "the agent ended with status $status."
@@ -35,21 +57,40 @@ around_wrap='
     fail() { printf "%s\n" "$name: $1" >"$folder/error-$name"; exit 1; }
     command -v "$1" >/dev/null ||
         fail "there is no command $1. Correct wrap=, or load it in setup=."
-    "$@" "$node" && exit
-    status=$?
+    pass_on() (
+        for file in $(grep -ls "^PPid:[[:space:]]*$2\$" /proc/[0-9]*/status); do
+            pid=${file#/proc/} && pid=${pid%/status}
+            case $(tr "\0" "\n" <"/proc/$pid/cmdline" | sed -n 2p) in
+                */bundles/jupyter_spmd-*) kill -s "$1" "$pid" ;;
+                *) pass_on "$1" "$pid" ;;
+            esac
+        done
+    ) 2>/dev/null
+    "$@" "$node" &
+    child=$! stopped=
+    for signal in URG USR1 USR2; do trap "heard=yes; pass_on $signal $$" $signal; done
+    trap "heard=yes stopped=yes; pass_on TERM $$" TERM
+    while heard=; wait $child; status=$?; [ -n "$heard" ]; do :; done
+    [ $status != 0 ] && [ -z "$stopped" ] || exit $status
     [ ! -e "$folder/error-$name" ] || exit 1
     [ $status != 79 ] ||
         fail "the state folder ${folder%/*/*} cannot be read and written inside wrap=. Bind it there under the same path, or pass another state_dir=."
     fail "$1 ended with status $status. Check wrap=."
 '
 wrap=(apptainer exec --nv "${SCRATCH}"'/my image.sif')
+spmd_watch & spmd_watcher=$!
 scontrol show hostnames "$SLURM_JOB_NODELIST" >"$spmd_folder/nodes"
 # One task per node holds all of the job's CPUs there, and divides them among its ranks.
 cpus=$(tr , '\n' <<<"$SLURM_JOB_CPUS_PER_NODE" | cut -d'(' -f1 | sort -n | head -n 1)
 unset SLURM_CPUS_PER_TASK SLURM_TRES_PER_TASK
 srun --nodes=2 --ntasks=2 --ntasks-per-node=1 --cpus-per-task="$cpus" \
-    --export=ALL --kill-on-bad-exit=0 --wait=0 \
+    --export=ALL --kill-on-bad-exit=0 --wait=0 --no-kill \
     sh -c "$around_wrap" sh "$spmd_folder" slurm "${wrap[@]}" \
-    sh -c "$on_node" sh "$python" "$spmd_bundle" "$spmd_folder" "$cwd"
+    sh -c "$on_node" sh "$python" "$spmd_bundle" "$spmd_folder" "$cwd" &
+# After SIGTERM the ranks may be writing a last snapshot, and this script's end would kill them.
+spmd_srun=$!; trap : TERM
+while wait $spmd_srun; spmd_status=$?; kill -0 $spmd_srun 2>/dev/null; do :; done
+kill $spmd_watcher 2>/dev/null || :
+(exit $spmd_status)
 
-# sbatch --parsable --job-name=spmd-id --output=/state/allocations/id/job.log --no-requeue --nodes=2 --ntasks-per-node=1 /state/allocations/id/job.sh
+# sbatch --parsable --job-name=spmd-id --output=/state/allocations/id/job.log --no-requeue --no-kill --nodes=2 --ntasks-per-node=1 /state/allocations/id/job.sh

@@ -1,8 +1,10 @@
 """The SLURM cluster of tests/testbed."""
 
+import contextlib
 import os
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 from functools import cached_property
@@ -98,6 +100,17 @@ class Cluster:
         command = ["nsenter", "--target", target, "--all", "--root", "--wd", "bash", "-c", script]
         subprocess.run(command, check=True)
 
+    def signal_as_cgroups_do(self, name):
+        """Under proctrack/cgroup, only slurmstepd's own children get anything but SIGKILL."""
+        for process in self._processes():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if process.parent().name() == "slurmstepd" and process.name() != "slurmstepd":
+                    process.send_signal(signal.Signals[f"SIG{name}"])
+
+    def _processes(self):
+        hosts = (psutil.Process(int(file.read_text())) for file in self.state.glob("*.pid"))
+        return [process for host in hosts for process in host.children(recursive=True)]
+
     def jobs(self):
         return self.shell("squeue --noheader --format=%i").split()
 
@@ -107,13 +120,10 @@ class Cluster:
     def user_processes(self):
         """Everything that the cluster's user runs, on any host."""
         uid, found = self.home.stat().st_uid, []
-        for pid_file in self.state.glob("*.pid"):
-            for process in psutil.Process(int(pid_file.read_text())).children(recursive=True):
-                try:
-                    if process.uids().real == uid and is_alive(process):
-                        found.append(" ".join(process.cmdline()))
-                except psutil.NoSuchProcess:
-                    pass
+        for process in self._processes():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if process.uids().real == uid and is_alive(process):
+                    found.append(" ".join(process.cmdline()))
         return found
 
     def is_clean(self):

@@ -31,9 +31,13 @@ def unstyled(segments):
 class Cell:
     """A cell that has been sent. Its outputs are kept as a notebook would keep them."""
 
-    def __init__(self, client, code, typed, stdin):
+    def __init__(self, client, code, typed, stdin, cell_id=None):
         self._client, self._typed = client, list(typed)
-        self._id = client.execute(code, allow_stdin=stdin, stop_on_error=False)
+        content = {"code": code, "silent": False, "allow_stdin": stdin, "stop_on_error": False}
+        metadata = {"cellId": cell_id} if cell_id else {}
+        request = client.session.msg("execute_request", content, metadata=metadata)
+        client.shell_channel.send(request)
+        self._id = request["msg_id"]
         self._idle = False
         self._deadline = time.monotonic() + PATIENCE_S
         self._displays = {}
@@ -199,8 +203,8 @@ class Notebook:
     def is_alive(self):
         return self._manager.is_alive()
 
-    def start(self, code, typed=(), stdin=True):
-        self._last = Cell(self.client, textwrap.dedent(code).strip("\n"), typed, stdin)
+    def start(self, code, typed=(), stdin=True, cell_id=None):
+        self._last = Cell(self.client, textwrap.dedent(code).strip("\n"), typed, stdin, cell_id)
         return self._last
 
     def give_back(self):

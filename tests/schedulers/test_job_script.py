@@ -56,5 +56,6 @@ def test_the_job_script(name):
 def test_slurm_is_asked_for_nothing_that_the_user_did_not_ask_for():
     flags = {word.partition("=")[0] for word in sbatch_command(plan())[1:-1]}
     assert flags == {
-        "--parsable", "--job-name", "--output", "--no-requeue", "--nodes", "--ntasks-per-node",
+        "--parsable", "--job-name", "--output", "--no-requeue", "--no-kill", "--nodes",
+        "--ntasks-per-node",
     }  # fmt: skip

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 
 from ...output.transcript import Transcript
+from ...output.wording import after_a_loss
 from ...protocol import messages
 from ...protocol.errors import Interrupted, SpmdError
 from ...protocol.events import TaskKind, read_events
@@ -64,9 +65,8 @@ def debug(connection: HubConnection, rank: int | None) -> None:
             connection.send(messages.Leave())
     session.prompter.debugger.flush()
     if dead := session.prompter.debugger.dead:
-        raise SpmdError(
-            f"With {name_ranks(dead)} dead, it takes %spmd_restart to run on all again."
-        )
+        way_on = after_a_loss(transcript.can_resume)
+        raise SpmdError(f"With {name_ranks(dead)} dead, no cell runs on all ranks. {way_on}")
     if session.prompter.had_no_input:
         raise SpmdError(
             "The debugger needs a prompt, and this front end cannot show one. "

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ...output.errors import error_report
 from ...output.transcript import Transcript
-from ...output.wording import CHECKING_GROUPS, without_colour
+from ...output.wording import CHECKING_GROUPS, after_a_loss, without_colour
 from ...protocol.errors import SpmdError
 from ...protocol.events import RESTARTED, RankState
 from ...protocol.ranks import Ranks, name_ranks
@@ -133,6 +133,6 @@ def _failure(transcript: Transcript) -> str:
         return f"The ranks were restarted, which ended the {_subject(transcript)}."
     if dead:
         others = f" So did {name_ranks(dead - {first})}." if len(dead) > 1 else ""
-        return f"Rank {first} died: it {cause}.{others} %spmd_restart gives fresh ranks."
+        return f"Rank {first} died: it {cause}.{others} {after_a_loss(transcript.can_resume)}"
     where = f", first on rank {first}" if len(failed) > 1 else ""
     return f"The {_subject(transcript)} failed on {name_ranks(failed)}{where}: {cause}{stop}"

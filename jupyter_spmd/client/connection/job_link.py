@@ -49,6 +49,7 @@ class JobLink:
         self.nodes: tuple[messages.NodeInfo, ...] = ()
         self.procs = job.record.procs
         self.is_attended = False  # whether a notebook was in control when it was last asked
+        self.has_setup = False  # whether the hub wants to be told of pushes
         self._shape_is_stale = False
 
     @property
@@ -182,24 +183,32 @@ class JobLink:
                 self._machine.note(LinkEvent.CONTROL_REGAINED)
 
     def restart(self, request: messages.Restart) -> None:
-        with self.connected() as connection:
-            self._shape_is_stale = True  # after a failure or an interrupt too, it may be new
-            try:
-                # The hub gives up by itself, and says why.
-                timeout = 3 * self.job.record.start_timeout
-                self._note_shape(connection.call(request, messages.Attached, timeout))
-            except Interrupted:  # the link is down, and the connection has said what became of it
+        with self.connected() as connection, self.reshaping(connection):
+            # The hub gives up by itself, and says why.
+            timeout = 3 * self.job.record.start_timeout
+            self._note_shape(connection.call(request, messages.Attached, timeout))
+
+    @contextlib.contextmanager
+    def reshaping(self, connection: HubConnection) -> Iterator[None]:
+        """For a request that may restart the ranks. After a failure too, their shape may be new."""
+        self._shape_is_stale = True
+        try:
+            yield
+        except Interrupted:  # it has been said what became of the request
+            raise
+        except (KeyboardInterrupt, SpmdError) as error:
+            self._note_shape(connection.call(messages.GetShape(), messages.Attached))
+            if isinstance(error, SpmdError):
                 raise
-            except (KeyboardInterrupt, SpmdError) as error:
-                self._note_shape(connection.call(messages.GetShape(), messages.Attached))
-                if isinstance(error, SpmdError):
-                    raise
-                raise Interrupted("The restart carries on by itself.") from None
+            raise Interrupted("The restart carries on by itself.") from None
+        if self._shape_is_stale:
+            self._note_shape(connection.call(messages.GetShape(), messages.Attached))
 
     def _note_shape(self, attached: messages.Attached) -> None:
         self.nodes, self.procs = attached.nodes, attached.procs
         self.is_attended = attached.attended
         self._shape_is_stale = attached.may_change
+        self.has_setup, self.monitor.snapshot = attached.has_setup, attached.snapshot
 
     @property
     def world_size(self) -> int:

@@ -12,6 +12,7 @@ from ...jobs.end_reason import how_it_ended
 from ...jobs.job import Job
 from ...protocol.errors import SpmdError
 from ...protocol.events import Event
+from ...protocol.snapshots import SnapshotInfo
 from ...schedulers import base
 from ...transport.base import TransportError
 from ..ui.interrupts import interrupts_raise
@@ -30,6 +31,7 @@ class JobMonitor:
         self.job, self._machine, self._on_ended = job, machine, on_ended
         self.state = base.JobState(base.Phase.UNKNOWN)
         self.limit = TimeLimit()
+        self.snapshot: SnapshotInfo | None = None  # as last heard
         self._lock = threading.RLock()
 
     @contextlib.contextmanager
@@ -41,6 +43,10 @@ class JobMonitor:
     @property
     def is_suspended(self) -> bool:
         return self.state.name in ("SUSPENDED", "STOPPED")
+
+    @property
+    def _can_resume(self) -> bool:
+        return bool((snapshot := self.snapshot) and snapshot.outlasts_job)
 
     def note_state(self, state: base.JobState) -> None:
         self.state = state
@@ -63,7 +69,11 @@ class JobMonitor:
 
     def warning(self) -> str:
         """What a cell should say about the time limit."""
-        return "" if self._machine.state.hub_ending else self.limit.warning(self.job.title)
+        if self._machine.state.hub_ending or not (warning := self.limit.warning(self.job.title)):
+            return ""
+        if self._can_resume:
+            return f"{warning} In the next job, %spmd_resume goes on from the last snapshot."
+        return f"{warning} Save what you need, or have %spmd_keep do that."
 
     def check_alive(self) -> None:
         """Find out whether the job has ended. Not being able to tell leaves it held."""
@@ -94,11 +104,14 @@ class JobMonitor:
 
     def _note_ending(self, cause: str, log: str) -> None:
         """The login stays, since reading the output would otherwise cost another."""
+        way_on = "where %spmd_keep makes training state outlast the job"
+        if self._can_resume:
+            way_on = "and then %spmd_resume for the last snapshot"
         self._machine.note(
             LinkEvent.JOB_ENDED,
             f"{self.job.title} has ended{cause and ': '}{cause}. Its variables are gone; run "
-            "%allocate for new ranks. Until then, %spmd_output still shows its cells' output."
-            + log,
+            f"%allocate for new ranks, {way_on}. Until then, %spmd_output still shows its cells' "
+            f"output.{log}",
         )
         self._on_ended()
 

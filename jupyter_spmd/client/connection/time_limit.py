@@ -56,4 +56,4 @@ class TimeLimit:
             return ""
         clock = time.strftime("%H:%M", time.localtime(self.deadline))
         when = f"in {duration(left)}, at {clock}" if left >= 1 else "now"
-        return f"Warning: {title} reaches its time limit {when}. Save what you need."
+        return f"Warning: {title} reaches its time limit {when}."

@@ -114,6 +114,10 @@ class Frontend:
     def cell_number(self) -> int | None:
         return None
 
+    def cell_id(self) -> str:
+        """Jupyter's, if the page sends one."""
+        return ""
+
     def is_restarting(self) -> bool:
         """Whether the interrupt that has just come is the first step of a kernel restart."""
         return False

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ...output.transcript import Transcript
@@ -13,10 +13,11 @@ from ...protocol.ranks import Ranks
 from ...protocol.transfers import MAX_TRANSFER_BYTES, PREDEFINED, Assign, DropPush, Unpack
 from ...transfer.pickling import PushPickler
 from ...transfer.serialization import Packing, Payload
+from ..cells.calls import describe_problems
 from ..cells.pausing import when_free
 from ..connection.requests import LinkLost
 from .direct import DirectConnector
-from .steps import Steps, check_names, describe_problems, transfer
+from .steps import Steps, check_names, transfer
 from .upload import Upload
 
 _NO_MODULE = (
@@ -25,7 +26,12 @@ _NO_MODULE = (
 )
 
 
-def push(connector: DirectConnector, values: Mapping[str, Any], ranks: Ranks) -> None:
+def push(
+    connector: DirectConnector,
+    values: Mapping[str, Any],
+    ranks: Ranks,
+    remember: Callable[[Payload], None],
+) -> None:
     if not (isinstance(values, Mapping) and values):
         raise SpmdError('push takes names with their values, as in push({"lr": 0.1}).')
     check_names(values, "Assign it to one, and push that.")
@@ -39,6 +45,7 @@ def push(connector: DirectConnector, values: Mapping[str, Any], ranks: Ranks) ->
         contextlib.closing(_pack(steps, values)) as payload,
     ):
         when_free(steps.connection, ranks, lambda: _deliver(steps, payload, ranks))
+        remember(payload)
 
 
 def _deliver(steps: Steps, payload: Payload, ranks: Ranks) -> None:

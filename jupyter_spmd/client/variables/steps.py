@@ -14,16 +14,15 @@ from ...output.transcript import Transcript
 from ...protocol import messages
 from ...protocol.errors import Interrupted, SpmdError
 from ...protocol.events import RankState
-from ...protocol.ranks import Ranks, name_ranks
+from ...protocol.ranks import Ranks
 from ...protocol.work import Procedure
+from ..cells.calls import describe_problems
 from ..cells.follower import Follower
 from ..cells.results import CellInterrupted
 from ..connection.requests import HubConnection
 from ..ui.frontend import View
 from ..ui.progress import ProgressLine
 from .direct import DirectConnector
-
-_MAX_PROBLEMS_SHOWN = 8
 
 
 def check_names(names: Iterable[str], remedy: str) -> None:
@@ -87,8 +86,3 @@ def transfer(connector: DirectConnector, verb: str, names: Iterable[str]) -> Ite
             # The frames' memoryviews would keep a bytearray from being resized.
             traceback.clear_frames(interrupt.__traceback__)
             raise Interrupted(f"The {verb} was interrupted, and nothing was changed.") from None
-
-
-def describe_problems(transcript: Transcript) -> str:
-    rows = (transcript.tracebacks() + transcript.waits())[:_MAX_PROBLEMS_SHOWN]
-    return "\n".join(f"On {name_ranks(row.ranks)}: {row.text}." for row in rows)

@@ -42,6 +42,7 @@ _VALUES = {
     "wait": _BOOLEAN,
     "cold": _BOOLEAN,
     "dry_run": _BOOLEAN,
+    "setup": _BOOLEAN,
 }
 _OUR_MAGICS = (
     *sorted("%" + name for name in classify_cell.OUR_LINE_MAGICS),
@@ -148,10 +149,12 @@ def _offer_options(line: str, variables: Iterable[str]) -> Offer | None:
     elif name == "spmd_auto":
         choices = ("on", "off")
     else:
-        bare = (".", "cold", "dry_run", "stop")
-        choices = [key if key.endswith(bare) else key + "=" for key in OPTION_NAMES.get(name, ())]
+        bare = (".", "cold", "dry_run", "stop", *["setup"] * (name == "spmd"))
+        keys = (key for key in OPTION_NAMES.get(name, ()) if not (one_line and key == "setup"))
+        choices = [key if key.endswith(bare) else key + "=" for key in keys]
+        choices += ["now", "off"] * (name == "spmd_keep")
     matches = _starting(word, choices, "param")
-    if name == "spmd_pull" and not at["key"]:
+    if name in ("spmd_pull", "spmd_keep") and not at["key"]:
         matches += look_up(session.default, Question(Topic.VARIABLES, word), "all").matches
     elif name == "spmd_push" and not at["key"]:
         matches += _starting(word, sorted(v for v in variables if v[:1] != "_"), "instance")

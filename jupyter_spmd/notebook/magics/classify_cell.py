@@ -13,9 +13,10 @@ from ..parsing.words import parse
 from .core import SpmdMagics
 from .files import FileMagics
 from .scripts import ScriptMagics
+from .snapshots import SnapshotMagics
 from .variables import VariableMagics
 
-MAGICS = (SpmdMagics, FileMagics, ScriptMagics, VariableMagics)
+MAGICS = (SpmdMagics, FileMagics, ScriptMagics, SnapshotMagics, VariableMagics)
 OUR_LINE_MAGICS = frozenset({"spmd_auto", *(name for m in MAGICS for name in m.magics["line"])})
 OUR_CELL_MAGICS = frozenset({*SpmdMagics.magics["cell"], "local"})
 _OURS = OUR_LINE_MAGICS | OUR_CELL_MAGICS

@@ -84,7 +84,7 @@ class SpmdMagics(MagicsWithOptions):
     def spmd(self, line: str, cell: str | None = None) -> None:
         """Run a cell, or one line, on the ranks.
 
-          %%spmd [ranks=0-3,6] [wait=false] [view=ranks] [at=step]
+          %%spmd [ranks=0-3,6] [wait=false] [view=ranks] [at=step] [setup]
           %spmd [ranks=0] [wait=false] [view=ranks] [at=now] CODE
 
         ranks= takes numbers, ranges, all (the default) or leaders (one per node). The variables
@@ -94,7 +94,9 @@ class SpmdMagics(MagicsWithOptions):
         each rank's own text, or the one rank to show.
         While a loop runs in the background, at=now runs beside it at once and may not communicate,
         and at=step runs between two of its steps. In those, loop_frame is the loop's frame.
+        `setup` marks a cell that builds things, which %spmd_resume runs again.
         """
+        cell_id = "" if cell is None else session.default.ui.frontend.cell_id()
         if cell is None:
             line, cell = split_leading_options(line)
             if not cell.strip():
@@ -106,13 +108,16 @@ class SpmdMagics(MagicsWithOptions):
             chosen = options.get("ranks", "")
             session.current().debug(int(chosen) if chosen.isdecimal() else None)
             return
-        session.current().run(
-            cell,
-            ranks=options.get("ranks", "all"),
-            wait=read_switch("wait", options),
-            view=options.get("view", "merged"),
-            at=options.get("at"),
-        )
+        allocation, setup = session.current(), read_switch("setup", options)
+        with allocation._recorder.in_cell(cell_id, setup):
+            allocation.run(
+                cell,
+                ranks=options.get("ranks", "all"),
+                wait=read_switch("wait", options),
+                view=options.get("view", "merged"),
+                at=options.get("at"),
+                setup=setup,
+            )
 
     @line_magic
     def debug_rank(self, line: str) -> None:

@@ -7,8 +7,7 @@ from IPython.core.magic import magics_class
 from ...client import session
 from ...client.variables.steps import check_names
 from ...protocol.errors import SpmdError
-from ..parsing.magic_options import MagicsWithOptions, names_of, read_number
-from ..parsing.words import split_words
+from ..parsing.magic_options import MagicsWithOptions, read_number
 from .declaring import line_magic
 
 
@@ -16,17 +15,10 @@ from .declaring import line_magic
 class VariableMagics(MagicsWithOptions):
     def _arguments(self, magic: str, line: str, example: str) -> tuple[list[str], str | None]:
         """The names, and the value of the magic's one option."""
-        names, option = list[str](), None
-        for word in split_words(line):
-            value = word.value(self._namespace)
-            if word.key:
-                names_of(magic)(word.key)
-                option = value
-            else:
-                names += filter(None, value.split(","))
+        names, options = self._names_and_options(magic, line)
         if not names:
             raise SpmdError(f"%{magic} needs a variable's name, as in `%{magic} {example}`.")
-        return names, option
+        return names, next(iter(options.values()), None)
 
     @line_magic
     def spmd_pull(self, line: str) -> None:

@@ -79,6 +79,8 @@ def describe_ranks(report: StatusReport) -> Json:
         "memory": _in_units((status.memory for status in ranks), 2**20),
         "gpuUse": _in_units((status.gpu_use for status in ranks), 1),
         "gpuMemory": _in_units((status.gpu_memory for status in ranks), 2**20),
+        "snapshot": (it := report.snapshot)
+        and {"step": it.step, "age": int(it.age), "job": it.job},
     }
 
 

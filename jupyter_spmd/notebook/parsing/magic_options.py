@@ -14,11 +14,11 @@ from ...options import request, values
 from ...options.batch_request import OPTIONS as BATCH_OPTIONS
 from ...options.request import ENV_PREFIX, OPTIONS
 from ...protocol.errors import SpmdError
-from .words import read_options
+from .words import read_options, split_words
 
 OPTION_NAMES = {
     "allocate": (*OPTIONS, ENV_PREFIX),
-    "spmd": ("ranks", "wait", "view", "at"),
+    "spmd": ("ranks", "wait", "view", "at", "setup"),
     "spmd_interrupt": ("ranks",),
     "spmd_pull": ("rank",),
     "spmd_push": ("ranks",),
@@ -27,9 +27,12 @@ OPTION_NAMES = {
     "spmd_output": ("ranks", "cell", "wait"),
     "spmd_run": ("cold", "nodes", "procs", "wait", "view", ENV_PREFIX),
     "spmd_submit": (*BATCH_OPTIONS, ENV_PREFIX),
+    "spmd_keep": ("every", "steps", "dir", "ranks"),
+    "spmd_resume": ("job", "dir", "setup", "dry_run"),
     "spmd_restart": ("cold", "nodes", "procs"),
 }
-_SWITCHES = {"cold": False, "wait": True}  # and their defaults
+_SWITCHES = {"cold": False, "wait": True, "setup": False, "dry_run": False}  # and their defaults
+_PATHS = ("dir",)  # on the cluster, where `$VAR` and `~` are expanded
 
 
 class MagicsWithOptions(Magics):
@@ -43,7 +46,19 @@ class MagicsWithOptions(Magics):
         return ChainMap(frame.f_locals if frame else {}, everywhere)
 
     def _options(self, magic: str, line: str) -> dict[str, str]:
-        return read_options(line, self._namespace, names_of(magic), _SWITCHES.__contains__)
+        is_switch, expands = _SWITCHES.__contains__, _PATHS.__contains__
+        return read_options(line, self._namespace, names_of(magic), is_switch, expands)
+
+    def _names_and_options(self, magic: str, line: str) -> tuple[list[str], dict[str, str]]:
+        """Of a line that names variables, with spaces or commas between them."""
+        names, options = list[str](), dict[str, str]()
+        for word in split_words(line):
+            if not word.key:
+                names += filter(None, word.value(self._namespace).split(","))
+                continue
+            option = names_of(magic)(word.key)
+            options[option] = word.value(self._namespace, option in _PATHS)
+        return names, options
 
 
 def names_of(magic: str) -> Callable[[str], str]:

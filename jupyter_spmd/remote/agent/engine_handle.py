@@ -21,6 +21,7 @@ from ..common.stacks import DUMP_SIGNAL, Stack, describe_place
 from ..messages.agents import Task
 from ..messages.node import EngineReady, Published
 from ..messages.recovery import Probe, ProbeResult
+from ..messages.snapshots import Grant
 
 _PIPE_BYTES = 2**20  # no pipe holds more, so one read empties it
 _GATHER_S = 0.005  # between reads, or a rank would wake its agent for each line
@@ -45,6 +46,7 @@ class EngineHandle:
         self.pid: int | None = None  # None before it is ready and after it has died
         self.task = 0  # the latest, which also owns whatever is printed after its end
         self.busy = False
+        self._ending_signal = signal.SIGTERM
         self._emit, self._relay, self._on_ready = emit, relay, on_ready
         self._loop = asyncio.get_running_loop()
         self._tasks = AsyncChannel(self._on_frame)
@@ -95,6 +97,11 @@ class EngineHandle:
     def send_to_side_thread(self, request: Message, number: int = 0) -> None:
         self._side.send(request, number)
 
+    def note_grant(self, grant: Grant) -> None:
+        """A rank that is keeping outlasts SIGTERM."""
+        self._ending_signal = signal.SIGHUP if grant.names else signal.SIGTERM
+        self._side.send(grant)
+
     async def probe_if_alive(self, probe: Probe) -> ProbeResult | None:
         return await self.probe(probe) if self.pid else None
 
@@ -136,7 +143,7 @@ class EngineHandle:
     def stop(self) -> None:
         self._tasks.close()  # an idle engine exits cleanly at this
         if self.pid is not None and self.busy:
-            send_signal(self.pid, signal.SIGTERM)
+            send_signal(self.pid, self._ending_signal)
         self.pid, self.busy = None, False
 
     def pause_reading(self) -> None:

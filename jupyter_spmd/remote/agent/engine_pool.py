@@ -10,7 +10,7 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 
 from ...protocol.codec import Frame, Message
@@ -20,7 +20,7 @@ from ..common import processes
 from ..common.async_tools import Spawn
 from ..common.socketpair import AsyncChannel
 from ..messages.agents import Launch
-from ..messages.node import EndChildren, EngineExited, ForkEngine, ForkStore, Warm
+from ..messages.node import EndChildren, EngineExited, ForkEngine, ForkStore, ImportMore, Warm
 from .early_start import ForkServerProcess, start_fork_server
 from .engine_handle import EngineHandle
 from .hub_sender import HubSender
@@ -68,6 +68,22 @@ class EnginePool:
     def start_store(self, listener: int) -> None:
         self._fork(ForkStore(), [listener])
 
+    def import_more(self) -> None:
+        if self._fork_server:
+            self._channel.send(ImportMore())
+
+    async def end_engines(self, ranks: Collection[int]) -> None:
+        """To be launched again, beside the others. Their workers hold their GPUs too."""
+        if ranks and not self._fork_server:
+            raise SpmdError(self._problem)
+        for engine in map(self.engines.__getitem__, ranks):
+            if engine.pid:
+                processes.send_signal(-engine.pid, signal.SIGKILL)
+        while any(self.engines[rank].pid for rank in ranks):
+            self._changed.clear()
+            await self._changed.wait()
+        self._problem = ""
+
     async def launch(self, launch: Launch, requests: Iterable[ForkEngine]) -> None:
         self.rank_set = launch.rank_set
         emit = partial(self._on_event, launch.incarnation)
@@ -75,6 +91,9 @@ class EnginePool:
         for request in requests:
             engine = self.handle_class(request.rank, emit, relay, self._changed.set)
             self._fork(request, await engine.open())
+            if replaced := self.engines.get(request.rank):
+                replaced.stop()
+                replaced.close()
             self.engines[request.rank] = engine
         await self._until(lambda: all(engine.pid for engine in self.engines.values()))
         self._launched = True

@@ -36,12 +36,14 @@ from ..messages import agents
 from ..messages.loops import AtStep
 from ..messages.node import ForkEngine
 from ..messages.recovery import CloseConnections, Probe, ProbeResults
+from ..messages.snapshots import Grant, PrepareKeeping, WriteSnapshot, Written
 from . import placement
 from .early_start import ForkServerProcess, environment_of
 from .engine_handle import EngineHandle
 from .engine_pool import EnginePool
 from .hub_sender import HubSender
 from .script_pool import ScriptPool
+from .snapshot_store import SnapshotStore
 from .streams.fetch import Viewpoint
 from .streams.server import StreamServer
 from .usage import UsageMeter
@@ -64,7 +66,7 @@ def run(folder: Folder, node: int, fork_server: ForkServerProcess | None) -> Non
 
 
 class Agent:
-    """Owns the node's engine pools, its streams and its copy of a push. On the agent's loop."""
+    """Owns the node's engine pools, streams, snapshots and copy of a push. On the agent's loop."""
 
     def __init__(self, folder: Folder, node: int, hub: subprocess.Popen[bytes] | None) -> None:
         self._folder, self._record, self._node, self._hub = folder, folder.record, node, hub
@@ -74,12 +76,17 @@ class Agent:
         self._rank_envs: dict[int, dict[str, str]] = {}
         self._usage = UsageMeter(self._name)
         self._push_store = PushStore(self._name)
+        self._snapshots = SnapshotStore(self._name, self._environment.for_fork_server())
         self._working_folder = WorkingFolder()
+        self._first_number = (
+            node  # by which it has its GPUs, among the nodes that one machine plays
+        )
 
     async def run(self, fork_server: ForkServerProcess | None = None) -> None:
         self._stopping, self._changing = asyncio.Event(), asyncio.Lock()
-        for number in (signal.SIGTERM, signal.SIGHUP):
-            asyncio.get_running_loop().add_signal_handler(number, self._stopping.set)
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGHUP, self._stopping.set)
+        loop.add_signal_handler(signal.SIGTERM, self._on_sigterm)
         context = zmq.asyncio.Context()
         self._socket = context.socket(zmq.DEALER, cast(Any, zmq.Socket))
         wire = ZmqSocket(
@@ -93,15 +100,29 @@ class Agent:
             self._pool = EnginePool(self._name, sender, self._spawn, fork_server)
             self._spare = EnginePool(self._name, sender, self._spawn)  # for a cold restart
             self._scripts = ScriptPool(self._name, sender, self._spawn)
+            for number in (signal.SIGUSR1, signal.SIGUSR2):
+                loop.add_signal_handler(number, self._pass_on, number)
             self._connecting = asyncio.ensure_future(self._connect())
             self._spawn(self._change(self._join(cold=False), 0))
         self._streams.stop()
+        self._snapshots.stop()
         await asyncio.gather(self._pool.stop(), self._spare.stop(), self._scripts.stop())
         if sender.connected:
             sender.flush()
             sender.send(agents.Stopped())
         wire.close()
         context.destroy()
+
+    def _on_sigterm(self) -> None:
+        """SLURM may signal only the agents. The hub stops them once it has a last snapshot."""
+        if self._hub:
+            self._hub.terminate()
+        if not self._snapshots.is_keeping:
+            self._stopping.set()
+
+    def _pass_on(self, number: int) -> None:
+        for pid in filter(None, (engine.pid for engine in self._all_engines())):
+            processes.send_signal(pid, number)
 
     def _all_engines(self) -> list[EngineHandle]:
         return [*self._pool.engines.values(), *self._scripts.engines.values()]
@@ -174,7 +195,7 @@ class Agent:
 
     def _plan_gpus(self, record: Record) -> placement.GpuPlan:
         visible = self._environment.for_fork_server().get("CUDA_VISIBLE_DEVICES")
-        return placement.plan_gpus(record, self._node, self._warm, visible)
+        return placement.plan_gpus(record, self._first_number, self._warm, visible)
 
     @property
     def _own_master_addr(self) -> bool:
@@ -209,9 +230,21 @@ class Agent:
             requests = list(self._plan_ranks(launch, self._environment))
             self._rank_envs |= {request.rank: request.env for request in requests}
             self._usage.note_gpus(requests)
+            if launch.replaces is not None:
+                requests = [request for request in requests if request.rank in launch.replaces]
+                await self._pool.end_engines([request.rank for request in requests])
             await self._pool.launch(launch, requests)
         self._has_launched = True
         return messages.Done()
+
+    async def _prepare_keeping(self, order: PrepareKeeping, number: int) -> None:
+        self._pool.import_more()
+        self._sender.send(await self._snapshots.prepare(order, list(self._pool.engines)), number)
+
+    async def _write_snapshot(self, order: WriteSnapshot, number: int) -> None:
+        is_involved = self._node < order.nodes
+        written = await self._snapshots.write(order, self._node) if is_involved else Written()
+        self._sender.send(written, number)
 
     async def _prepare_script(self, order: agents.PrepareScript) -> agents.ScriptPrepared:
         if self._node >= order.nodes:
@@ -273,6 +306,16 @@ class Agent:
                 self._spawn(self._change(self._end_script(), number))
             case agents.Launch():
                 self._spawn(self._change(self._launch(message), number))
+            case agents.Renumber():
+                self._node = message.node
+                self._environment = replace(self._environment, node=message.node)
+            case PrepareKeeping():
+                self._spawn(self._prepare_keeping(message, number))
+            case Grant():
+                for rank, grant in self._snapshots.addressed(message, self._pool.engines).items():
+                    self._pool.engines[rank].note_grant(grant)
+            case WriteSnapshot():
+                self._spawn(self._write_snapshot(message, number))
             case agents.Stop():
                 self._stopping.set()
 

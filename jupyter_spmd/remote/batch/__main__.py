@@ -25,6 +25,7 @@ def main(role: str, *arguments: str) -> None:
     # SLURM's --signal reaches every process of a job, and a container may have reset these.
     for number in (signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's `&` has it ignored
     entry = os.path.abspath(os.path.dirname(__file__))
     sys.path[0] = entry.rsplit("/", 3)[0]
     if role != "check":

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import signal
 import subprocess
@@ -15,7 +14,8 @@ from ...protocol.errors import SpmdError
 from ...protocol.expansion import expand
 from ..common import network
 from ..common.environment import inherit
-from . import imports, rank, rendezvous, time_warning
+from ..common.processes import send_signal
+from . import imports, rank, rendezvous, script_processes
 from .failure import ending, fail
 
 _LATE_HANDLER_GAP_S = 1.0
@@ -53,17 +53,37 @@ class _Task:
         if not self._is_rank:
             flags = _torchrun_flags(self._record, self._node, env)
             command = [*ours, "torchrun", str(self._folder), name, *flags, *command]
-        # SLURM sends it to the script too, which may need until the SIGKILL to save its work.
-        signal.signal(signal.SIGTERM, self._note_stop)
+        # The script may need until the SIGKILL to save its work.
+        signal.signal(signal.SIGTERM, self._pass_on_stop)
         self._child = subprocess.Popen(command, env=env)
+        for number in (signal.SIGUSR1, signal.SIGUSR2):  # only now, so that the child ignores them
+            signal.signal(number, self._pass_on)
         status = self._child.wait()
         signal.setitimer(signal.ITIMER_REAL, 0)
         if status and not self._warned:  # else srun would kill ranks that are still saving
             who = f"rank {env['RANK']}" if self._is_rank else "torchrun"
             fail(self._folder, name, "" if self._is_stopped else ending(who, status), status)
 
-    def _note_stop(self, *_: object) -> None:
-        self._is_stopped = True
+    def _pass_on_stop(self, number: int, _: object) -> None:
+        """Under proctrack/cgroup, SLURM signals only this process.
+
+        It goes past torchrun, which would kill the ranks after 30 s however long SLURM waits.
+        """
+        if self._child and not self._is_stopped:
+            self._is_stopped = True
+            ranks = [] if self._is_rank else script_processes.children_of(self._child.pid)
+            for pid in ranks or [self._child.pid]:
+                send_signal(pid, number)
+
+    def _pass_on(self, number: int, _: object) -> None:
+        for pid in self._listeners(number):
+            send_signal(pid, number)
+
+    def _listeners(self, number: int) -> set[int]:
+        if not self._child:
+            return set()
+        ancestor = os.getpid() if self._is_rank else self._child.pid
+        return set(script_processes.listeners(ancestor, number))
 
     def _environment(self) -> dict[str, str]:
         record, folder = self._record, self._folder
@@ -94,15 +114,11 @@ class _Task:
         signal.setitimer(signal.ITIMER_REAL, 1e-3, _LATE_HANDLER_GAP_S)
 
     def _warn(self, *_: object) -> None:
-        if not self._child:
-            return
         number = signal.Signals[f"SIG{self._record.signal}"]
-        ancestor = os.getpid() if self._is_rank else self._child.pid
-        for pid in set(time_warning.listeners(ancestor, number)) - self._warned:
+        for pid in self._listeners(number) - self._warned:
             (self._folder / batch_records.HEEDED).touch()
             self._warned.add(pid)
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, number)
+            send_signal(pid, number)
 
 
 def _torchrun_flags(record: RunRecord, node: int, env: dict[str, str]) -> list[str]:

@@ -12,10 +12,12 @@ import os
 import sys
 import threading
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from types import FrameType
 from typing import Any
 
+from ...output.wording import after_a_loss
 from ...protocol.errors import SpmdError
 from ...protocol.events import Display, Event, Failure, Finished, RankState
 from ...protocol.messages import Interrupt
@@ -41,10 +43,11 @@ from .hooks import frameworks, own_launchers, profiler_threads, timeit_loops
 from .hooks.current_device import pin_when_used
 from .hooks.late_env import warn_of_late_settings
 from .hooks.source_files import SourceFiles
+from .keeping.keeper import Keeper
 from .recovery.interface import NoRecovery
 from .recovery.start import start_recovery
 from .runtime import stdio
-from .runtime.exit import dump_stacks_to, exit_quickly
+from .runtime.exit import dump_stacks_to, exit_quickly, outlast_sigterm
 from .runtime.import_caches import invalidate_import_caches
 from .runtime.interrupts import InterruptGate, Released
 from .runtime.moments import MARK, Moments
@@ -69,7 +72,7 @@ def main(
     stdio.install()
     processes.keep_garbage_from_children()
     tasks, side = Channel(int(tasks_fd)), Channel(int(side_fd))
-    engine = (engine_class or Engine)(tasks, side, json.loads(gpu))
+    engine = (engine_class or Engine)(tasks, side, int(stacks_fd), json.loads(gpu))
     sys.argv = [""]
     sys.path.insert(0, "")
     invalidate_import_caches()  # the fork server's are as old as the allocation
@@ -84,12 +87,14 @@ class Engine:
     exits_on: tuple[type[BaseException], ...] = ()
     on_one_rank = "%%spmd ranks=0"
 
-    def __init__(self, tasks: Channel, side: Channel, gpu: int | None) -> None:
+    def __init__(self, tasks: Channel, side: Channel, stacks_fd: int, gpu: int | None) -> None:
         self._tasks, self._side = tasks, side
         self._pid = os.getpid()
         self._rank = int(os.environ["RANK"])
         self._gate, self._tracers = InterruptGate(), Tracers()
-        self._moments = Moments(self._gate, self._pause)
+        self._moments = Moments(
+            self._gate, self._pause, lambda count: self._keeper.at_moment(count)
+        )
         self._task, self._begun = 0, threading.Condition()
         self._publishing = threading.Lock()
         self._published = threading.Semaphore(0)
@@ -127,6 +132,18 @@ class Engine:
         )
         self._prompts.is_visiting = lambda: self._visits.task
         vars(builtins)[MARK] = self._moments.mark
+        self._keeper: Keeper = Keeper(
+            self._rank,
+            self._gate,
+            self._moments,
+            lambda: self._recovery,
+            lambda: self._visits.task or self._task,
+            # It goes the way of its task's finish, which it has to come before.
+            lambda taken: (self._side if self._visits.task else self._tasks).send(taken),
+            self._forget_results,
+            partial(outlast_sigterm, stacks_fd),
+        )
+        self._keeper.install(self._procedures)
         self._stops = Stops(
             self._shell,
             self._gate,
@@ -171,6 +188,7 @@ class Engine:
             self._answer_probe,
             lambda: self._recovery,
             self._moments,
+            self._keeper,
             self._visits,
             self._prompts,
             self._stops,
@@ -193,6 +211,7 @@ class Engine:
                     self._busy = True
                     self._begun.notify()
                 self._prompts.begin_task()
+                self._keeper.begin_task(message.run.ranks)
                 self._end_task(self._run_task(message))
 
     def _end_task(self, finished: Finished) -> None:
@@ -232,7 +251,7 @@ class Engine:
                     self._gate.fire()
                 finished = self._perform(task, procedure or work)
                 if finished.state is RankState.DONE:
-                    return self._wait_for_gpu() or finished
+                    return self._wait_for_gpu() or self._keep(finished)
                 return finished
             finally:
                 self._moments.reset()
@@ -273,6 +292,13 @@ class Engine:
             return Finished(RankState.FAILED, self._shell.failure(error))
         return None
 
+    def _keep(self, finished: Finished) -> Finished:
+        """An interrupt that comes now costs only the snapshot, since the cell has ended."""
+        if self._keeper.is_on:
+            with contextlib.suppress(KeyboardInterrupt, Released), self._gate.reopened():
+                self._moments.end_cell()
+        return finished
+
     def _perform(self, task: Task, work: Work | Procedure[Any]) -> Finished:
         if isinstance(work, Procedure):
             return Finished(RankState.DONE, result=self._procedures.perform(work))
@@ -282,15 +308,24 @@ class Engine:
             report = self._edited.report(work.known_code) if is_first else ""
             return replace(finished, result=report) if report else finished
         assert isinstance(work, PostMortem)
-        assert self._error is not None
+        if self._error is None:
+            raise SpmdError("the failure's frames were let go when the ranks were resumed")
         self._stops.post_mortem(self._error)
         return DONE
 
-    def _run_cell(self, code: str, cell: int, is_first: bool) -> Finished:
+    def _forget_failure(self) -> None:
         if self._error is not None:
             self._shell.forget_failure(self._error)
             self._error = None
             self._recovery.forget_failure()
+
+    def _forget_results(self) -> None:
+        """The frames of a failure, and IPython's `Out`, may hold a model too."""
+        self._forget_failure()
+        self._shell.forget_results()
+
+    def _run_cell(self, code: str, cell: int, is_first: bool) -> Finished:
+        self._forget_failure()
         self._recovery.begin_cell()
         try:
             self._edited.before_cell(code, warns=is_first)
@@ -315,7 +350,8 @@ class Engine:
             return Finished(RankState.FAILED, failure)
         where = Stack.of_traceback(error.__traceback__).where
         if why := self._recovery.broken:
-            summary = f"The process groups are closed, because {why}. %spmd_restart makes new ranks"
+            way_on = after_a_loss(can_resume=self._keeper.is_on)
+            summary = f"The process groups are closed, because {why}. {way_on}"
             return Finished(RankState.FAILED, Failure(summary, time=failure.time))
         return Finished(RankState.RELEASED, replace(failure, summary=f"waited {where}".strip()))
 
@@ -336,7 +372,7 @@ class Engine:
         with self._begun:
             self._begun.wait_for(lambda: self._task in probe.tasks, _BEGIN_PATIENCE_S)
         steps, is_stepping = self._moments.hold() if self._busy else (0, False)
-        can_step = bool(steps) or self._recovery.has_optimizers
+        can_step = bool(steps) or bool(self._recovery.optimizers)
         # A handler of the user's own has its own way of stopping.
         is_stepping &= not self._gate.is_bypassed
         return replace(seen, steps=steps, can_step=can_step, is_stepping=is_stepping)

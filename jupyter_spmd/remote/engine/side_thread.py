@@ -17,9 +17,11 @@ from ..messages.agents import Task
 from ..messages.loops import AtStep, StepAction
 from ..messages.node import Published
 from ..messages.recovery import Arm, CloseConnections, Probe, ProbeResult
+from ..messages.snapshots import Grant
 from .calls import Payloads
 from .completion.server import Answerer
 from .debugger.entry_points import Stops
+from .keeping.keeper import Keeper
 from .recovery.interface import NoRecovery
 from .runtime.moments import Moments
 from .runtime.prompts import Prompts
@@ -38,6 +40,7 @@ class SideThread:
     probe: Callable[[Probe], ProbeResult]
     recovery: Callable[[], NoRecovery]
     moments: Moments
+    keeper: Keeper
     visits: Visits
     prompts: Prompts
     stops: Stops
@@ -74,8 +77,10 @@ class SideThread:
                 self.streams.flush_replacements()
             case AtStep() if message.task == self.running_task():
                 self.moments.obey(message)
-                if message.action is not StepAction.PAUSE:
+                if message.action in (StepAction.GO_ON, StepAction.STOP):
                     self.visits.end_pause()
+            case Grant():
+                self.keeper.note(message)
             case Task():
                 self.visits.start(message)
             case Interrupt():

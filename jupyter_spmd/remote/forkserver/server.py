@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import importlib
 import os
 import select
 import signal
@@ -27,11 +28,15 @@ from ..engine import main as engine
 from ..engine.distributed import store
 from ..engine.runtime.exit import keep_torchs_operators
 from ..engine.shell.ipython import RankShell
-from ..messages.node import EndChildren, EngineExited, ForkEngine, ForkStore, Warm
+from ..messages.node import EndChildren, EngineExited, ForkEngine, ForkStore, ImportMore, Warm
 
 _EXIT_GRACE_S = 3.0  # for engines to close their files and run their atexit handlers
 _MAX_REVIVALS = 20  # of a store, which may be unable to start
-_ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
+# SIGTERM ends nothing here. The agent decides, as the ranks may have a last snapshot to take.
+_HANDLED_SIGNALS = (signal.SIGCHLD, signal.SIGTERM, signal.SIGHUP)
+# Any optimizer imports the first, which takes longer than torch itself.
+_LIKELY_IMPORTS = ("torch._dynamo", "numpy.random")
+_ASK_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
 
 class ForkServer:
@@ -66,7 +71,7 @@ class ForkServer:
             gc.freeze()  # or each child's first collection would copy every page
         self._signal_writer.setblocking(False)
         signal.set_wakeup_fd(self._signal_writer.fileno())
-        for number in (signal.SIGCHLD, *_ENDING_SIGNALS):
+        for number in _HANDLED_SIGNALS:
             signal.signal(number, lambda *_: None)
         with contextlib.suppress(EOFError, ConnectionError):  # the agent has gone
             self._channel.send(warm)
@@ -77,9 +82,11 @@ class ForkServer:
                     if isinstance(request, EndChildren):
                         self._end_children()
                         self._channel.send(warm)
+                    elif isinstance(request, ImportMore):
+                        self.import_more()
                     elif child := self._fork(request, socket.recv_fds(self._handover, 1, 4)[1]):
                         return child
-                elif set(self._signals.recv(256)) & set(_ENDING_SIGNALS):
+                elif signal.SIGHUP in self._signals.recv(256):
                     break
                 else:
                     for exited in self._reap():
@@ -91,6 +98,21 @@ class ForkServer:
 
     def warm_up(self) -> Warm:
         return _warm_up()
+
+    def import_more(self) -> None:
+        """What nearly any training needs, so that the engines to come start it sooner."""
+        if self.starts_afresh:
+            return
+        before = dict(os.environ)
+        os.environ[_ASK_NVML] = "1"  # or is_available() starts the driver, which no fork survives
+        with processes.no_collections():
+            for name in _LIKELY_IMPORTS:
+                with contextlib.suppress(Exception):  # code that needs it gets the error itself
+                    importlib.import_module(name)
+            keep_torchs_operators()
+            gc.freeze()
+        os.environ.clear()
+        os.environ.update(before)
 
     def _revive_store(self) -> Callable[[], None] | None:
         """On the same port. The groups that used the old one fail once, and are then healed."""
@@ -111,7 +133,7 @@ class ForkServer:
             return None
         os.setsid()
         signal.set_wakeup_fd(-1)
-        for number in (signal.SIGCHLD, *_ENDING_SIGNALS):
+        for number in _HANDLED_SIGNALS:
             signal.signal(number, signal.SIG_DFL)
         for inherited in (self._channel.socket, self._handover, self._signals, self._signal_writer):
             inherited.close()

@@ -16,7 +16,7 @@ from ...protocol.ranks import Ranks
 from ..common import network
 from ..common.allocation_folder import Folder
 from ..common.async_tools import wait_at_most
-from ..messages.agents import Join, Launch, NotStarted, Ping, Stop, ToRanks
+from ..messages.agents import Join, Launch, NotStarted, Ping, Renumber, Stop, ToRanks
 from .rank_set import RankSet
 
 _ANSWER_TIMEOUT_S = 5
@@ -68,6 +68,16 @@ class Agents:
 
     def first_lost(self, nodes: int) -> int | None:
         return next((node for node in range(nodes) if node not in self._peers), None)
+
+    def close_gaps(self) -> None:
+        """Number the nodes that are left from 0 on, and the lost ones after them."""
+        order = sorted(range(len(self.names)), key=lambda node: node not in self._peers)
+        self.names[:] = [self.names[old] for old in order]
+        self.joins = {new: self.joins[old] for new, old in enumerate(order)}
+        self._peers = {new: self._peers[old] for new, old in enumerate(order) if old in self._peers}
+        for node, peer in self._peers.items():
+            self.nodes[peer] = node
+            self.tell(node, Renumber(node))
 
     def send(
         self,
@@ -155,9 +165,9 @@ class Agents:
             )
         return replies
 
-    async def launch(self, ranks: RankSet, store_port: int) -> None:
-        identity = ranks.id, ranks.ranks[0].incarnation, ranks.is_script
-        launch = Launch(*identity, self._master_addr(), store_port, ranks.nodes, ranks.procs)
+    async def launch(self, ranks: RankSet, store_port: int, only: Ranks | None = None) -> None:
+        identity = ranks.id, ranks.ranks[min(only or [0])].incarnation, ranks.is_script
+        launch = Launch(*identity, self._master_addr(), store_port, ranks.nodes, ranks.procs, only)
         await self.take_step(launch, ranks.nodes)
 
     def _master_addr(self) -> str:

@@ -46,7 +46,8 @@ class NodeHealth:
             if new := silent - known:
                 text = (
                     f"No answer from {self._list(new)} for {duration(_SILENT_AFTER_S)}, which may "
-                    "be a node failure. Nothing was stopped; SLURM ends the job if it is one."
+                    "be a node failure. Nothing was stopped. To give up on it, use %spmd_resume, "
+                    "which goes on from a snapshot of %spmd_keep on the other nodes."
                 )
                 yield Notice(text, task=task.number)
             if back := (known - silent).intersection(self._agents.values()):

@@ -50,6 +50,7 @@ class RankSet:
         self.life = Life.STARTING
         self.ranks = [RankRecord(launch) for _ in range(nodes * procs)]
         self.has_run = False
+        self.can_resume = False  # there is a snapshot
         self.recovering: TaskRecord | None = None
         # These repeat what the records say, so that an event costs no more than its own ranks.
         self.running: dict[int, TaskRecord] = {}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from ...output.wording import CHECKING_GROUPS
+from ...output.wording import CHECKING_GROUPS, after_a_loss
 from ...protocol.errors import Code, SpmdError
 from ...protocol.events import TaskKind
 from ...protocol.ranks import Ranks, format_ranks, name_ranks
@@ -102,7 +102,7 @@ def explain_death(rank_set: RankSet, dead: Ranks) -> str:
     rescue = f"The others keep their variables and run ranks={format_ranks(alive)} cells. "
     return (
         f"{name_ranks(dead)} died ({first} {failure.summary}). "
-        f"{rescue if alive else ''}%spmd_restart gives fresh ranks."
+        f"{rescue if alive else ''}{after_a_loss(rank_set.can_resume)}"
     )
 
 

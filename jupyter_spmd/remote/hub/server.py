@@ -11,12 +11,13 @@ import contextlib
 import logging
 import signal
 import time
+from dataclasses import replace
 from functools import partial
 
 import zmq.asyncio
 
 from ...output.wording import duration
-from ...protocol import events, messages, records
+from ...protocol import events, messages, records, snapshots
 from ...protocol.codec import Frame, Message, decode, encode
 from ...protocol.completion import Lookup
 from ...protocol.errors import SpmdError
@@ -24,8 +25,9 @@ from ...protocol.streams import StreamMessage
 from ...protocol.transfers import DropPush, OpenPush, ReadPayload
 from ..common.allocation_folder import Folder
 from ..common.async_tools import Spawn, running_until
-from ..messages.agents import Credit, FromRanks, Join, Ping, Stopped
+from ..messages.agents import Credit, FromRanks, Join, Ping, Stop, Stopped
 from ..messages.recovery_grouped import Reports
+from ..messages.snapshots import Taken
 from .agents import Agents
 from .controlling_client import Control
 from .core import Core
@@ -35,6 +37,8 @@ from .features.debugger import DebuggerOpener
 from .features.launching import Launcher
 from .features.loops import Loops
 from .features.scripts import ScriptRuns
+from .features.snapshots.keeping import Snapshots
+from .features.snapshots.resuming import Resuming
 from .features.status import gather_status
 from .features.streams import StreamRouter
 from .features.variables import open_push, read_payload
@@ -89,18 +93,21 @@ class Hub:
         self._owners = PromptOwners(core)
         self._control = Control(peers, self._owners, record.local)
         core.listeners += self._control.after, self._agents.after
+        self._given_up: set[bytes] = set()  # agents that were silent
         self._health = NodeHealth(self._agents.nodes, folder.node_names)
         self._streams = StreamRouter(self._agents)
         self._scripts = ScriptRuns(core, self._recovery, log)
         self._launcher = Launcher(core, self._scripts, folder)
+        self._loops = Loops(core, self._recovery, self._owners)
+        self._snapshots = Snapshots(core, self._loops, folder)
         self._requests: Dispatcher = Dispatcher(self._handlers(), peers.send, spawn, log)
 
     def _handlers(self) -> dict[type[Message], Handler]:
         """Every request of a notebook, a terminal or a new agent, and what must hold for it."""
         core, owners, recovery, control = self._core, self._owners, self._recovery, self._control
-        agents = self._agents
+        agents, loops, keeping = self._agents, self._loops, self._snapshots
         cells = Cells(core, self._scripts, owners, lambda *a: self._requests.finish(*a))
-        loops = Loops(core, recovery, owners)
+        resuming = Resuming(core, keeping, self._launcher, recovery, self._health, self._give_up_on)
         debugger = DebuggerOpener(core, owners, recovery, lambda: control.notebook)
         in_control: tuple[Check, ...] = (control.check,)
         with_ranks: tuple[Check, ...] = (self._launcher.check_ready,)
@@ -108,8 +115,8 @@ class Hub:
         return {
             Join: Handler(lambda join, by: agents.receive(by.peer, Frame(join, by.number, b""))),
             messages.Attach: Handler(self._attach),
-            messages.GetShape: Handler(lambda *_: self._launcher.describe(control.is_connected)),
-            messages.GetStatus: Handler(partial(gather_status, core, recovery)),
+            messages.GetShape: Handler(lambda *_: self._describe(control.is_connected)),
+            messages.GetStatus: Handler(partial(gather_status, core, recovery, keeping.newest)),
             messages.FindCell: Handler(cells.find),
             messages.FindRunning: Handler(cells.find_running),
             messages.Follow: Handler(cells.follow),
@@ -127,11 +134,19 @@ class Hub:
             messages.ResumeLoop: Handler(loops.resume, in_control),
             messages.Acknowledge: Handler(cells.acknowledge, both),
             messages.StageScript: Handler(self._scripts.stage, both),
-            messages.Restart: Handler(self._launcher.restart, both),
+            messages.Restart: Handler(self._restart, both),
             ReadPayload: Handler(partial(read_payload, core), both),
             OpenPush: Handler(partial(open_push, core), both),
             DropPush: Handler(lambda drop, _: agents.tell_all(drop), both),
             Lookup: Handler(partial(ask_a_rank, core), both),
+            snapshots.GetSetup: Handler(keeping.record.get),
+            snapshots.SetSetup: Handler(keeping.record.set, in_control),
+            snapshots.StorePayload: Handler(keeping.record.store, in_control),
+            snapshots.OpenStoredPush: Handler(keeping.record.open_push, both),
+            snapshots.StartKeeping: Handler(keeping.start, both),
+            snapshots.GetKeeping: Handler(keeping.get),
+            snapshots.StopKeeping: Handler(keeping.stop, in_control),
+            snapshots.PrepareResume: Handler(resuming.prepare, both),
         }
 
     async def run(self, ended: asyncio.Event) -> None:
@@ -143,6 +158,7 @@ class Hub:
         # At once, since SLURM's SIGKILL may come before a failed node has been given up on.
         for peer in self.peers.callers:
             self.peers.send(peer, encode(messages.Ending(self._reason)))
+        await self._snapshots.timing.take_last()
         await self._agents.stop()
         self._core.pager.flush()
         self._journal.close()
@@ -156,6 +172,8 @@ class Hub:
         self._ending.set()
 
     async def _start(self) -> None:
+        await self._snapshots.look_for_earlier()
+        self._core.spawn(self._snapshots.timing.run())
         try:
             await self._launcher.launch(self._state.notebook)
         except SpmdError as error:
@@ -183,11 +201,36 @@ class Hub:
         if caller.peer != self._control.notebook:
             self._streams.notebook_changed()
         self._control.hand_to(caller.peer)
-        return self._launcher.describe()
+        return self._describe()
+
+    def _describe(self, attended: bool = False) -> messages.Attached:
+        keeping = self._snapshots
+        has_setup = bool(keeping.wanted or keeping.record.setup.cells)
+        return replace(
+            self._launcher.describe(attended), snapshot=keeping.newest(), has_setup=has_setup
+        )
+
+    async def _restart(self, request: messages.Restart, _: Caller) -> messages.Attached:
+        """The snapshots stay. But nothing has been set up on the new ranks, or is kept there."""
+        old = self._state.notebook
+        try:
+            await self._launcher.restart(request)
+        finally:
+            if self._state.notebook is not old:
+                self._snapshots.record.setup = snapshots.Setup()
+                self._snapshots.taker.follow(None)
+        return self._describe()
+
+    def _give_up_on(self, node: int) -> None:
+        for peer in [peer for peer, its_node in self._agents.nodes.items() if its_node == node]:
+            self._agents.tell(node, Stop())  # in case that it comes back
+            self._given_up.add(peer)
+            self._lose(peer)
 
     def _receive(self, peer: bytes, data: bytes) -> None:
         if peer not in self._agents.nodes:
-            self._requests.dispatch(peer, data)
+            if peer not in self._given_up:
+                self._requests.dispatch(peer, data)
             return
         try:
             self._health.note_heard(peer)
@@ -204,6 +247,8 @@ class Hub:
                     self._recovery.receive(said, message.incarnation)
             case StreamMessage():
                 self._streams.from_agent(message, frame.payload)
+            case Taken():
+                self._snapshots.taker.receive(message)
             case Credit():
                 self._core.spawn(self._grant_credit(peer))
             case Stopped():
@@ -223,6 +268,7 @@ class Hub:
             return
         name = self._agents.names[node := self._agents.remove(peer)]
         self._streams.node_lost(node)
+        self._snapshots.note_lost(node)
         for rank_set in () if self._ending.is_set() else self._state.rank_sets:
             if ranks := rank_set.ranks_on(node):
                 death = events.Died(f"was lost with the agent on {name}", ranks=ranks)

@@ -55,9 +55,19 @@ class HubState:
         if is_script:
             self.script = rank_set
         else:
-            self.notebook = rank_set
+            rank_set.can_resume, self.notebook = self.notebook.can_resume, rank_set
             self._unwatched.clear()
         return rank_set
+
+    def replace_ranks(self, ranks: Ranks) -> None:
+        """Some of the notebook's, which run nothing, get a new incarnation."""
+        incarnation = next(self._launches)
+        for rank in ranks:
+            self.notebook.ranks[rank] = RankRecord(incarnation)
+        self.notebook.dead -= ranks
+
+    def note_snapshot(self, exists: bool) -> None:
+        self.notebook.can_resume = exists
 
     def mark_ready(self, rank_set: RankSet) -> None:
         if rank_set.life is Life.STARTING:
@@ -115,6 +125,9 @@ class HubState:
 
     def acknowledge(self, task: int) -> None:
         self._unwatched.pop(task, None)
+
+    def acknowledge_all(self) -> None:
+        self._unwatched.clear()
 
     def note_interrupted_by_hub(self, task: TaskRecord) -> None:
         """The hub has interrupted a script's ranks itself, because one of them has failed."""
@@ -232,7 +245,13 @@ class HubState:
         # In the journal, a death with no task is one of the notebook's ranks.
         entries: list[Event] = [] if rank_set.is_script else [replace(event, task=0)]
         for task in [*rank_set.visits.values(), *rank_set.running_tasks()]:
-            finished = Finished(RankState.DEAD, failure, task=task.number, ranks=dying)
+            finished = Finished(
+                RankState.DEAD,
+                failure,
+                can_resume=rank_set.can_resume,
+                task=task.number,
+                ranks=dying,
+            )
             entries += self._finish(finished, task, rank_set)
         for rank in dying:
             incarnation = rank_set.ranks[rank].incarnation

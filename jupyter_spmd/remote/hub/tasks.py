@@ -70,7 +70,7 @@ class TaskRecord:
     def title(self) -> str:
         others = {
             TaskKind.DEBUG: "a debugger",
-            TaskKind.CALL: "a pull or push",
+            TaskKind.CALL: "a pull, a push or another short task",
             TaskKind.HEAL: "healing",
         }
         return others.get(self.kind, f"cell {self.cell}")

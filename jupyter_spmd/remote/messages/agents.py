@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ...protocol.codec import Message
 from ...protocol.messages import NodeInfo, Run
+from ...protocol.ranks import Ranks
 
 
 class ToRanks(Message):
@@ -37,6 +38,13 @@ class Launch(Message):
     master_port: int
     nodes: int
     procs: int
+    replaces: Ranks | None = None  # only these ranks, of a set that runs already
+
+
+class Renumber(Message):
+    """From the next restart on, the agent has this node's ranks, as one before it was lost."""
+
+    node: int
 
 
 class CheckRestart(Message):

@@ -22,6 +22,7 @@ class StepAction(enum.Enum):
     GO_ON = "go on"
     PAUSE = "pause"  # and serve visits, until the next order
     STOP = "stop"
+    KEEP = "keep"  # take a snapshot, if a step is given; any other order stays in force
 
 
 class AtStep(Message):

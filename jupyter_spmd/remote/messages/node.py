@@ -30,6 +30,10 @@ class EndChildren(Message):
     """Answered by `Warm`, once none is left."""
 
 
+class ImportMore(Message):
+    """A rank may have to be replaced, and the others will then wait for its imports."""
+
+
 class EngineExited(Message):
     rank: int
     code: int

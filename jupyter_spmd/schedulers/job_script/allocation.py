@@ -14,7 +14,29 @@ from ...protocol.expansion import shell_word
 from . import node
 
 JOB_NAME_PREFIX = "spmd-"
+LONGEST_SLEEP_S = 600  # between looks at the time limit, which may be changed while the job runs
 _STEP_PATIENCE_S = 60
+
+# It goes before the set-up, which may take SLURM off the PATH.
+ASKING_SLURM = """\
+spmd_path=$PATH
+spmd_slurm() (unset "${!SQUEUE_@}" "${!SCANCEL_@}" SLURM_CLUSTERS; PATH=$spmd_path; "$@")
+spmd_ask() {
+    SLURM_TIME_FORMAT=%s spmd_slurm squeue --noheader --all --states=all \\
+        --jobs="$SLURM_JOB_ID" --Format="$1" 2>/dev/null | tail -n 1
+}"""
+_WATCH = f"""\
+# Tells the hub when the job will end, as there may be no squeue where that runs.
+spmd_watch() {{
+    set +eu; trap 'kill $! 2>/dev/null; exit' TERM
+    while :; do
+        read -r start end < <(spmd_ask StartTime,EndTime)
+        [ -z "$end" ] || echo "$start $end" >"$spmd_folder/{records.DEADLINE}"
+        [[ $end =~ ^[0-9]+$ ]] && pause=$(((end - $(date +%s)) / 2)) || pause={LONGEST_SLEEP_S}
+        sleep $((pause < 30 ? 30 : pause < {LONGEST_SLEEP_S} ? pause : {LONGEST_SLEEP_S})) & wait $!
+    done
+}}
+"""
 
 
 @dataclass(frozen=True)
@@ -38,7 +60,9 @@ class Plan:
     step: Step | None = None
 
 
-def sbatch_command(plan: Plan, on_restart: Sequence[str] = ("--no-requeue",)) -> list[str]:
+def sbatch_command(
+    plan: Plan, on_failure: Sequence[str] = ("--no-requeue", "--no-kill")
+) -> list[str]:
     """Flags and not #SBATCH lines, which a stray SBATCH_* variable would override."""
     request = plan.request
     asked_for = {
@@ -56,7 +80,7 @@ def sbatch_command(plan: Plan, on_restart: Sequence[str] = ("--no-requeue",)) ->
         "--parsable",
         f"--job-name={JOB_NAME_PREFIX}{plan.id}",
         f"--output={plan.folder.replace('%', '%%')}/{records.LOG}",
-        *on_restart,
+        *on_failure,
         f"--nodes={request.nodes}",
         f"--ntasks-per-node={request.ranks_per_node}",
         *(f"--{flag}={value}" for flag, value in asked_for.items() if value),
@@ -109,7 +133,7 @@ def choose_python(plan: Plan) -> str:
 
 
 def job_script(plan: Plan) -> str:
-    sections = (_preamble, _leave_outer_step, working_folder, setup, _agents)
+    sections = (_preamble, _leave_outer_step, _helpers, working_folder, setup, _agents)
     return "\n".join(filter(None, (section(plan) for section in sections)))
 
 
@@ -129,6 +153,10 @@ def _preamble(plan: Plan) -> str:
 trap 'rm -f "$spmd_folder/{records.SECRETS}"; : >"$spmd_folder/{records.ENDED}"' EXIT
 {node.IGNORE_WARNINGS}
 """
+
+
+def _helpers(plan: Plan) -> str:
+    return "" if plan.local else f"{ASKING_SLURM}\n{_WATCH}"
 
 
 def _leave_outer_step(plan: Plan) -> str:
@@ -206,7 +234,7 @@ def _agents(plan: Plan) -> str:
     request = plan.request
     lines = [
         before_tasks(plan, node.AGENT),
-        _launch_here(request) if plan.local else launch_with_srun(plan),
+        _launch_here(request) if plan.local else _launch_and_wait(plan),
         *[node.explain_container_failure()] * bool(request.container),
     ]
     return "\n".join(lines) + "\n"
@@ -219,6 +247,17 @@ for node in {{0..{request.nodes - 1}}}; do
     {node.command(request, '"$node"')} &
 done
 wait"""
+
+
+def _launch_and_wait(plan: Plan) -> str:
+    return f"""\
+spmd_watch & spmd_watcher=$!
+{launch_with_srun(plan)} &
+# After SIGTERM the ranks may be writing a last snapshot, and this script's end would kill them.
+spmd_srun=$!; trap : TERM
+while wait $spmd_srun; spmd_status=$?; kill -0 $spmd_srun 2>/dev/null; do :; done
+kill $spmd_watcher 2>/dev/null || :
+(exit $spmd_status)"""
 
 
 def launch_with_srun(plan: Plan, per_node: int = 1, ends_together: bool = False) -> str:
@@ -243,7 +282,8 @@ unset SLURM_CPUS_PER_TASK SLURM_TRES_PER_TASK"""
         shape = [f'--nodes={nodes} {tasks} --cpus-per-task="{cpus}"']
     rows = [
         *shape,
-        f"--export=ALL --kill-on-bad-exit={ends_together:d} --wait=0",
+        f"--export=ALL --kill-on-bad-exit={ends_together:d} --wait=0"
+        + " --no-kill" * (not ends_together),
         " ".join(node.container_flags(request)),
         node.command(request),
     ]

@@ -6,19 +6,14 @@ from ...options.batch_request import REQUEUE_AHEAD_S, BatchRequest
 from ...protocol import batch_records, records
 from ...protocol.batch_records import Launcher
 from . import allocation, node
-from .allocation import Plan
+from .allocation import LONGEST_SLEEP_S, Plan
 
 _ENTRY = '"$python" "$bundle/jupyter_spmd/remote/batch"'
 _TRAPS = "trap 'spmd_end $?' EXIT; trap 'exit 143' TERM"
-_LONGEST_SLEEP_S = 600  # the limit may be changed while the job runs
 
 
 def program(launcher: Launcher) -> node.Program:
-    return node.Program(
-        f"{_ENTRY} check {launcher.value}",
-        f'exec {_ENTRY} task "$folder" "$node"',
-        outlasts_term=True,
-    )
+    return node.Program(f"{_ENTRY} check {launcher.value}", f'exec {_ENTRY} task "$folder" "$node"')
 
 
 def sbatch_command(plan: Plan, batch: BatchRequest) -> list[str]:
@@ -48,12 +43,7 @@ def _settings(batch: BatchRequest) -> str:
     return f"""\
 spmd_restarts=${{SLURM_RESTART_COUNT:-0}} spmd_most={batch.requeue} spmd_warn={batch.warn}
 spmd_say() {{ echo "jupyter_spmd: $1"; }}
-spmd_path=$PATH
-spmd_slurm() (unset "${{!SQUEUE_@}}" "${{!SCANCEL_@}}" SLURM_CLUSTERS; PATH=$spmd_path; "$@")
-spmd_ask() {{
-    SLURM_TIME_FORMAT=%s spmd_slurm squeue --noheader --all --states=all \\
-        --jobs="$SLURM_JOB_ID" --Format="$1" 2>/dev/null | tail -n 1
-}}
+{allocation.ASKING_SLURM}
 spmd_requeue() {{
     ((spmd_restarts < spmd_most)) && spmd_say "$1, so it goes back to the queue." &&
         spmd_slurm scontrol requeue "$SLURM_JOB_ID"
@@ -74,10 +64,10 @@ spmd_watch() {{
             [ -z "$warned" ] || lead={REQUEUE_AHEAD_S}
             pause=$((end - lead - $(date +%s)))
         else
-            pause=$((${{#start}} ? {_LONGEST_SLEEP_S} : 10))  # no limit, or no answer
+            pause=$((${{#start}} ? {LONGEST_SLEEP_S} : 10))  # no limit, or no answer
         fi
         if ((pause > 0)); then
-            sleep $((pause < {_LONGEST_SLEEP_S} ? pause : {_LONGEST_SLEEP_S})) & wait $!
+            sleep $((pause < {LONGEST_SLEEP_S} ? pause : {LONGEST_SLEEP_S})) & wait $!
         elif [ -z "$warned" ]; then
             spmd_say "$lead s are left. A script that handles the warning gets it now."
             spmd_slurm scancel --signal=URG "$SLURM_JOB_ID"  # each task passes it on

@@ -9,12 +9,25 @@ from ...options.request import Request
 from ...protocol import records
 from ...protocol.expansion import shell_word
 
-# SLURM's --signal reaches every process of a step. Children inherit that these are ignored.
+# SLURM's --signal may reach every process of a step. Children inherit that these are ignored.
 IGNORE_WARNINGS = 'trap "" USR1 USR2'
 
 _NO_FOLDER = 79  # an exit status, since the folder is where anything more would be reported
 _NAME = f'name=$(sed -n "$((node + 1))p" "$folder/{records.NODES}")'
 _FAIL = f'fail() {{ printf "%s\\n" "$name: $1" >"$folder/{records.ERROR_PREFIX}$name"; exit 1; }}'
+# A wrapper may pass on no signal, or die of it. So this looks for our Python below it.
+_SIGNAL_INSIDE = [
+    "pass_on() (",
+    '    for file in $(grep -ls "^PPid:[[:space:]]*$2\\$" /proc/[0-9]*/status); do',
+    "        pid=${file#/proc/} && pid=${pid%/status}",
+    '        case $(tr "\\0" "\\n" <"/proc/$pid/cmdline" | sed -n 2p) in',
+    '            */bundles/jupyter_spmd-*) kill -s "$1" "$pid" ;;',
+    '            *) pass_on "$1" "$pid" ;;',
+    "        esac",
+    "    done",
+    ") 2>/dev/null",
+]
+_SIGNAL_CHILD = ['pass_on() { kill -s "$1" "$child" 2>/dev/null; }']
 
 
 @dataclass(frozen=True)
@@ -23,13 +36,12 @@ class Program:
 
     check: str  # prints why this Python will not do
     run: str
-    outlasts_term: bool = False  # if the task's shell ended first, SLURM would kill the rest
-    failure: str = ""  # with one, `run` exits if it succeeds, and only a failure costs a check
+    failure: str = ""  # with one, `run` is the shell's child, and only its failure costs a check
 
 
 AGENT = Program(
     '"$python" "$bundle" check',
-    '"$python" "$bundle" node "$folder" "$node" && exit',
+    '"$python" "$bundle" node "$folder" "$node"',
     failure="the agent ended with status $status.",
 )
 
@@ -43,9 +55,9 @@ def definitions(request: Request, program: Program = AGENT) -> str:
     """Shell that defines what `command` and `container_flags` use."""
     parts = [_on_node(request, program)]
     if request.wrap:
-        parts.append(_around_wrap(request, program))
+        parts.append(_around_wrap(request))
     if request.container:
-        parts.append(_mounts(request))
+        parts.append(_mounts(request, program))
     return "\n".join(parts)
 
 
@@ -105,17 +117,32 @@ def _on_node(request: Request, program: Program) -> str:
         'command -v "$python" >/dev/null || fail "there is no Python at $python. Pass python=..."'
     )
     if program.failure:
-        lines += [program.run, "status=$?", *check, f'fail "{program.failure}"']
+        lines += [*_SIGNAL_CHILD, *_waiting_for(program.run), *check, f'fail "{program.failure}"']
     else:
         lines += [*check, program.run]
     return _assignment("on_node", lines)
 
 
-def _around_wrap(request: Request, program: Program) -> str:
+def _waiting_for(command: str) -> list[str]:
+    """Under proctrack/cgroup, SLURM signals only the task itself, so that calls `pass_on`.
+
+    The shell also outlasts SIGTERM, since SLURM kills the rest once it has ended. What follows
+    these lines runs only if the command has failed by itself.
+    """
+    return [
+        f"{command} &",
+        "child=$! stopped=",
+        'for signal in URG USR1 USR2; do trap "heard=yes; pass_on $signal $$" $signal; done',
+        'trap "heard=yes stopped=yes; pass_on TERM $$" TERM',
+        'while heard=; wait $child; status=$?; [ -n "$heard" ]; do :; done',
+        '[ $status != 0 ] && [ -z "$stopped" ] || exit $status',
+    ]
+
+
+def _around_wrap(request: Request) -> str:
     # The node's number goes in as an argument, because a container may clear the environment.
     lines = [
         IGNORE_WARNINGS,
-        *["stopped=; trap stopped=yes TERM"] * program.outlasts_term,
         "folder=$1 node=$2; shift 2",
         '[ "$node" != slurm ] || node=$SLURM_NODEID',
         *[f'[ -w "$folder" ] || exit {_NO_FOLDER}'] * bool(request.container),
@@ -123,9 +150,8 @@ def _around_wrap(request: Request, program: Program) -> str:
         _FAIL,
         'command -v "$1" >/dev/null ||',
         '    fail "there is no command $1. Correct wrap=, or load it in setup=."',
-        '"$@" "$node" && exit',
-        "status=$?",
-        *['[ -z "$stopped" ] || exit $status'] * program.outlasts_term,
+        *_SIGNAL_INSIDE,
+        *_waiting_for('"$@" "$node"'),
         f'[ ! -e "$folder/{records.ERROR_PREFIX}$name" ] || exit 1',
         f"[ $status != {_NO_FOLDER} ] ||",
         '    fail "the state folder ${folder%/*/*} cannot be read and '
@@ -136,15 +162,18 @@ def _around_wrap(request: Request, program: Program) -> str:
     return f"{_assignment('around_wrap', lines)}\nwrap=({words})"
 
 
-def _mounts(request: Request) -> str:
+def _mounts(request: Request, program: Program) -> str:
     # A later mount covers an earlier one. Other allocations' secrets stay outside.
     theirs = "".join(f"mounts+={_mount(mount)},\n" for mount in request.mounts)
+    snapshots = f"""
+id=${{spmd_folder##*/}} && kept=${{bundles%/*}}/{records.KEPT}/${{id%-*}}
+(umask 077; mkdir -p "$kept") && mounts+=,$kept:$kept"""
     return f"""\
 mounts= bundles=${{spmd_bundle%/*}}
 [[ $cwd$spmd_folder != *[[:space:],:]* ]] || spmd_fail "pyxis cannot mount $cwd or $spmd_folder: \
 one has a space, a comma or a colon. Pass another cwd= or state_dir=."
 [[ $cwd != "$PWD" || $cwd == / ]] || mounts=$cwd:$cwd,
-{theirs}mounts+=$bundles:$bundles:ro,$spmd_folder:$spmd_folder"""
+{theirs}mounts+=$bundles:$bundles:ro,$spmd_folder:$spmd_folder{snapshots * (program is AGENT)}"""
 
 
 def _mount(mount: str) -> str:

@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import os
-import tempfile
 from dataclasses import replace
-from typing import IO
 
 import psutil
 
@@ -17,11 +14,9 @@ from ....protocol.events import TaskKind
 from ....protocol.messages import Refused
 from ....protocol.transfers import OpenPush, PushOpened
 from ....transfer.direct import Listener
-from ...common import network
+from ...common import network, node_memory
 from ...messages.agents import Task
 from .push_tree import receive
-
-_ALWAYS_FITS = 64 * 2**20
 
 
 class PushStore:
@@ -41,7 +36,8 @@ class PushStore:
                 self._check_room(push.total, ranks_here, in_transit=bool(data or push.identity))
                 if data or push.identity:  # or else the ranks read it from the notebook
                     self._name = push.name
-                    self._create_file()
+                    self._file, self._path = node_memory.memory_file("spmd-push")
+                    self._held.enter_context(self._file)
                     self._write(memoryview(data), 0)
             if not (identity := push.identity):
                 return PushOpened()
@@ -61,11 +57,13 @@ class PushStore:
     def _check_room(self, total: int, ranks_here: int, in_transit: bool) -> None:
         """Running out of memory would kill ranks, and with them their variables."""
         needed = total * (in_transit + ranks_here)
-        if needed > _ALWAYS_FITS and needed > (room := _room()):
+        if needed > node_memory.ALWAYS_FITS and needed > (
+            room := node_memory.room(psutil.Process())
+        ):
             copies = "and one in transit take" if in_transit else "takes"
             raise SpmdError(
                 f"A copy for each rank {copies} {size(needed)} on "
-                f"{self._node_name}, where the job has {size(max(room, 0))} free. "
+                f"{self._node_name}, where the job has {size(room)} free. "
                 "Push to fewer ranks=, or have each rank read its part from a file."
             )
 
@@ -74,15 +72,6 @@ class PushStore:
         self._file.write(data)
         self._file.flush()
         self._stored = start + len(data)
-
-    def _create_file(self) -> None:
-        self._file: IO[bytes]
-        if hasattr(os, "memfd_create"):  # needs no disk, and goes with the agent
-            self._file = self._held.enter_context(open(os.memfd_create("spmd-push"), "wb"))  # noqa: SIM115
-            self._path = f"/proc/{os.getpid()}/fd/{self._file.fileno()}"
-        else:
-            self._file = self._held.enter_context(tempfile.NamedTemporaryFile("wb"))  # noqa: SIM115
-            self._path = self._file.name
 
     def drop(self) -> None:
         self._listening.close()
@@ -95,14 +84,3 @@ class PushStore:
         if task.run.work.kind is TaskKind.CELL:
             self.drop()
         return replace(task, pushed=self._path) if self._path else task
-
-
-def _room() -> int:
-    env, free = os.environ, int(psutil.virtual_memory().available)
-    per_cpu = int(env.get("SLURM_MEM_PER_CPU", 0)) * int(env.get("SLURM_CPUS_ON_NODE", 0))
-    if not (granted := 2**20 * (int(env.get("SLURM_MEM_PER_NODE", 0)) or per_cpu)):
-        return free
-    for process in psutil.Process().children(recursive=True):
-        with contextlib.suppress(psutil.Error):
-            granted -= process.memory_full_info().pss
-    return min(free, granted)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -53,6 +54,24 @@ def discard_groups(destroy: Callable[..., None], *groups: dist.ProcessGroup) -> 
             c10d._abort_process_group(*given)
         if group in c10d._world.pg_map:
             destroy(*given)
+
+
+def forget_meshes() -> None:
+    """A new mesh equals an old one of its shape, so caches would hand out the old one's groups."""
+    if meshes := sys.modules.get("torch.distributed.device_mesh"):
+        meshes._mesh_resources.__init__()
+    if tensors := sys.modules.get("torch.distributed.tensor"):
+        tensors.DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache_clear()
+        getattr(torch._C, "_clear_DTensor_sharding_propagator_cache", bool)()  # from 2.10
+        # A new rank makes one at its first random operation, which may be a collective.
+        vars(sys.modules["torch.distributed.tensor._random"])["_rng_tracker"] = None
+
+
+def forget_compiled() -> None:
+    """Compiled code holds its model and its groups. A reset would import Inductor for nothing."""
+    frames = sys.modules.get("torch._dynamo.convert_frame")
+    if frames and getattr(getattr(frames, "input_codes", None), "seen", True):
+        torch.compiler.reset()
 
 
 def reset_stage(stage: Any) -> None:

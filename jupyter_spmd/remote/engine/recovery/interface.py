@@ -56,8 +56,8 @@ class NoRecovery:
         return False
 
     @property
-    def has_optimizers(self) -> bool:
-        return False
+    def optimizers(self) -> list[Any]:
+        return []
 
     def begin_task(self, task: int) -> None:
         pass
@@ -69,6 +69,9 @@ class NoRecovery:
 
     def wait_for_gpu(self) -> None:
         """A task ends when its GPU work has. Raises that work's error, or `Released`."""
+
+    def wait_for_stream(self) -> None:
+        """The same for what this thread's next kernel would wait for, within a task."""
 
     def end_task(self, has_waited: bool) -> RankCounters:
         return RankCounters()
@@ -99,6 +102,9 @@ class NoRecovery:
 
     def unblock(self, latest_task: int, scope: Ranks | None = None) -> None:
         pass
+
+    def drop_groups(self, even_if_whole: bool) -> None:
+        """So that all ranks, new ones too, can make them from the start."""
 
     def heal(self, rank: int, plan: HealPlan, namespace: dict[str, Any]) -> Inspection:
         return Inspection(rank)

@@ -70,8 +70,8 @@ class RankRecovery(NoRecovery):
         return self._trackers.unblocked.done() and self._is_tracked
 
     @property
-    def has_optimizers(self) -> bool:
-        return bool(instances.made_by(Torch.NEW_OPTIMIZER))
+    def optimizers(self) -> list[Any]:
+        return instances.made_by(Torch.NEW_OPTIMIZER)
 
     @guarded
     def begin_task(self, task: int) -> None:
@@ -88,6 +88,9 @@ class RankRecovery(NoRecovery):
         if torch.cuda.is_initialized():
             with self._gate.reopened():
                 self._gpu.drain(patience=None)
+
+    def wait_for_stream(self) -> None:
+        self._gpu.wait_for_stream()
 
     @guarded
     def end_task(self, has_waited: bool) -> RankCounters:
@@ -239,10 +242,14 @@ class RankRecovery(NoRecovery):
                 self._gate.release()
             self._damaged |= self._connections.abort(scope) and self._is_tracked
 
-    def heal(self, rank: int, plan: HealPlan, namespace: dict[str, Any]) -> Inspection:
-        rebuilds = plan.rebuild and not plan.hopeless and not self.broken
-        untracked = rebuilds and dist.is_initialized() and not self._is_tracked
-        if rebuilds or plan.hopeless:
+    def drop_groups(self, even_if_whole: bool) -> None:
+        if even_if_whole or self.broken:
+            self._close_and_reset(HealPlan(), closes=True)
+            self._connections.wait_for_aborts()
+            rebuild_groups.forget(self._groups)
+
+    def _close_and_reset(self, plan: HealPlan, closes: bool) -> None:
+        if closes:
             self.unblock(self._task, plan.scope)
             for kind in () if plan.scope else {tracker.kind for tracker in self._trackers}:
                 kind.retire()
@@ -250,6 +257,11 @@ class RankRecovery(NoRecovery):
             self._damaged = self._mid_step = self._stepped_after_abort = self._is_affected = False
             self._armed_at, self._healed_in = None, self._task
             self._connections.rearm()
+
+    def heal(self, rank: int, plan: HealPlan, namespace: dict[str, Any]) -> Inspection:
+        rebuilds = plan.rebuild and not plan.hopeless and not self.broken
+        untracked = rebuilds and dist.is_initialized() and not self._is_tracked
+        self._close_and_reset(plan, closes=rebuilds or bool(plan.hopeless))
         if plan.hopeless:
             self._groups.broken = plan.hopeless
         if not self._gpu.is_usable:  # any look at a tensor would fail, or wait for good

@@ -39,14 +39,7 @@ def rebuild(groups: Groups, plan: HealPlan) -> list[dist.ProcessGroup]:
     old, epoch = list(c10d._world.pg_map), groups.trackers.epoch
     recipes = [_recipe(group, groups.trackers.timeout_of(group)) for group in old] if epoch else []
     kept = [r for r in recipes if group_key(epoch, r.name, r.members) not in plan.drop]
-    if old:
-        aborted = list(groups.trackers)
-        torch_releases.discard_groups(groups.plain_destroy)
-        for tracker in aborted:
-            tracker.kind.dispose(tracker.backend)
-    c10d._world.group_count = 0
-    groups.trackers.close_destroyed()
-    groups.trackers.destroyed = []
+    _discard_all(groups)
     groups.begin_epoch()
     if not kept or kept[0] is not recipes[0]:  # no group outlasts the default one
         return old
@@ -61,6 +54,24 @@ def rebuild(groups: Groups, plan: HealPlan) -> list[dist.ProcessGroup]:
     retired = frozenset(old)  # which the swap leaves alone, unlike a list
     replace_everywhere(pairs, vars(c10d), old, recipes, retired, groups)
     return list(retired)
+
+
+def forget(groups: Groups) -> None:
+    """Leave the rank as if it had never had any. They have been aborted."""
+    _discard_all(groups)
+    groups.begin_epoch(tracked=False)
+    torch_releases.forget_meshes()
+
+
+def _discard_all(groups: Groups) -> None:
+    if c10d._world.pg_map:
+        aborted = list(groups.trackers)
+        torch_releases.discard_groups(groups.plain_destroy)
+        for tracker in aborted:
+            tracker.kind.dispose(tracker.backend)
+    c10d._world.group_count = 0
+    groups.trackers.close_destroyed()
+    groups.trackers.destroyed = []
 
 
 def rebuild_some(groups: Groups, plan: HealPlan) -> list[dist.ProcessGroup]:

@@ -45,6 +45,11 @@ def dump_stacks_to(fd: int) -> None:
     os.register_at_fork(after_in_child=in_child)
 
 
+def outlast_sigterm(fd: int, is_wanted: bool) -> None:
+    """SLURM's may reach a rank before its last snapshot. A handler of the user's own stays."""
+    faulthandler.register(signal.SIGTERM, fd, chain=not is_wanted)
+
+
 def wait_for_gloos_workers() -> None:
     """One takes the GIL to drop a finished collective. If Python is ending by then, it aborts."""
     deadline, quiet_looks = time.monotonic() + _GLOO_PATIENCE_S, 0

@@ -46,6 +46,21 @@ def are_in_use(ids: Iterable[int]) -> bool:
     return not missing
 
 
+def reached_from(values: Iterable[Any]) -> Iterator[list[Any]]:
+    """For each value, the objects that it leads to, though not by way of a namespace."""
+    namespaces = {id(vars(sys.modules["__main__"])), *map(id, _namespaces())}
+    for value in values:
+        queue, seen, left = [value], {id(value)}, _REFERENCES_PER_ROOT
+        for holder in queue:
+            held = gc.get_referents(holder) if _may_hold(holder) else ()
+            if (left := left - len(held)) < 0:
+                break
+            fresh = {id(x): x for x in held if id(x) not in seen and id(x) not in namespaces}
+            seen.update(fresh)
+            queue += fresh.values()
+        yield queue
+
+
 def _walk(roots: Iterable[Any]) -> Iterator[tuple[Any, list[Any]]]:
     """Objects, each once and with what it holds: from the roots, the variables and the modules."""
     variables, namespaces = vars(sys.modules["__main__"]), _namespaces()

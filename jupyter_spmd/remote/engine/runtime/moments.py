@@ -1,4 +1,4 @@
-"""The moments between a loop's steps, and stopping or pausing at the one that the hub names.
+"""The moments between a loop's steps, and what the hub wants done at one of them.
 
 The hub first asks every rank how many steps it has taken. From then on none passes a moment
 without its order, which names the step after the highest count. So all ranks come to the same one.
@@ -10,7 +10,7 @@ import math
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -30,8 +30,17 @@ class Moments:
     The side thread calls `hold` and `obey`. All else is for the main thread, whose steps count.
     """
 
-    def __init__(self, gate: InterruptGate, pause: Callable[[FrameType, int], None]) -> None:
-        self._gate, self._pause = gate, pause
+    def __init__(
+        self,
+        gate: InterruptGate,
+        pause: Callable[[FrameType, int], None],
+        keep: Callable[[int], None],
+    ) -> None:
+        """`keep` takes a snapshot, if any are wanted. It is told the cell's count of steps."""
+        self._gate, self._pause, self._keep = gate, pause, keep
+        self.keep_every = 0
+        self.number = 0  # by which the user knows the latest step
+        self.pace = 0.0  # how long that took
         self._watch = LoopWatch(self._arrive, _is_optimizer)
         self._ordered = threading.Event()
         self._main = threading.get_ident()
@@ -43,7 +52,7 @@ class Moments:
         self._order: AtStep | None = None
         self._ordered.set()
         self._count, self._stepped_at = 0, -math.inf
-        self._number = 0  # by which the user knows the latest step
+        self._keep_at, self._ended_at = math.inf, time.monotonic()
         self._is_marked = self._is_paused = False
 
     def hold(self) -> tuple[int, bool]:
@@ -54,8 +63,21 @@ class Moments:
             return self._count, is_recent and bool(frames_in_loops(frames[self._main]))
 
     def obey(self, order: AtStep) -> None:
-        self._order = None if order.action is StepAction.GO_ON else order
+        if order.action is not StepAction.KEEP:
+            self._order = None if order.action is StepAction.GO_ON else order
+        elif order.step:
+            self._keep_at = min(self._keep_at, order.step)
         self._ordered.set()
+
+    def number_from(self, step: int, optimizers: Iterable[object]) -> None:
+        """These have been given the state of that step."""
+        self.number = step
+        self._steps_of.update(dict.fromkeys(optimizers, step))
+
+    def end_cell(self) -> None:
+        """For one that has not failed."""
+        if self._count:
+            self._keep(self._count + 1)
 
     @property
     def wants_pause(self) -> bool:
@@ -73,8 +95,8 @@ class Moments:
         if self._is_marked or not self._counts:
             return
         if optimizer is not None:
-            self._number = self._steps_of[optimizer] = self._steps_of.get(optimizer, 0) + 1
-        if self._count_step():
+            self.number = self._steps_of[optimizer] = self._steps_of.get(optimizer, 0) + 1
+        if self._count_step(is_numbered=optimizer is not None):
             self._watch.begin(sys._getframe(1))
 
     def mark(self) -> None:
@@ -82,9 +104,9 @@ class Moments:
         if not self._counts:
             return
         if not self._is_marked:
-            self._is_marked, self._number = True, 0
+            self._is_marked, self.number = True, 0
             self._watch.end()
-        self._number += 1
+        self.number += 1
         if self._count_step():
             self._arrive(sys._getframe(1))
 
@@ -92,10 +114,13 @@ class Moments:
     def _counts(self) -> bool:
         return threading.get_ident() == self._main and not self._is_paused
 
-    def _count_step(self) -> bool:
+    def _count_step(self, is_numbered: bool = True) -> bool:
         """Returns whether anybody is asking."""
         self._count, self._stepped_at = self._count + 1, time.monotonic()
-        return not self._ordered.is_set() or self._order is not None
+        self.pace, self._ended_at = self._stepped_at - self._ended_at, self._stepped_at
+        if is_numbered and (every := self.keep_every) and self.number % every == 0:
+            self._keep_at = self._count
+        return not self._ordered.is_set() or self._order is not None or self._keep_at < math.inf
 
     def _wait_for_order(self) -> None:
         if not self._ordered.wait(_ORDER_PATIENCE_S):
@@ -103,16 +128,20 @@ class Moments:
 
     def _arrive(self, frame: FrameType) -> None:
         self._wait_for_order()
+        if self._count >= self._keep_at and self._gate.is_open:
+            self._keep_at = math.inf
+            self._keep(self._count)
         if not (order := self._order) or self._count < order.step or not self._gate.is_open:
             return
         if order.action is StepAction.PAUSE:
             self._is_paused = True
             try:
-                self._pause(frame, self._number)
+                self._pause(frame, self.number)
             finally:
                 self._is_paused, self._stepped_at = False, time.monotonic()
         if (order := self._order) and order.action is StepAction.STOP and self._count >= order.step:
             self._order = None
+            self._keep(self._count)
             self._gate.fire()
 
 

@@ -197,6 +197,10 @@ class RankShell(InteractiveShell):
         if any("Memory" in type(each).__name__ for each in chain_of(error)):
             gc.collect()  # which takes long in a large heap
 
+    def forget_results(self) -> None:
+        if self.user_ns.get("_oh"):  # this collects garbage, which takes long in a large heap
+            self.displayhook.flush()
+
     def showtraceback(self, *args: Any, **options: Any) -> None:
         self._failed_at = time.time()  # formatting takes longer on some ranks than on others
         error = sys.exc_info()[1]

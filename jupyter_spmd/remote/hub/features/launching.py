@@ -1,10 +1,13 @@
-"""Starting the notebook's ranks, and starting them anew."""
+"""Starting the notebook's ranks, and starting all or some of them anew."""
 
 from __future__ import annotations
+
+import logging
 
 from ....protocol import events, records
 from ....protocol.errors import SpmdError
 from ....protocol.messages import Attached, Restart
+from ....protocol.ranks import Ranks
 from ...common.allocation_folder import Folder
 from ...messages.agents import CheckRestart
 from .. import refusals
@@ -12,6 +15,8 @@ from ..core import Core
 from ..rank_set import RankSet
 from ..requests import Caller
 from .scripts import ScriptRuns
+
+_log = logging.getLogger(__name__)
 
 
 class Launcher:
@@ -36,14 +41,29 @@ class Launcher:
             raise SpmdError(refusals.RESTARTING)
         refusals.check_ready(self._core.state.notebook)
 
-    async def restart(self, request: Restart, _: Caller) -> Attached:
+    async def replace(self, ranks: Ranks) -> bool:
+        """New processes for these, beside the others. Returns whether they have started."""
+        core, rank_set = self._core, self._core.state.notebook
+        core.state.replace_ranks(ranks)
+        self._is_checking = True
+        try:
+            await core.agents.launch(rank_set, core.agents.joins[0].store_port, ranks)
+        except SpmdError as error:
+            _log.warning("the ranks were not replaced: %s", error)
+            core.emit(events.Died("did not restart", ranks=ranks), rank_set)
+            return False
+        finally:
+            self._is_checking = False
+        return True
+
+    async def restart(self, request: Restart) -> None:
         """No rank is ended until every node has shown that it can start new ones."""
         core, state = self._core, self._core.state
         nodes, procs = request.nodes or state.notebook.nodes, request.procs or state.notebook.procs
         self._check_room(nodes, procs)
-        self._is_checking = True
+        lost, self._is_checking = core.agents.first_lost(nodes), True
         try:
-            await core.agents.take_step(CheckRestart(request.cold), nodes)
+            await core.agents.take_step(CheckRestart(request.cold), nodes if lost is None else lost)
         except SpmdError as error:
             raise SpmdError(
                 f"Nothing was restarted, and the ranks keep their variables. {error}\n"
@@ -53,7 +73,9 @@ class Launcher:
             self._is_checking = False
         core.retire(state.script)
         core.retire(state.notebook)
-        return await self._relaunch(state.add_rank_set(nodes, procs, is_script=False), request)
+        if lost is not None:
+            core.agents.close_gaps()
+        await self._relaunch(state.add_rank_set(nodes, procs, is_script=False), request)
 
     def _way_on(self) -> str:
         if (log := self._folder.path / records.LOG).exists():
@@ -63,7 +85,7 @@ class Launcher:
             "then %deallocate and %allocate again."
         )
 
-    async def _relaunch(self, rank_set: RankSet, request: Restart) -> Attached:
+    async def _relaunch(self, rank_set: RankSet, request: Restart) -> None:
         try:
             async with self._scripts.changing():
                 await self._scripts.clear()
@@ -76,7 +98,6 @@ class Launcher:
             ) from None
         finally:
             self._core.state.mark_ready(rank_set)  # if only for another restart
-        return self.describe()
 
     def _check_room(self, nodes: int, procs: int) -> None:
         held = self._folder.record
@@ -86,8 +107,9 @@ class Launcher:
                 f"procs={max(held.procs, held.gpus)}, so nothing was restarted. "
                 "For more, %deallocate and %allocate again."
             )
-        if (lost := self._core.agents.first_lost(nodes)) is not None:
-            fewer = f"Restart with nodes={lost}, or " if lost else "For new ranks, "
+        lost, left = self._core.agents.first_lost(nodes), len(self._core.agents.nodes)
+        if lost == 0 or (lost and nodes > left):  # the first has the store
+            fewer = f"Restart with nodes={left}, or " if lost else "For new ranks, "
             raise SpmdError(
                 f"The agent on {self._folder.node_names[lost]} was lost, so nothing was "
                 f"restarted. {fewer}%deallocate and %allocate again."

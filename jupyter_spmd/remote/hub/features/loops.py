@@ -1,4 +1,4 @@
-"""Pausing and interrupting a running loop between the same two steps on all of its ranks."""
+"""Pausing, interrupting or keeping a running loop between the same two steps on all its ranks."""
 
 from __future__ import annotations
 
@@ -44,6 +44,7 @@ class Loops:
         self._core, self._recovery, self._owners = core, recovery, owners
         self._pause: _Pause | None = None
         self._changed = asyncio.Event()
+        self._holding = asyncio.Lock()  # until the order, as any order lets held ranks go on
         core.listeners.append(lambda *_: self._changed.set())
 
     async def pause(self, request: messages.PauseLoop, caller: Caller) -> None:
@@ -80,14 +81,15 @@ class Loops:
 
     async def _gather(self, pause: _Pause, needs_steps: bool) -> None:
         rank_set, first_at = pause.rank_set, None
-        seen = await self._hold(rank_set, pause.ranks, insists=not needs_steps)
-        if needs_steps and not (seen and all(result.can_step for result in seen.values())):
-            refusals.check_free(rank_set, pause.ranks)
-        if silent := pause.ranks - seen.keys():
-            self._check(pause)
-            raise SpmdError(f"Nothing was run: {name_ranks(silent)} did not answer. Try again.")
-        for host in pause.hosts:
-            self._order(rank_set, host, StepAction.PAUSE, _next_step(seen, host))
+        async with self._holding:
+            seen = await self._hold(rank_set, pause.ranks, insists=not needs_steps)
+            if needs_steps and not (seen and all(result.can_step for result in seen.values())):
+                refusals.check_free(rank_set, pause.ranks)
+            if silent := pause.ranks - seen.keys():
+                self._check(pause)
+                raise SpmdError(f"Nothing was run: {name_ranks(silent)} did not answer. Try again.")
+            for host in pause.hosts:
+                self._order(rank_set, host, StepAction.PAUSE, _next_step(seen, host))
         while late := pause.ranks - rank_set.between_steps.keys():
             self._check(pause)
             first_at = first_at or (time.monotonic() if late != pause.ranks else None)
@@ -141,6 +143,14 @@ class Loops:
         self._pause = None
         pause.ended.set()
 
+    async def book_snapshot(self, rank_set: RankSet, task: TaskRecord, ranks: Ranks) -> bool:
+        """For the end of the next step. Returns whether that can be expected soon."""
+        async with self._holding:
+            seen = await self._hold(rank_set, ranks)
+            step = _next_step(seen, task) if seen.keys() == ranks else 0
+            self._order(rank_set, task, StepAction.KEEP, step)
+        return bool(step) and any(each.steps for each in seen.values())
+
     async def _hold(self, rank_set: RankSet, ranks: Ranks, insists: bool = False) -> Seen:
         """The answers of those that gave one. In a loop, one that holds the GIL is asked again."""
         tasks = tuple(task.number for task in rank_set.running_tasks() if task.busy & ranks)
@@ -176,7 +186,8 @@ class Loops:
                 self._core.spawn(self._stop_after_step(rank_set, task))
 
     async def _stop_after_step(self, rank_set: RankSet, task: TaskRecord) -> None:
-        seen = await self._hold(rank_set, ranks := frozenset(task.busy))
+        async with self._holding:
+            seen = await self._hold(rank_set, ranks := frozenset(task.busy))
         can_step = seen.keys() == ranks and all(each.can_step for each in seen.values())
         if can_step and any(each.is_stepping for each in seen.values()):
             self._order(rank_set, task, StepAction.STOP, _next_step(seen, task))

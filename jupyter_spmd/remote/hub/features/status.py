@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Callable
 from dataclasses import replace
 
 from ....protocol.events import RankState
 from ....protocol.messages import GetStatus, RankStatus, StatusReport
+from ....protocol.snapshots import SnapshotInfo
 from ....protocol.usage import pool
 from ...common.stacks import describe_place
 from ..core import Core
@@ -17,7 +19,11 @@ from ..requests import Caller
 
 
 async def gather_status(
-    core: Core, recovery: Recovery, request: GetStatus, _: Caller
+    core: Core,
+    recovery: Recovery,
+    snapshot: Callable[[], SnapshotInfo | None],
+    request: GetStatus,
+    _: Caller,
 ) -> StatusReport:
     rank_set, agents = core.state.current, core.agents
     coordinator = recovery.of(rank_set)
@@ -46,10 +52,12 @@ async def gather_status(
         ranks.append(replace(status, state=rank.state))
     if not request.stacks:
         sources = (seen[at].source if at in seen else "" for at in range(len(ranks)))
-        return StatusReport(tuple(ranks), sources=tuple(sources) if seen else ())
+        return StatusReport(
+            tuple(ranks), sources=tuple(sources) if seen else (), snapshot=snapshot()
+        )
     moving = frozenset(at for at, rank in enumerate(rank_set.ranks) if rank.task and not rank.stop)
     notes = [coordinator.describe(seen, moving) if seen else ""]
     if rank_set.is_script:
         notes.append("These are the script's ranks. The notebook's are back with its next cell.")
     notes += (explain_pause(rank_set, task) for task in rank_set.running_tasks())
-    return StatusReport(tuple(ranks), "\n".join(filter(None, notes)))
+    return StatusReport(tuple(ranks), "\n".join(filter(None, notes)), snapshot=snapshot())

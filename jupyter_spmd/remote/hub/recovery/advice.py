@@ -13,7 +13,7 @@ from .diagnosis import CountersByRank
 
 Copies = dict[int, Replica]  # one DDP model, by rank
 
-_CHECKPOINT = "Load a checkpoint before you train on."
+_CHECKPOINT = "Load a checkpoint, or run %spmd_resume, before you train on."
 _RECIPES_SHOWN = 4
 
 
@@ -135,20 +135,8 @@ def _copy(
             f"To go on with that model, copy its state, its optimizer's and its scheduler's from "
             f"rank {source} to {name_ranks(copies.keys() - {source})}."
         )
-    parts, file = f"[{', '.join(names)}]", f"'spmd-state-of-rank-{source}.tmp'"
-    barrier = f"torch.distributed.barrier({names[0]}.process_group)"
-    lines = (
-        f"To go on from rank {source}'s state, run this cell:",
-        f"%%spmd ranks={format_ranks(copies)}",
-        "import os, torch",
-        f"if rank == {source}: torch.save([part.state_dict() for part in {parts}], {file})",
-        barrier,
-        f"_states = torch.load({file}, 'cpu', weights_only=False)",
-        f"for _part in {parts}: _part.load_state_dict(_states.pop(0))",
-        barrier,
-        f"if rank == {source}: os.remove({file})",
-    )
-    return "\n    ".join(lines)
+    line = f"%spmd ranks={format_ranks(copies)} spmd_broadcast({', '.join(names)}, src={source})"
+    return f"To go on from rank {source}'s state, run:\n    {line}"
 
 
 def _by_identity(found: Mapping[int, Inspection]) -> dict[str, dict[int, list[Replica]]]:

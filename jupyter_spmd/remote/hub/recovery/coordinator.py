@@ -141,6 +141,19 @@ class Coordinator:
                 self._has_stepped |= dict.fromkeys(group.ranks, has_stepped)
         return {result.rank: result for group in groups for result in group.results()}
 
+    async def unfit_ranks(self) -> Ranks:
+        """Of idle ones: the dead, and those whose GPU has failed or will not come to rest."""
+        answers = counters_of(await self.probe())
+        known = (self._counters | answers).items()
+        unfit = (
+            rank for rank, x in known if x.gpu_error or x.gpu_busy or x.aborting or x.unhealable
+        )
+        return frozenset(unfit).union(self._ranks.dead)
+
+    def forget(self, ranks: Ranks) -> None:
+        """They have new processes, which report only once they have something to tell."""
+        self._counters = {rank: each for rank, each in self._counters.items() if rank not in ranks}
+
     def has_seen_steps(self, ranks: Ranks) -> bool:
         """Whether any of them had taken a step in its cell when it last answered."""
         return any(map(self._has_stepped.get, ranks))
@@ -370,7 +383,8 @@ class Coordinator:
         has_groups = any(counters.per_group for counters in self._counters.values())
         ran = task.ranks if task.troubled else frozenset()
         plan = replace(plan, hopeless=problem or plan.hopeless)
-        return outcome.notes(plan, before, has_groups, self._inspections, unblocking, ran)
+        found, can_resume = self._inspections, self._ranks.can_resume
+        return outcome.notes(plan, before, has_groups, found, unblocking, ran, can_resume)
 
     async def _sync_buffers(self, task: TaskRecord) -> str:
         """Copy DDP's buffers from the first rank. That is a collective, so it follows healing."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 
 from ....output.stacks import group_stacks
+from ....output.wording import after_a_loss
 from ....protocol.ranks import Ranks, name_ranks, ranks_by_value
 from ...messages.recovery import HealPlan, Inspection
 from . import advice, diagnosis
@@ -12,12 +13,12 @@ from .detector import Unblock
 from .diagnosis import CountersByRank, Seen
 
 _HEALED = "The process groups were healed, and the variables kept."
-_RESTART = "The variables can still be read and saved. %spmd_restart gives fresh ranks."
+_READABLE = "The variables can still be read and saved."
 _SHARDS = (
     "But a sharded model or optimizer cannot be gathered or saved whole without its groups, and a "
-    "dead rank's shards are lost. Go on from your last checkpoint."
+    "dead rank's shards are lost."
 )
-FAILED = f"Healing failed; the job's log says why. {_RESTART}"
+FAILED = f"Healing failed; the job's log says why. {_READABLE} %spmd_restart gives fresh ranks."
 _HOLDS_THE_GIL = (
     "If it waits for the GPU, as .numpy(force=True) and a GPU scalar as an index do, it cannot",
     "be released. Interrupt to free the other ranks, save from them, and run %spmd_restart.",
@@ -58,6 +59,7 @@ def notes(
     found: Mapping[int, Inspection],
     unblocking: Unblock,
     ran: Ranks,
+    can_resume: bool = False,
 ) -> list[str]:
     """`before` are the counters from before the healing, and `ran` the ranks of a failed task."""
     had_groups = any(
@@ -65,7 +67,7 @@ def notes(
     )
     said = []
     if had_groups and plan.hopeless:
-        said.append(f"The process groups cannot be healed: {plan.hopeless}. {_RESTART}")
+        said.append(f"The process groups cannot be healed: {plan.hopeless}. {_READABLE}")
         if any(inspection.sharded for inspection in found.values()):
             said.append(_SHARDS)
     elif had_groups and plan.rebuild:
@@ -75,7 +77,9 @@ def notes(
             f"The process group on {name_ranks(partial)} was destroyed: only one that has all "
             "ranks, under their own numbers, can be healed. Initialise it again."
         )
-    said += _about_gpus(before)
+    said += (about_gpus := list(_about_gpus(before)))
+    if about_gpus or (had_groups and plan.hopeless):
+        said.append(after_a_loss(can_resume))
     blind = unblocking.misled.union(rank for rank in before if before[rank].stepped_after_abort)
     affected = unblocking.affected.union(
         blind, (r for r in before if before[r].lost_untracked_work)
@@ -110,14 +114,13 @@ def _about_gpus(all_counters: CountersByRank) -> Iterator[str]:
     for error, ranks in ranks_by_value(errors).items():
         yield (
             f'After "{error}", {name_ranks(ranks)} cannot use CUDA again, and the tensors on the '
-            "GPU there are lost. Save what is on the CPU or on other ranks, then run "
-            "%spmd_restart. To find the line, run the code on the CPU or with "
-            "CUDA_LAUNCH_BLOCKING=1."
+            "GPU there are lost. What is on the CPU or on other ranks can be saved. To find the "
+            "line, run the code on the CPU or with CUDA_LAUNCH_BLOCKING=1."
         )
     if busy := [rank for rank, counters in all_counters.items() if counters.gpu_busy]:
         yield (
             f"The GPU is still busy on {name_ranks(busy)}, so reading a tensor there may wait for "
-            "good. What is on the CPU can be saved, and %spmd_restart gives fresh ranks."
+            "good. What is on the CPU can be saved."
         )
 
 

@@ -1,0 +1,1 @@
+"""The hub's part in %spmd_keep and %spmd_resume."""

@@ -1,0 +1,1 @@
+"""A rank's state as a list of items, in the node's memory and on the disk. It needs torch."""

@@ -4,6 +4,7 @@
 
 A trial passes if control comes back, and training then either ends at the loss of a run without
 faults, or was said to have parted. An interrupt of a loop that is stepping may not part the ranks.
+After a killed rank, %spmd_resume has to lead to that same loss.
 The cluster's share needs what the cluster tests need, and `--gpus`, which uses NCCL, what the `gpu`
 tests need.
 """
@@ -30,6 +31,7 @@ from tests.remote.engine.recovery.test_training import KINDS
 
 STEPS = 6
 STEPPING = "interrupt at a random time"
+KILL = "kill"
 # Each is the code that strikes, and whether the notebook then interrupts.
 FAULTS = {
     "raise": ("None", False),
@@ -38,8 +40,9 @@ FAULTS = {
     "leave the cell": ("leave", False),
     "interrupt a sleeping rank": ("lambda: (print('struck'), time.sleep(999))", True),
     STEPPING: ("lambda: print('struck')", True),
+    KILL: ("lambda: (time.sleep({delay} / 10), os.kill(os.getpid(), 9))", False),
 }
-PRELUDE = """%%spmd
+PRELUDE = """%%spmd setup
 import gc, time
 class Leave(Exception): pass
 def leave(): raise Leave
@@ -75,7 +78,7 @@ class Results:
 
 
 def set_up_ranks(notebook: Notebook) -> None:
-    notebook.run(WORKLOADS)
+    notebook.run(WORKLOADS.replace("%%spmd", "%%spmd setup"))
     notebook.run(PRELUDE)
 
 
@@ -86,7 +89,9 @@ def trial(notebook: Notebook, chance: random.Random, results: Results) -> str:
     delay, rank, visit = chance.uniform(0, 0.4), chance.randrange(4), chance.randint(1, 3)
     steps = 10**9 if interrupts else STEPS
     print(f"{kind}, {fault}, rank {rank}, {moment} {visit}", end=": ", file=sys.stderr, flush=True)
-    notebook.run(f"%spmd run = {kind}(); taken = count_steps(run)")
+    notebook.run(f"%%spmd setup\nrun = {kind}(); taken = count_steps(run)")
+    if fault == KILL:
+        notebook.run("%spmd_keep run.model run.optimizer run.step taken steps=1\n%spmd_keep now")
     cell = notebook.start(
         f"%%spmd\nFaults.arm({rank}, {moment!r}, {visit}, {strike.format(delay=delay)})\n"
         f"train(run, {steps}, {'large' in fault})"
@@ -106,6 +111,8 @@ def trial(notebook: Notebook, chance: random.Random, results: Results) -> str:
     # Timed only where no rank has work of its own to finish first, as compiling is.
     if (kind != "DdpCompiled" and fault in ("raise", "leave the cell")) or interrupts:
         results.seconds.append(time.monotonic() - began)
+    if fault == KILL:
+        said = notebook.run("%spmd_resume\n%spmd_keep off").text
     notebook.run("%spmd Faults.arm(None, None, 0)")
     if "cannot be healed" in said:
         return f"FAILED to heal:\n{said}"

@@ -7,6 +7,11 @@ import re
 import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar
+
+from ..protocol.errors import SpmdError
+
+Value = TypeVar("Value")
 
 _UNIT_SECONDS = {
     **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
@@ -36,6 +41,13 @@ class Gpus:
 
     def __str__(self) -> str:
         return f"{self.type}:{self.count}" if self.type else str(self.count)
+
+
+def read_option(name: str, reader: Callable[[str], Value], given: object) -> Value:
+    try:
+        return reader(str(given))
+    except ValueError as wanted:
+        raise SpmdError(f"{name}= takes {wanted}.") from None
 
 
 def whole_number(least: int, most: int) -> Callable[[str], int]:

@@ -223,3 +223,14 @@ def test_the_spmd_kernel_toggles_local_and_a_reloaded_page_can_end_a_prompt(chro
             "jupyterapp.shell.currentWidget.sessionContext.session.kernel.requestCommInfo({})"
         )
         expect(lab.start(2)).to_contain_text("was released")
+
+
+@pytest.mark.slow
+def test_the_panel_shows_the_age_of_the_newest_snapshot(chromium, tmp_path):
+    cells = ["%load_ext jupyter_spmd\n%allocate host=local linger=0s", "%spmd x = 1\n%spmd_keep x"]
+    with open_lab(chromium, tmp_path, cells, app="notebook") as lab:
+        lab.run(0)
+        show_panel(lab)
+        expect(part(lab, "snapshot")).to_be_hidden()
+        lab.run(1)
+        expect(part(lab, "snapshot")).to_have_text(re.compile(r"step 0, taken \d+ s ago"))

@@ -225,6 +225,11 @@ def test_slurms_warning_signal_ends_nothing_and_reaches_a_handler(site, cluster)
     # As --signal does when the time comes, with and without `B:`.
     cluster.shell(f"scancel --signal=USR1 --batch {job}; scancel --signal=USR1 {job}")
     site.notebook.run("%spmd ranks=1 while not warned.wait(0.05): pass")
+    site.notebook.run(
+        "%spmd again = []; signal.signal(signal.SIGUSR2, lambda *_: again.append(1));"
+    )
+    cluster.signal_as_cgroups_do("USR2")
+    site.notebook.run("%spmd while not again: threading.Event().wait(0.05)")
     site.notebook.run("%spmd dist.init_process_group(); dist.barrier()")  # the store is there
     assert site.notebook.by_rank("child.poll()") == [None, None]
     site.notebook.run("%spmd_restart")  # and so are the templates

@@ -8,6 +8,7 @@ import os
 from collections.abc import Iterator, Sequence
 
 from ...options import values
+from ...options.values import read_option
 from ...output.wording import count, describe_snapshot, duration
 from ...protocol.codec import Message
 from ...protocol.errors import Interrupted, SpmdError
@@ -54,25 +55,20 @@ def read_settings(
             raise SpmdError(f"`{name}` is part of `{whole}`. Name only one of them.")
     if not names:
         raise SpmdError(_OFF)
-    try:
-        option, number = (
-            "steps",
-            0 if steps is None else values.whole_number(1, 10**9 - 1)(str(steps)),
-        )
-        option, seconds = "every", _read_every(every, DEFAULT_EVERY_S * (not number))
-        option, place = "dir", "" if folder is None else values.line(os.fspath(folder))
-    except ValueError as wanted:
-        raise SpmdError(f"{option}= takes {wanted}.") from None
+    number = 0 if steps is None else read_option("steps", values.whole_number(1, 10**9 - 1), steps)
+    every = f"{every:f}s" if isinstance(every, int | float) else every
+    seconds = (
+        DEFAULT_EVERY_S * (not number) if every is None else read_option("every", _time, every)
+    )
+    place = "" if folder is None else read_option("dir", values.line, os.fspath(folder))
     on_disk = None if place.lower() == "none" else place
     return KeepSettings(tuple(dict.fromkeys(names)), ranks, seconds, number, on_disk)
 
 
-def _read_every(every: str | float | None, default: float) -> float:
-    if every is None:
-        return default
-    if isinstance(every, str) and every.strip().isdecimal():
+def _time(text: str) -> float:
+    if text.strip().isdecimal():
         raise ValueError("a time with its unit, such as 90s or 2m. For steps, use steps=")
-    if not (seconds := values.seconds(every) if isinstance(every, str) else float(every)) > 0:
+    if not (seconds := values.seconds(text)):
         raise ValueError("a time that is more than 0, such as 2m")
     return seconds
 

@@ -97,10 +97,9 @@ def read_request(line: str, setup: str, namespace: Mapping[str, Any]) -> request
 
 
 def read_switch(name: str, options: dict[str, str]) -> bool:
-    try:
-        return values.switch(options.pop(name)) if name in options else _SWITCHES[name]
-    except ValueError as wanted:
-        raise SpmdError(f"{name}= takes {wanted}.") from None
+    return values.read_option(
+        name, values.switch, options.pop(name) if name in options else _SWITCHES[name]
+    )
 
 
 def read_count(name: str, text: str) -> int:

@@ -46,8 +46,8 @@ class NodeHealth:
             if new := silent - known:
                 text = (
                     f"No answer from {self._list(new)} for {duration(_SILENT_AFTER_S)}, which may "
-                    "be a node failure. Nothing was stopped. To give up on it, use %spmd_resume, "
-                    "which goes on from a snapshot of %spmd_keep on the other nodes."
+                    "be a node failure. Nothing was stopped. To go on with the other nodes, use "
+                    "%spmd_resume for a snapshot of %spmd_keep, or `%spmd_restart nodes=N`."
                 )
                 yield Notice(text, task=task.number)
             if back := (known - silent).intersection(self._agents.values()):

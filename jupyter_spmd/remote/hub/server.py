@@ -212,7 +212,10 @@ class Hub:
 
     async def _restart(self, request: messages.Restart, _: Caller) -> messages.Attached:
         """The snapshots stay. But nothing has been set up on the new ranks, or is kept there."""
-        old = self._state.notebook
+        old, silent = self._state.notebook, self._health.nodes
+        if request.nodes and request.nodes <= len(self._agents.nodes) - len(silent):
+            for node in silent:
+                self._give_up_on(node)
         try:
             await self._launcher.restart(request)
         finally:

@@ -120,3 +120,30 @@ def test_scancel_is_final_also_after_the_warning(laptop, cluster):
     eventually(lambda: not (cluster.jobs() or cluster.secrets()))
     assert laptop.value("job.status().state.value, job.status().starts") == ("cancelled", 1)
     assert log().count("heard") == 1
+
+
+def test_signals_reach_the_script_where_slurm_signals_only_its_tasks(laptop, cluster):
+    hears = """
+        import os, signal, time
+        def hear(number, _):
+            os.write(1, f"heard {signal.Signals(number).name}\\n".encode())
+            if number == signal.SIGTERM:
+                os._exit(0)
+        for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
+            signal.signal(number, hear)
+        os.write(1, b"working\\n")
+        time.sleep(999)
+    """
+    write(laptop.home, {"hears.py": hears})
+    laptop.run("""
+        plain = %spmd_submit requeue=0 launcher=srun hears.py
+        wrapped = %spmd_submit requeue=0 launcher=srun wrap="bwrap --dev-bind / / --unshare-pid --proc /proc" hears.py
+        launched = %spmd_submit requeue=0 hears.py
+    """)  # noqa: E501
+    logs = [log_of(cluster, laptop, job) for job in ("plain", "wrapped", "launched")]
+    eventually(lambda: all("working" in log() for log in logs))
+    for sent, heard in (("URG", "USR1"), ("USR2", "USR2"), ("TERM", "TERM")):
+        cluster.signal_as_cgroups_do(sent)
+        eventually(lambda heard=heard: all(f"heard SIG{heard}" in log() for log in logs))
+    eventually(lambda: not cluster.jobs())
+    laptop.run("for job in (plain, wrapped, launched): job.cancel()")

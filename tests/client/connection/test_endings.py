@@ -60,7 +60,7 @@ def test_the_time_limit_is_announced_and_named(notebook, allocate, cluster):
     cell = at_work(notebook)
     cell.until(lambda cell: "reaches its time limit in " in str(cell.snapshots[-1]))
     assert_named(notebook, cell, "it reached its time limit")
-    assert "Save what you need" in cell.text
+    assert "Save what you need, or have %spmd_keep do that" in cell.text
 
 
 def test_status_knows_of_a_changed_time_limit(notebook, allocate, cluster):
@@ -70,16 +70,26 @@ def test_status_knows_of_a_changed_time_limit(notebook, allocate, cluster):
     eventually(lambda: notebook.value("jupyter_spmd.current().status().time_left") <= 600)
 
 
-@pytest.mark.parametrize("node", [pytest.param("node1", marks=pytest.mark.slow), "node2"])
-def test_a_node_failure(notebook, allocate, cluster, node):
+@pytest.mark.slow
+def test_a_failure_of_the_hubs_node(notebook, allocate, cluster):
     notebook.run(f"{allocate(torch=True)} nodes=2")
     cell = at_work(notebook)
-    with cut(cluster, node):
-        if node == "node1":  # the hub's
-            cell.until(says_reconnecting)
-        else:
-            cell.until(lambda cell: "No answer from node2" in str(cell.snapshots[-1]))
-        assert_named(notebook, cell, "a node failed")
+    with cut(cluster, "node1"):
+        assert_named(notebook, cell.until(says_reconnecting), "a node failed")
+    eventually(lambda: cluster.shell("sinfo -h -p gpu -o %t") == "idle")
+
+
+@pytest.mark.slow
+def test_the_job_outlasts_the_failure_of_another_node(notebook, allocate, cluster):
+    notebook.run(f"{allocate()} nodes=2\n%spmd wait=false __import__('time').sleep(999)")
+    with cut(cluster, "node2"):
+        eventually(lambda: "down" in cluster.shell("sinfo -h -n node2 -o %T"))
+        cell = notebook.start("%spmd_output")
+        cell.until(lambda cell: "No answer from node2" in str(cell.snapshots[-1:]))
+        notebook.give_back()
+        notebook.run("%spmd_restart nodes=1")
+        assert notebook.by_rank("world_size") == [1]
+    notebook.run("%deallocate")
     eventually(lambda: cluster.shell("sinfo -h -p gpu -o %t") == "idle")
 
 

@@ -1,5 +1,6 @@
 """%spmd_keep and %spmd_resume as they are typed, and what they leave on the disk."""
 
+import contextlib
 import json
 import resource
 import shutil
@@ -12,6 +13,7 @@ from ...harness.kernel import Notebook
 from ...harness.paths import GOLDEN
 from ...harness.training import KEEP, loop, state, steps_on_disk
 from ...harness.waiting import eventually
+from ...notebook.test_panel import Page
 
 COUNTER = """
     %%spmd setup
@@ -83,6 +85,8 @@ def test_options_as_people_type_them(two):
     assert "only in memory, where it cannot be resharded" in two.refuse("%spmd_resume")
     two.run("%spmd_restart procs=2\n%spmd_resume\n%spmd_keep weight\n%spmd_keep NOW")
     assert two.by_rank("step") == [2, 2]
+    with contextlib.closing(Page(two)) as page:
+        assert page.watch(ranks=True)["ranks"]["snapshot"]["step"] == 2
 
 
 def test_pushes_and_cells_are_run_again_in_order(two):
@@ -169,7 +173,13 @@ def test_torchdatas_loader_goes_on_with_the_same_batches_and_random_numbers(two)
         torch.manual_seed(rank)
         loader, seen = StatefulDataLoader(range(20), batch_size=2, shuffle=True), []
     """)
-    cell = "%%spmd\nfor batch in loader:\n    {}\n    seen.append((batch.tolist(), torch.rand(1).item()))\n    spmd_step()"
+    cell = """
+        %%spmd
+        for batch in loader:
+            {}
+            seen.append((batch.tolist(), torch.rand(1).item()))
+            spmd_step()
+    """
     two.run(cell.format("pass"))
     expected = two.by_rank("seen")
     two.run(

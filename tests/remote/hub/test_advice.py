@@ -25,7 +25,7 @@ def test_the_source_of_a_repair_is_finite_and_had_nothing_aborted():
     assert "rank 1's state" in advice(holding(0, 1), holding(1, 2), affected=frozenset({0}))
     assert "rank 1's state" in advice(holding(0, 1, is_finite=False), holding(1, 2))
     spoilt = holding(0, 1, is_finite=False), holding(1, 2, is_finite=False)
-    assert advice(*spoilt).endswith("Load a checkpoint before you train on.")
+    assert advice(*spoilt).endswith("Load a checkpoint, or run %spmd_resume, before you train on.")
 
 
 def test_buffers_are_synced_only_if_every_rank_would_join_in():

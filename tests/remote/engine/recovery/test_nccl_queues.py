@@ -165,7 +165,7 @@ def test_a_poisoned_context_leaves_the_rank_alive_and_names_the_way_on(four, spe
     """).error
     assert "The cell failed on rank 1" in error
     assert "cannot be healed: CUDA failed on rank 1" in error
-    assert re.search("rank 1 cannot use CUDA again.*%spmd_restart", error)
+    assert re.search("rank 1 cannot use CUDA again.*\n%spmd_restart .* With %spmd_keep", error)
     assert four.by_rank("kept") == [0, 1, 2, 3]
     assert four.run("%spmd ranks=0,2-3 ones().item()").text == "[0,2-3] 1.0"
     assert "rank 1 cannot use CUDA again" in four.fail("%spmd ranks=1 ones()").error

@@ -7,6 +7,7 @@ import pytest
 from .backends import on_nccl
 from .test_nccl_queues import NO_STEP, SLOW, UNTRUSTED
 from .test_stuck_ranks import HEALED
+from .test_training import recipe
 
 pytestmark = on_nccl
 
@@ -75,7 +76,7 @@ def test_without_the_guard_a_step_on_garbage_is_named_with_a_fix_that_works(ungu
     error = unguarded.fail("%spmd Faults.arm(1, 'loss', 3); run.train(4)").error
     assert "On ranks 0,2-3, an optimizer step ran without a collective's result." in error
     assert NO_STEP not in error
-    unguarded.run(re.search(r"run this cell:\n((?:    .*\n)+)", error)[1])
+    unguarded.run(recipe(error))
     assert state(unguarded) == state(unguarded, "reference")
 
 
@@ -127,7 +128,8 @@ def test_the_repair_copies_from_a_rank_that_had_nothing_aborted(four):
     four.run(SMALL_MODEL.format(""))
     before = four.by_rank("(step(), layers[0].weight.tolist())[1]")
     error = four.fail("%spmd assert rank != 2; dist.all_reduce(layers[0].weight.data)").error
-    four.run(re.search(r"rank 2's state, run this cell:\n((?:    .*\n)+)", error)[1])
+    assert "rank 2's state" in error
+    four.run(recipe(error))
     assert four.by_rank("layers[0].weight.tolist()") == before
 
 
@@ -149,4 +151,4 @@ def test_a_clash_long_before_the_end_is_named(four, mistake, named):
             if number == 2: {mistake}
     """).error
     assert named in error
-    assert "run this cell" not in error
+    assert "spmd_broadcast" not in error

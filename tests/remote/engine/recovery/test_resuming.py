@@ -67,9 +67,7 @@ def test_a_killed_rank_and_then_fewer_ranks(ranks, backend, spread):
 def test_a_poisoned_gpu(ranks, backend, spread):
     expected = run_with_no_fault(ranks, training.setup(spread, is_bound=backend.is_bound))
     ranks.run(f"{KEEP} steps=4")
-    poison = (
-        "if (rank, step) == (1, 6): torch.ones(2, device=device)[torch.tensor([5], device=device)]"
-    )
+    poison = "if (rank, step) == (1, 6): torch._assert_async(torch.zeros((), device=device))"
     error = ranks.fail(loop(12, poison)).error
     assert "cannot use CUDA again" in error
     assert "%spmd_resume goes on from the last snapshot" in error

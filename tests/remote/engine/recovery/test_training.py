@@ -84,7 +84,7 @@ def test_gradients_of_a_finished_step_are_not(trainer):
 
 
 def recipe(error):
-    return re.search(r"run this cell:\n((?:    .*\n)+)", error)[1]
+    return re.search(r"state, run:\n    (%spmd .*)\n", error)[1]
 
 
 def test_replicas_that_have_parted_are_pointed_out_with_a_fix_that_works(trainer):
@@ -92,9 +92,11 @@ def test_replicas_that_have_parted_are_pointed_out_with_a_fix_that_works(trainer
     error = trainer.fail("%spmd Faults.arm(1, 'step', 3); run.train(3)").error
     assert "Steps in this cell: [1] 2, [0,2-3] 3." in error
     assert "The replicas of a DDP model now differ: [0,2-3] against [1]." in error
-    files = set(trainer.home.iterdir())
+    assert (
+        recipe(error)
+        == "%spmd ranks=0-3 spmd_broadcast(run.model, run.optimizer, run.schedule, src=1)"
+    )
     trainer.run(recipe(error))
-    assert set(trainer.home.iterdir()) == files
     expected = trainer.by_rank("DdpScheduled().train(6)")
     assert trainer.by_rank("setattr(run, 'step', 2) or run.train(6)") == pytest.approx(expected)
 
@@ -224,7 +226,7 @@ def test_a_failure_in_a_closure_is_not_half_a_step(trainer, call):
 def test_where_torch_lacks_a_private_call_the_groups_are_closed_and_the_variables_kept(trainer):
     trainer.run("%spmd run = Ddp()\n%spmd ranks=2 run.model._ddp_init_helper = lambda *_: run.gone")
     error = trainer.fail("%spmd Faults.arm(1, 'start', 2); run.train(3)").error
-    assert re.search("cannot be healed: on rank 2, torch .* lacks .*%spmd_restart", error)
+    assert re.search("cannot be healed: on rank 2, torch .* lacks .*\n(.*\n)*%spmd_restart", error)
     assert trainer.by_rank("run.step") == [1] * 4
     for use in ("total()", "run.train(3)"):
         assert "The process groups are closed" in trainer.fail(f"%spmd {use}").error

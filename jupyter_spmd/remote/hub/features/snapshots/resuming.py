@@ -99,10 +99,8 @@ class Resuming:
             raise SpmdError(
                 f"{place} has no snapshot of job {request.job}, but of {', '.join(jobs)}."
             )
-        raise SpmdError(
-            f"There is no snapshot in {place}. %spmd_keep takes them. For another "
-            "notebook's, pass its job= or the dir= that it is in."
-        )
+        others = "For another notebook's, pass its job= or the dir= that it is in."
+        raise SpmdError(f"There is no snapshot in {place}. %spmd_keep takes them. {others}")
 
     async def _revive(self, lost: list[int]) -> Ranks:
         """Returns the ranks that are new. With a node gone, that is all, as their numbers change."""

@@ -67,7 +67,7 @@ for _ in range({WARM_UP + PAUSES}):
         time.sleep(0.1)
     time.sleep(1)  # for the old one's removal
     copy, _ = timed(lambda: [kept.copy_(live) for kept, live in pairs])
-    theirs, saved = timed(lambda: dcp.async_save(state, checkpoint_id="async", process_group=saving))
+    theirs, saved = timed(lambda: dcp.async_save(state, checkpoint_id="dcp", process_group=saving))
     saved.result()
     rounds.append((ours, copy, theirs))
 size = world_size * sum(live.nbytes for _, live in pairs)

@@ -17,7 +17,7 @@ from ..schedulers.test_containers import BOX
 from .conftest import EXAMPLES, OFFLINE_OPTIONS, needs
 
 
-@pytest.mark.parametrize("name", ["parallelism", "fine_tuning", "jax", "torchtitan"])
+@pytest.mark.parametrize("name", ["parallelism", "fine_tuning", "resuming", "jax", "torchtitan"])
 def test_the_saved_output_is_whole_and_needs_no_kernel(name):
     text = (EXAMPLES / f"{name}.ipynb").read_text(encoding="utf-8")
     cells = [cell for cell in json.loads(text)["cells"] if cell["cell_type"] == "code"]
@@ -52,6 +52,15 @@ def test_fine_tuning_goes_on_from_the_step_that_failed(run_example):
     assert re.search(r"\[0-1\] optimizer steps: 8\n\[0-1\] checksum: -?[\d.]+\n", after)
     assert "is waiting in the queue" not in before
     assert "[0-1] 'Job 99 is waiting in the queue" in after
+
+
+def test_fine_tuning_survives_a_kill_and_the_jobs_end(run_example):
+    needs("transformers")
+    shown = run_example("resuming.ipynb")
+    assert "Rank 1 is back. Resumed from step 3" in shown
+    assert int(re.search(r"Resumed from step (\d+) of job", shown)[1]) > 7
+    resumed, undisturbed = re.findall(r"\[0-1\] checksum: -?[\d.]+\n", shown)
+    assert resumed == undisturbed
 
 
 def test_jax_learns_from_all_ranks_in_containers_with_no_environment(tidy, cluster, run_example):

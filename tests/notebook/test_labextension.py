@@ -229,8 +229,9 @@ def test_the_spmd_kernel_toggles_local_and_a_reloaded_page_can_end_a_prompt(chro
 def test_the_panel_shows_the_age_of_the_newest_snapshot(chromium, tmp_path):
     cells = ["%load_ext jupyter_spmd\n%allocate host=local linger=0s", "%spmd x = 1\n%spmd_keep x"]
     with open_lab(chromium, tmp_path, cells, app="notebook") as lab:
-        lab.run(0)
+        lab.start(0)
         show_panel(lab)
+        expect_states(lab, idle=1)
         expect(part(lab, "snapshot")).to_be_hidden()
-        lab.run(1)
+        lab.start(1)
         expect(part(lab, "snapshot")).to_have_text(re.compile(r"step 0, taken \d+ s ago"))

@@ -95,10 +95,8 @@ class Resuming:
             found = [own, *found] if own and own.path.exists() else found
         if chosen := [each for each in found if request.job in ("", each.manifest.job)]:
             return chosen[0]
-        if jobs := list(dict.fromkeys(each.manifest.job for each in found))[:8]:
-            raise SpmdError(
-                f"{place} has no snapshot of job {request.job}, but of {', '.join(jobs)}."
-            )
+        if known := ", ".join(list(dict.fromkeys(each.manifest.job for each in found))[:8]):
+            raise SpmdError(f"{place} has no snapshot of job {request.job}, but of {known}.")
         others = "For another notebook's, pass its job= or the dir= that it is in."
         raise SpmdError(f"There is no snapshot in {place}. %spmd_keep takes them. {others}")
 

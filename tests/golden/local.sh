@@ -17,11 +17,11 @@ on_node='
     name=$(sed -n "$((node + 1))p" "$folder/nodes")
     fail() { printf "%s\n" "$name: $1" >"$folder/error-$name"; exit 1; }
     command -v "$python" >/dev/null || fail "there is no Python at $python. Pass python=..."
-    pass_on() { kill -s "$1" "$child" 2>/dev/null; }
+    pass_on() { kill -s "$1" "$2" 2>/dev/null; }
     "$python" "$bundle" node "$folder" "$node" &
     child=$! stopped=
-    for signal in URG USR1 USR2; do trap "heard=yes; pass_on $signal $$" $signal; done
-    trap "heard=yes stopped=yes; pass_on TERM $$" TERM
+    for signal in URG USR1 USR2; do trap "heard=yes; pass_on $signal $child" $signal; done
+    trap "heard=yes stopped=yes; pass_on TERM $child" TERM
     while heard=; wait $child; status=$?; [ -n "$heard" ]; do :; done
     [ $status != 0 ] && [ -z "$stopped" ] || exit $status
     problem=$("$python" "$bundle" check) ||

@@ -38,11 +38,11 @@ on_node='
     cd -- "$cwd" 2>/dev/null
     [ -x "$python" ] || python=python3
     command -v "$python" >/dev/null || fail "there is no Python at $python. Pass python=..."
-    pass_on() { kill -s "$1" "$child" 2>/dev/null; }
+    pass_on() { kill -s "$1" "$2" 2>/dev/null; }
     "$python" "$bundle" node "$folder" "$node" &
     child=$! stopped=
-    for signal in URG USR1 USR2; do trap "heard=yes; pass_on $signal $$" $signal; done
-    trap "heard=yes stopped=yes; pass_on TERM $$" TERM
+    for signal in URG USR1 USR2; do trap "heard=yes; pass_on $signal $child" $signal; done
+    trap "heard=yes stopped=yes; pass_on TERM $child" TERM
     while heard=; wait $child; status=$?; [ -n "$heard" ]; do :; done
     [ $status != 0 ] && [ -z "$stopped" ] || exit $status
     problem=$("$python" "$bundle" check) ||
@@ -57,19 +57,17 @@ around_wrap='
     fail() { printf "%s\n" "$name: $1" >"$folder/error-$name"; exit 1; }
     command -v "$1" >/dev/null ||
         fail "there is no command $1. Correct wrap=, or load it in setup=."
-    pass_on() (
-        for file in $(grep -ls "^PPid:[[:space:]]*$2\$" /proc/[0-9]*/status); do
-            pid=${file#/proc/} && pid=${pid%/status}
-            case $(tr "\0" "\n" <"/proc/$pid/cmdline" | sed -n 2p) in
-                */bundles/jupyter_spmd-*) kill -s "$1" "$pid" ;;
-                *) pass_on "$1" "$pid" ;;
-            esac
-        done
-    ) 2>/dev/null
+    pass_on() {
+        case $(tr "\0" "\n" <"/proc/$2/cmdline" | sed -n 2p) in
+            */bundles/jupyter_spmd-*) kill -s "$1" "$2" ;;
+            *) for pid in $(grep -ls "^PPid:[[:space:]]*$2\$" /proc/[0-9]*/status |
+                cut -d/ -f3); do pass_on "$1" "$pid"; done ;;
+        esac
+    } 2>/dev/null
     "$@" "$node" &
     child=$! stopped=
-    for signal in URG USR1 USR2; do trap "heard=yes; pass_on $signal $$" $signal; done
-    trap "heard=yes stopped=yes; pass_on TERM $$" TERM
+    for signal in URG USR1 USR2; do trap "heard=yes; pass_on $signal $child" $signal; done
+    trap "heard=yes stopped=yes; pass_on TERM $child" TERM
     while heard=; wait $child; status=$?; [ -n "$heard" ]; do :; done
     [ $status != 0 ] && [ -z "$stopped" ] || exit $status
     [ ! -e "$folder/error-$name" ] || exit 1

@@ -17,17 +17,15 @@ _NAME = f'name=$(sed -n "$((node + 1))p" "$folder/{records.NODES}")'
 _FAIL = f'fail() {{ printf "%s\\n" "$name: $1" >"$folder/{records.ERROR_PREFIX}$name"; exit 1; }}'
 # A wrapper may pass on no signal, or die of it. So this looks for our Python below it.
 _SIGNAL_INSIDE = [
-    "pass_on() (",
-    '    for file in $(grep -ls "^PPid:[[:space:]]*$2\\$" /proc/[0-9]*/status); do',
-    "        pid=${file#/proc/} && pid=${pid%/status}",
-    '        case $(tr "\\0" "\\n" <"/proc/$pid/cmdline" | sed -n 2p) in',
-    '            */bundles/jupyter_spmd-*) kill -s "$1" "$pid" ;;',
-    '            *) pass_on "$1" "$pid" ;;',
-    "        esac",
-    "    done",
-    ") 2>/dev/null",
+    "pass_on() {",
+    '    case $(tr "\\0" "\\n" <"/proc/$2/cmdline" | sed -n 2p) in',
+    '        */bundles/jupyter_spmd-*) kill -s "$1" "$2" ;;',
+    '        *) for pid in $(grep -ls "^PPid:[[:space:]]*$2\\$" /proc/[0-9]*/status |',
+    '            cut -d/ -f3); do pass_on "$1" "$pid"; done ;;',
+    "    esac",
+    "} 2>/dev/null",
 ]
-_SIGNAL_CHILD = ['pass_on() { kill -s "$1" "$child" 2>/dev/null; }']
+_SIGNAL_CHILD = ['pass_on() { kill -s "$1" "$2" 2>/dev/null; }']
 
 
 @dataclass(frozen=True)
@@ -132,8 +130,8 @@ def _waiting_for(command: str) -> list[str]:
     return [
         f"{command} &",
         "child=$! stopped=",
-        'for signal in URG USR1 USR2; do trap "heard=yes; pass_on $signal $$" $signal; done',
-        'trap "heard=yes stopped=yes; pass_on TERM $$" TERM',
+        'for signal in URG USR1 USR2; do trap "heard=yes; pass_on $signal $child" $signal; done',
+        'trap "heard=yes stopped=yes; pass_on TERM $child" TERM',
         'while heard=; wait $child; status=$?; [ -n "$heard" ]; do :; done',
         '[ $status != 0 ] && [ -z "$stopped" ] || exit $status',
     ]

@@ -7,7 +7,7 @@ import shlex
 
 from ..jobs import known
 from ..jobs.end_reason import how_it_ended
-from ..jobs.find import ended_unnoticed, held_jobs
+from ..jobs.find import ended_unnoticed, held_jobs, recent_job
 from ..jobs.job import Job, owner_tag
 from ..jobs.site import Site
 from ..options.compare import differences
@@ -63,6 +63,8 @@ def _strays(site: Site, kernel: str) -> list[Job]:
 def _tell_of_lost_jobs(site: Site, owner: str, ui: UserInterface) -> None:
     """The owner's jobs that the scheduler knows, when the state folder has none."""
     for job in site.scheduler.jobs_named(f"{owner_tag(owner)}-"):
+        if recent_job(site, job):  # it is only slow to end
+            continue
         title = f"the local allocation {job}" if site.local else f"job {job} on {site.name}"
         ending = "It ends by itself once it is idle." if site.local else f"`scancel {job}` ends it."
         ui.tell(

@@ -37,7 +37,7 @@ _GAPS_S = (0.5, 1, 2, 4, 8, 0)
 def how_it_ended(job: Job, state: JobState, hubs_reason: str) -> tuple[str, str]:
     """The cause if one is known, and the end of the log if that may say more."""
     if job.record.local or hubs_reason not in ("", TOLD_TO_STOP):
-        return hubs_reason, job.log_tail()
+        return hubs_reason, "" if hubs_reason == TOLD_TO_STOP else job.log_tail()
     for gap in _GAPS_S:
         log = job.log_tail()
         logged = (cause for pattern, cause in _BY_LOG.items() if re.search(pattern, log))

@@ -8,11 +8,13 @@ from .client.allocation import Allocation
 from .client.batch.job import BatchJob, cancel
 from .client.batch.submit import submit, submitted
 from .client.cells.results import CellError, CellInterrupted, CellResult
+from .client.diagnosis.results import Diff, Profile
 from .client.session import allocate, current
 from .client.status import Status
 from .jobs.batch.status import BatchState, BatchStatus
 from .protocol.errors import SpmdError
 from .protocol.events import RankState
+from .protocol.findings import Finding, RankProfile
 from .protocol.messages import RankStatus
 
 if TYPE_CHECKING:
@@ -27,6 +29,10 @@ __all__ = [
     "CellError",
     "CellInterrupted",
     "CellResult",
+    "Diff",
+    "Finding",
+    "Profile",
+    "RankProfile",
     "RankState",
     "RankStatus",
     "SpmdError",

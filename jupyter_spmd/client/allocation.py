@@ -23,6 +23,8 @@ from .cells.usage import UsageWatch
 from .connection.job_link import JobLink
 from .connection.requests import HubConnection
 from .connection.streams import NodeStreams
+from .diagnosis import diff, profile
+from .diagnosis.results import Diff, Profile
 from .files import fetch, script_sync, sync
 from .files.edited_code import EditedCode
 from .files.port_forward import Forwards
@@ -35,6 +37,7 @@ from .ui.interrupts import interruptible
 from .ui.progress import ProgressLine
 from .variables import pull, push
 from .variables.direct import DirectConnector
+from .variables.steps import transfer
 
 MAX_CELL_CHARS = 4 * 2**20
 
@@ -277,6 +280,53 @@ class Allocation:
             else:
                 resume.carry_out(progress)
         return resume.step
+
+    @interruptible
+    def diff(
+        self,
+        names: str | Sequence[str],
+        *,
+        ref: str | None = None,
+        code: str | None = None,
+        rtol: float | None = None,
+        atol: float | None = None,
+        strict: bool = False,
+        ranks: RankSelection = "all",
+    ) -> Diff:
+        """Find what differs between ranks that should hold the same, or from the model `ref`.
+
+        With `code`, run that, and find the first module whose output or gradient is wrong.
+        `strict` also reports what DDP allows to differ, such as BatchNorm's statistics.
+        """
+        reference, chosen = ref or "", self._select(ranks)
+        wanted = diff.read_names(names, reference), reference
+        tolerance = diff.read_tolerance(rtol, atol, reference)
+        with self._link.connected() as connection, running.earlier_failures(connection):
+            world = self._select("all")
+            comparing = diff.Comparing(connection, world, chosen, *wanted, tolerance, strict)
+            if code is None:
+                return comparing.now()
+            return comparing.during(lambda: self.run(code, ranks=chosen), print)
+
+    @interruptible
+    def profile(
+        self,
+        duration: str | float | None = None,
+        *,
+        steps: int | None = None,
+        trace: str | os.PathLike[str] | None = None,
+        code: str | None = None,
+        ranks: RankSelection = "all",
+    ) -> Profile:
+        """Sample the running cell for `duration` (5 s) or `steps`, or else run and sample `code`.
+
+        With `trace`, torch's profiler runs too, and all ranks' events go into that local file.
+        """
+        extent = profile.read_extent(duration, steps, trace, has_body=code is not None)
+        chosen = self._select(ranks)
+        body = None if code is None else lambda: self.run(code, ranks=chosen)
+        with transfer(self._connector, "profile", ()) as calls:
+            return profile.take(calls, chosen, extent, body)
 
     @interruptible
     def sync(self, folder: str | os.PathLike[str] = ".", *, quiet: bool = False) -> list[str]:

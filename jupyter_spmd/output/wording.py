@@ -34,6 +34,20 @@ def size(nbytes: int) -> str:
     return f"{nbytes / 2**30:.1f} GiB" if nbytes >= 2**30 else f"{nbytes / 2**20:.0f} MiB"
 
 
+def precise_size(nbytes: float) -> str:
+    if nbytes >= 10 * 2**20:
+        return size(int(nbytes))
+    if nbytes >= 2**20:
+        return f"{nbytes / 2**20:.1f} MiB"
+    return f"{nbytes / 2**10:.0f} KiB" if nbytes >= 2**10 else f"{nbytes:.0f} B"
+
+
+def precise_time(seconds: float) -> str:
+    if seconds >= 1:
+        return f"{seconds:.1f} s" if seconds < 60 else duration(seconds)
+    return f"{seconds * 1000:.{0 if seconds >= 0.01 else 1}f} ms"
+
+
 def saved_size(text: str) -> int:
     """Its bytes in a notebook's file, where each of its lines is an indented JSON string."""
     written = json.dumps(text, ensure_ascii=False).encode(errors="backslashreplace")

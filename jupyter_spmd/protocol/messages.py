@@ -104,6 +104,7 @@ class PauseLoop(Message):
 
     ranks: Ranks
     needs_steps: bool = False  # refuse, and do not wait, if a rank has no optimizer
+    with_gradients: bool = False  # just before an optimizer steps, and not between steps
 
 
 class LoopPaused(Message):

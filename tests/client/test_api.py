@@ -19,19 +19,20 @@ def test_the_public_names():
         "Allocation", "CellError", "CellInterrupted", "CellResult", "RankState", "RankStatus",
         "SpmdError", "Status", "allocate", "current",
         "BatchJob", "BatchState", "BatchStatus", "cancel", "submit", "submitted",
+        "Diff", "Finding", "Profile", "RankProfile",
     }  # fmt: skip
     members = {name for name, _ in inspect.getmembers(jupyter_spmd.Allocation) if name[0] != "_"}
     assert members == {
         "debug", "fetch", "follow", "forward", "interrupt", "is_running", "job", "output", "pull",
         "pull_many", "push", "release", "restart", "run", "run_script", "status",
         "stop_forwarding", "sync", "world_size",
-        "keep", "resume", "snapshot", "stop_keeping",
+        "keep", "resume", "snapshot", "stop_keeping", "diff", "profile",
     }  # fmt: skip
     assert {name for magics in MAGICS for name in magics.magics["line"]} == {
         "allocate", "deallocate", "debug_rank", "spmd", "spmd_fetch", "spmd_forward",
         "spmd_interrupt", "spmd_output", "spmd_pull", "spmd_push", "spmd_restart", "spmd_run",
         "spmd_status", "spmd_submit", "spmd_sync",
-        "spmd_keep", "spmd_resume",
+        "spmd_keep", "spmd_resume", "spmd_diff", "spmd_profile",
     }  # fmt: skip
 
 

@@ -13,13 +13,13 @@ from shlex import quote
 
 from ...jobs.site import Site
 from ...options.request import Request
-from ...output.wording import count
+from ...output.wording import count, precise_size
 from ...protocol.errors import SpmdError
 from ...protocol.expansion import shell_word
 from ...transfer.file_copy import Entry, EntryKind, why
 from ...transport.remote_files import change_files, write_large_file
 from ..files.selection import Limits, Project
-from ..ui.progress import ProgressLine, size, some
+from ..ui.progress import ProgressLine, some
 
 _LIMITS = Limits(
     "a snapshot",
@@ -118,7 +118,7 @@ class Snapshot:
 
     def notes(self) -> Iterator[str]:
         files = [data for entry, data in self._contents.values() if entry.kind is EntryKind.FILE]
-        amount = f"{count(len(files), 'file')} ({size(sum(map(len, files)))})"
+        amount = f"{count(len(files), 'file')} ({precise_size(sum(map(len, files)))})"
         yield f"Snapshot: {amount} of {self.root}"
         if self._left_out:
             yield f"Left out: {some(sorted(self._left_out))}"

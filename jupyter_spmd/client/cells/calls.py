@@ -24,11 +24,11 @@ class CallFailed(SpmdError):
 
 
 def call(
-    connection: HubConnection, ranks: Ranks, procedure: Procedure[Result]
+    connection: HubConnection, ranks: Ranks, procedure: Procedure[Result], at_once: bool = False
 ) -> dict[int, Result]:
-    """By rank, unless the procedure returns nothing."""
+    """By rank, unless the procedure returns nothing. `at_once`, it runs beside a cell."""
     follower = Follower(connection, View())
-    transcript = follower.follow(messages.Run(ranks, procedure.as_call()))
+    transcript = follower.follow(messages.Run(ranks, procedure.as_call(), at_once=at_once))
     if follower.interrupts or transcript.ranks_in(RankState.INTERRUPTED):
         raise Interrupted("It was interrupted before its end.")
     if problems := describe_problems(transcript):

@@ -20,11 +20,12 @@ Result = TypeVar("Result")
 
 @contextlib.contextmanager
 def between_steps(
-    connection: HubConnection, ranks: Ranks, needs_steps: bool = False
+    connection: HubConnection, ranks: Ranks, needs_steps: bool = False, with_gradients: bool = False
 ) -> Iterator[messages.LoopPaused]:
     """All ranks of the cells that these are busy with pause. The hub ends that if we fall silent.
 
     With `needs_steps`, ranks that have no optimizer are refused and not waited for.
+    `with_gradients`, they pause just before their optimizer steps.
     """
     over = threading.Event()
 
@@ -36,7 +37,7 @@ def between_steps(
     threading.Thread(target=renew, name="spmd-pause", daemon=True).start()
     try:
         with connection.exchange() as exchange:
-            exchange.send(messages.PauseLoop(ranks, needs_steps))
+            exchange.send(messages.PauseLoop(ranks, needs_steps, with_gradients))
             paused = _wait(connection, exchange, ranks)
         yield paused
     finally:
@@ -60,7 +61,12 @@ def _wait(connection: HubConnection, exchange: Exchange, ranks: Ranks) -> messag
     return frame.message
 
 
-def when_free(connection: HubConnection, ranks: Ranks, work: Callable[[], Result]) -> Result:
+def when_free(
+    connection: HubConnection,
+    ranks: Ranks,
+    work: Callable[[], Result],
+    with_gradients: bool = False,
+) -> Result:
     """At once if the ranks are idle, and else between two steps of their loop."""
     try:
         return work()
@@ -69,7 +75,7 @@ def when_free(connection: HubConnection, ranks: Ranks, work: Callable[[], Result
             raise
     with contextlib.ExitStack() as pause:
         try:
-            pause.enter_context(between_steps(connection, ranks, needs_steps=True))
+            pause.enter_context(between_steps(connection, ranks, True, with_gradients))
         except SpmdError as problem:
             if problem.code is not Code.LOOP_ENDED:
                 raise

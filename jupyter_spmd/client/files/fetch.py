@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from ...output.wording import count
+from ...output.wording import count, precise_size
 from ...protocol.errors import Interrupted, SpmdError
 from ...protocol.streams import FetchPath
 from ...transfer import atomic_files
@@ -25,7 +25,7 @@ from ...transfer.file_copy import (
     why,
 )
 from ..connection.streams import NodeStreams
-from ..ui.progress import ProgressLine, size, some
+from ..ui.progress import ProgressLine, some
 from .fetched_index import Fetched
 from .safe_paths import Landing, local_parts, refusal
 
@@ -186,8 +186,8 @@ def _check_room(copy: Path, needed: int) -> None:
         usage = shutil.disk_usage(folder)
         if usage.total and needed > usage.free:  # some mounts report no size at all
             raise SpmdError(
-                f"Nothing was fetched: that is {size(needed)}, and {folder} has "
-                f"{size(usage.free)} free. Make room, or give another destination."
+                f"Nothing was fetched: that is {precise_size(needed)}, and {folder} has "
+                f"{precise_size(usage.free)} free. Make room, or give another destination."
             )
 
 
@@ -210,7 +210,8 @@ def _report(
 ) -> Iterator[str]:
     if fetched or not files:
         same = f" {files - fetched:,} more had not changed." if fetched < files else ""
-        yield f"Fetched {count(fetched, 'file')} ({size(total)}) from {origin} to {copy}.{same}"
+        what = f"{count(fetched, 'file')} ({precise_size(total)})"
+        yield f"Fetched {what} from {origin} to {copy}.{same}"
     else:
         yield f"Nothing to fetch: {copy} is up to date with {origin}."
     if listing.left_out:

@@ -9,11 +9,10 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...output.wording import count
+from ...output.wording import count, precise_size
 from ...protocol.errors import SpmdError
 from ...transfer import atomic_files
 from ...transfer.file_copy import Entry, EntryKind, why
-from ..ui.progress import size
 from .gitignore import Rules
 
 MAX_SYNC_BYTES = 500 * 2**20
@@ -58,7 +57,8 @@ class Project:
             folders += self._list(folder, prefix, rules.within(folder))
         if (total := sum(entry.size for entry, _ in self.found)) > limits.total_bytes:
             raise self._too_large(
-                f"{size(total)}, and {limits.noun} is limited to {size(limits.total_bytes)}"
+                f"{precise_size(total)}, and {limits.noun} is limited to "
+                f"{precise_size(limits.total_bytes)}"
             )
 
     def _list(self, folder: Path, prefix: str, rules: Rules) -> list[tuple[Path, str, Rules]]:
@@ -120,14 +120,14 @@ class Project:
         if not stat.S_ISREG(status.st_mode):
             raise OSError("neither a file nor a folder")
         if (most := self._limits.file_bytes) and status.st_size > most:
-            raise OSError(f"over {size(most)}")
+            raise OSError(f"over {precise_size(most)}")
         mode = None if os.name == "nt" else status.st_mode & 0o777
         return Entry(name, EntryKind.FILE, status.st_size, mode), status
 
     def _too_large(self, how: str) -> SpmdError:
         files = [entry for entry, _ in self.found if entry.kind is EntryKind.FILE]
         largest = sorted(files, key=lambda entry: -entry.size)[:_NAMED]
-        lines = ["The largest files:", *(f"  {size(f.size):>9}  {f.path}" for f in largest)]
+        lines = ["The largest files:", *(f"  {precise_size(f.size):>9}  {f.path}" for f in largest)]
         if len(self.found) > MAX_SYNC_ENTRIES:
             tops = Counter(e.path.split("/")[0] for e, _ in self.found if "/" in e.path)
             if fullest := [f"{top}/ ({count(n, 'file')})" for top, n in tops.most_common(_NAMED)]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ...output.wording import count
+from ...output.wording import count, precise_size
 from ...protocol.errors import Interrupted, SpmdError
 from ...protocol.streams import SyncFolder
 from ...transfer import atomic_files
@@ -24,7 +24,7 @@ from ...transfer.file_copy import (
     why,
 )
 from ..connection.streams import NodeStreams
-from ..ui.progress import ProgressLine, size, some
+from ..ui.progress import ProgressLine, some
 from .fetch import local_path
 from .fetched_index import Fetched
 from .selection import Project
@@ -193,7 +193,7 @@ class Sync:
         if len(hosts) > 1:
             where += f" ({'shared' if len(writers) == 1 else f'{len(writers)} separate folders'})"
         if copied:
-            amount = f"{count(len(copied), 'file')} ({size(sum(copied.values()))})"
+            amount = f"{count(len(copied), 'file')} ({precise_size(sum(copied.values()))})"
             yield f"Copied {amount} to {where}: {some(sorted(copied))}"
             if target.is_home:
                 yield "The ranks work in your home folder. For another, pass cwd= to %allocate."

@@ -6,19 +6,12 @@ import time
 from collections.abc import Sequence
 
 from ...output import wording
+from ...output.wording import precise_size
 from .interrupts import raise_if_interrupted
 from .user_interface import UserInterface
 
 _INTERVAL_S = 0.5  # a copy that takes less shows only its result
 _NAMES_SHOWN = 5
-
-
-def size(nbytes: float) -> str:
-    if nbytes >= 10 * 2**20:
-        return wording.size(int(nbytes))
-    if nbytes >= 2**20:
-        return f"{nbytes / 2**20:.1f} MiB"
-    return f"{nbytes / 2**10:.0f} KiB" if nbytes >= 2**10 else f"{nbytes:.0f} B"
 
 
 def some(names: Sequence[str]) -> str:
@@ -57,7 +50,8 @@ class ProgressLine:
             rate = self._done / max(now - self._began, 1e-3)
             total = max(self._total, self._done)  # a log may have grown
             self.say(
-                f"{self._doing}: {size(self._done)} of {size(total)}, at {size(rate)}/s, "
+                f"{self._doing}: {precise_size(self._done)} of {precise_size(total)}, "
+                f"at {precise_size(rate)}/s, "
                 f"{wording.duration((total - self._done) / max(rate, 1))} left"
             )
 

@@ -1,4 +1,4 @@
-"""What pulls and pushes have in common."""
+"""What pulls, pushes and the fetching of a trace have in common."""
 
 from __future__ import annotations
 
@@ -50,9 +50,11 @@ class Steps:
     def quoted(self) -> str:
         return f"`{'`, `'.join(self.names)}`"
 
-    def run(self, ranks: Ranks, step: Procedure[Any], view: View | None = None) -> Transcript:
+    def run(
+        self, ranks: Ranks, step: Procedure[Any], view: View | None = None, at_once: bool = False
+    ) -> Transcript:
         follower = Follower(self.connection, view or View())
-        transcript = follower.follow(messages.Run(ranks, step.as_call()))
+        transcript = follower.follow(messages.Run(ranks, step.as_call(), at_once=at_once))
         # The step may have ended before the interrupt reached it. The next one must not begin.
         if follower.interrupts and transcript.ranks_in(RankState.DONE) == ranks:
             if not step.is_interruptible:
@@ -70,7 +72,9 @@ class Steps:
         if transcript.ranks_in(RankState.INTERRUPTED) or not transcript.ended:
             raise self._interrupted(transcript)
         if problems := describe_problems(transcript):
-            raise SpmdError(f"Nothing was {self.verb}ed. {problems}{hint and chr(10)}{hint}")
+            raise SpmdError(
+                f"Nothing was {self.verb.rstrip('e')}ed. {problems}{hint and chr(10)}{hint}"
+            )
         return transcript
 
 

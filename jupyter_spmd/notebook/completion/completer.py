@@ -102,7 +102,7 @@ class Typing:
     def _rank_code(self, before: str) -> RankCode | None:
         """The code at the end of `before`, if that is bound for the ranks."""
         opening, line = classify_cell.our_opening(before), before.rpartition("\n")[2]
-        if opening and opening.name == "spmd":
+        if opening and opening.name in ("spmd", "spmd_diff", "spmd_profile"):
             in_body = before[: opening.body_start].endswith("\n")
             return RankCode(opening.body_start, self._ranks(opening.line)) if in_body else None
         magic = _MAGIC_LINE.fullmatch(line)
@@ -149,12 +149,12 @@ def _offer_options(line: str, variables: Iterable[str]) -> Offer | None:
     elif name == "spmd_auto":
         choices = ("on", "off")
     else:
-        bare = (".", "cold", "dry_run", "stop", *["setup"] * (name == "spmd"))
+        bare = (".", "cold", "dry_run", "stop", "strict", *["setup"] * (name == "spmd"))
         keys = (key for key in OPTION_NAMES.get(name, ()) if not (one_line and key == "setup"))
         choices = [key if key.endswith(bare) else key + "=" for key in keys]
         choices += ["now", "off"] * (name == "spmd_keep")
     matches = _starting(word, choices, "param")
-    if name in ("spmd_pull", "spmd_keep") and not at["key"]:
+    if name in ("spmd_pull", "spmd_keep", "spmd_diff") and at["key"] in (None, "ref"):
         matches += look_up(session.default, Question(Topic.VARIABLES, word), "all").matches
     elif name == "spmd_push" and not at["key"]:
         matches += _starting(word, sorted(v for v in variables if v[:1] != "_"), "instance")

@@ -11,14 +11,15 @@ from IPython.core.inputtransformer2 import TransformerManager
 
 from ..parsing.words import parse
 from .core import SpmdMagics
+from .diagnosis import DiagnosisMagics
 from .files import FileMagics
 from .scripts import ScriptMagics
 from .snapshots import SnapshotMagics
 from .variables import VariableMagics
 
-MAGICS = (SpmdMagics, FileMagics, ScriptMagics, SnapshotMagics, VariableMagics)
+MAGICS = (SpmdMagics, DiagnosisMagics, FileMagics, ScriptMagics, SnapshotMagics, VariableMagics)
 OUR_LINE_MAGICS = frozenset({"spmd_auto", *(name for m in MAGICS for name in m.magics["line"])})
-OUR_CELL_MAGICS = frozenset({*SpmdMagics.magics["cell"], "local"})
+OUR_CELL_MAGICS = frozenset({"local", *(name for m in MAGICS for name in m.magics["cell"])})
 _OURS = OUR_LINE_MAGICS | OUR_CELL_MAGICS
 _WRAPPERS = ("time", "timeit", "capture", "prun")  # they run the code that they are given
 _ABOUT_US = {

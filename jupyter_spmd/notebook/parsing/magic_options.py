@@ -29,9 +29,13 @@ OPTION_NAMES = {
     "spmd_submit": (*BATCH_OPTIONS, ENV_PREFIX),
     "spmd_keep": ("every", "steps", "dir", "ranks"),
     "spmd_resume": ("job", "dir", "setup", "dry_run"),
+    "spmd_diff": ("ref", "rtol", "atol", "strict", "ranks"),
+    "spmd_profile": ("steps", "trace", "ranks"),
     "spmd_restart": ("cold", "nodes", "procs"),
 }
-_SWITCHES = {"cold": False, "wait": True, "setup": False, "dry_run": False}  # and their defaults
+_SWITCHES = {"wait": True} | dict.fromkeys(
+    ("cold", "setup", "dry_run", "strict"), False
+)  # defaults
 _PATHS = ("dir",)  # on the cluster, where `$VAR` and `~` are expanded
 
 

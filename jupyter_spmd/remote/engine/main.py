@@ -38,6 +38,7 @@ from ..messages.recovery import (
 from .calls import Payloads, Procedures
 from .completion.server import Answerer
 from .debugger.entry_points import Stops
+from .diagnosis.handlers import Diagnosis
 from .distributed.store import Rendezvous
 from .hooks import frameworks, own_launchers, profiler_threads, timeit_loops
 from .hooks.current_device import pin_when_used
@@ -144,6 +145,15 @@ class Engine:
             partial(outlast_sigterm, stacks_fd),
         )
         self._keeper.install(self._procedures)
+        self._diagnosis = Diagnosis(
+            self._rank,
+            self._moments,
+            self._payloads,
+            lambda: self._recovery,
+            self._rendezvous.connect,
+            lambda: self._visits.task or self._task,
+        )
+        self._diagnosis.install(self._procedures)
         self._stops = Stops(
             self._shell,
             self._gate,
@@ -220,6 +230,7 @@ class Engine:
         self._streams.settle()
         if os.getpid() != self._pid:
             os._exit(0)  # the child of a bare os.fork() reached the end of the cell
+        self._diagnosis.end_task()
         counters = self._recovery.end_task(finished.state is RankState.DONE)
         if counters != self._reported:
             self._tasks.send(Report(self._rank, counters))
@@ -333,6 +344,7 @@ class Engine:
             self._shell.showtraceback((type(error), error, users_frames(error)), tb_offset=0)
             self._error = error
         else:
+            self._diagnosis.begin_cell()
             self._tracers.resume()
             self._error = self._shell.execute(code, cell)
         self._gate.close()

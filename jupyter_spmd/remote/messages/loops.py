@@ -21,6 +21,7 @@ class HoldAtStep(Probe):
 class StepAction(enum.Enum):
     GO_ON = "go on"
     PAUSE = "pause"  # and serve visits, until the next order
+    PAUSE_BEFORE = "pause before"  # the same, but as the next optimizer is about to step
     STOP = "stop"
     KEEP = "keep"  # take a snapshot, if a step is given; any other order stays in force
 

@@ -68,11 +68,13 @@ class Rendezvous:
         name = zlib.crc32(ascii(question).encode())
         key = f"spmd/agreed/{self._task}/{name}/{self._asked[question]}"
         with contextlib.suppress(ImportError, RuntimeError):  # there is no torch, or no store
-            from torch.distributed import TCPStore
-
-            store = TCPStore(self._address, self.port, timeout=_PATIENCE)
-            return bool(store.compare_set(key, "", str(answer)) == b"True")
+            return bool(self.connect().compare_set(key, "", str(answer)) == b"True")
         return answer
+
+    def connect(self) -> Any:
+        from torch.distributed import TCPStore
+
+        return TCPStore(self._address, self.port, timeout=_PATIENCE)
 
     def _join(self, handler: Callable[..., Any], url: str, **options: Any) -> Iterator[Any]:
         from torch.distributed import PrefixStore

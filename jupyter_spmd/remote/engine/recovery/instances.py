@@ -34,7 +34,7 @@ def watch(constructor: Torch) -> None:
 
 def made_by(constructor: Torch) -> list[Any]:
     """In the order of making."""
-    return list(_made[constructor].values())
+    return list(_made.get(constructor, {}).values())
 
 
 def collect_unused() -> None:

@@ -59,6 +59,10 @@ class NoRecovery:
     def optimizers(self) -> list[Any]:
         return []
 
+    def operation_counts(self) -> tuple[dict[str, int], bool]:
+        """What it has started, by keys that its peers share, and whether a GPU queues those."""
+        return {}, False
+
     def begin_task(self, task: int) -> None:
         pass
 

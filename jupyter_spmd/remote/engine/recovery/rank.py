@@ -74,6 +74,15 @@ class RankRecovery(NoRecovery):
         return instances.made_by(Torch.NEW_OPTIMIZER)
 
     @guarded
+    def operation_counts(self) -> tuple[dict[str, int], bool]:
+        counts, own = {}, self._groups.rank
+        for each in (trackers := list(self._trackers) if self._is_tracked else []):
+            counts[each.channel] = each.collectives
+            counts |= {f"{each.channel}/{own}>{to}": n for to, n in list(each.sent.items())}
+            counts |= {f"{each.channel}/{by}>{own}": n for by, n in list(each.received.items())}
+        return counts, any(each.kind.is_queued for each in trackers)
+
+    @guarded
     def begin_task(self, task: int) -> None:
         self._task, self._is_affected = task, False
         if self._armed_at is not None:

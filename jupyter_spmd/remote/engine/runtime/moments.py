@@ -22,6 +22,7 @@ from .loop_watch import LoopWatch, frames_in_loops
 
 MARK = "spmd_step"  # the built-in with which a loop marks its own steps
 _ORDER_PATIENCE_S = 10.0
+_PAUSES = (StepAction.PAUSE, StepAction.PAUSE_BEFORE)
 
 
 class Moments:
@@ -54,6 +55,7 @@ class Moments:
         self._count, self._stepped_at = 0, -math.inf
         self._keep_at, self._ended_at = math.inf, time.monotonic()
         self._is_marked = self._is_paused = False
+        self._later: list[tuple[int, Callable[[], None]]] = []
 
     def hold(self) -> tuple[int, bool]:
         """Returns the count, and whether the next moment can be expected soon."""
@@ -74,6 +76,14 @@ class Moments:
         self.number = step
         self._steps_of.update(dict.fromkeys(optimizers, step))
 
+    def latest_step(self) -> tuple[int, float] | None:
+        """For any thread: the count, and when that step ended. None during a pause."""
+        return None if self._is_paused else (self._count, self._ended_at)
+
+    def call_after(self, steps: int, action: Callable[[], None]) -> None:
+        """At the moment after that many more steps of this cell."""
+        self._later.append((self._count + steps, action))
+
     def end_cell(self) -> None:
         """For one that has not failed."""
         if self._count:
@@ -81,7 +91,7 @@ class Moments:
 
     @property
     def wants_pause(self) -> bool:
-        return bool((order := self._order) and order.action is StepAction.PAUSE)
+        return bool((order := self._order) and order.action in _PAUSES)
 
     def before_step(self) -> None:
         """A first step waits too, or an interrupt that is then sent at once could part ranks."""
@@ -89,6 +99,9 @@ class Moments:
             self._stepped_at = time.monotonic()
             if not self._count:
                 self._wait_for_order()
+            order = self._order if self._gate.is_open else None
+            if order and order.action is StepAction.PAUSE_BEFORE and self._count >= order.step:
+                self._pause_in(next(iter(frames_in_loops(sys._getframe(1))), sys._getframe(1)))
 
     def after_step(self, optimizer: object) -> None:
         """With None, the step was skipped."""
@@ -120,29 +133,40 @@ class Moments:
         self.pace, self._ended_at = self._stepped_at - self._ended_at, self._stepped_at
         if is_numbered and (every := self.keep_every) and self.number % every == 0:
             self._keep_at = self._count
-        return not self._ordered.is_set() or self._order is not None or self._keep_at < math.inf
+        is_booked = self._keep_at < math.inf or any(at <= self._count for at, _ in self._later)
+        return not self._ordered.is_set() or self._order is not None or is_booked
 
     def _wait_for_order(self) -> None:
         if not self._ordered.wait(_ORDER_PATIENCE_S):
             self._ordered.set()
 
     def _arrive(self, frame: FrameType) -> None:
+        while due := [each for each in self._later if each[0] <= self._count]:
+            self._later.remove(due[0])
+            with self._gate.held():
+                due[0][1]()
         self._wait_for_order()
         if self._count >= self._keep_at and self._gate.is_open:
             self._keep_at = math.inf
             self._keep(self._count)
         if not (order := self._order) or self._count < order.step or not self._gate.is_open:
             return
-        if order.action is StepAction.PAUSE:
-            self._is_paused = True
-            try:
-                self._pause(frame, self.number)
-            finally:
-                self._is_paused, self._stepped_at = False, time.monotonic()
+        # A step that no optimizer began, as one that a scaler skips, is paused at its end.
+        is_missed = order.action is StepAction.PAUSE_BEFORE and self._count > order.step
+        if order.action is StepAction.PAUSE or is_missed:
+            self._pause_in(frame)
         if (order := self._order) and order.action is StepAction.STOP and self._count >= order.step:
             self._order = None
             self._keep(self._count)
             self._gate.fire()
+
+    def _pause_in(self, frame: FrameType) -> None:
+        self._is_paused = True
+        try:
+            self._pause(frame, self.number)
+        finally:
+            self._stepped_at = self._ended_at = time.monotonic()
+            self._is_paused = False
 
 
 def _is_optimizer(value: Any) -> bool:

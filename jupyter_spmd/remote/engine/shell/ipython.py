@@ -41,6 +41,7 @@ from ..runtime.tracebacks import (
     users_frames,
     without_torchs_frames,
 )
+from . import dtensor_display
 from .history import ForgetfulCompiler, RecentHistory
 from .installs import Installs
 from .output_widgets import OutputWidgets
@@ -141,6 +142,7 @@ class RankShell(InteractiveShell):
         shell.widgets = Widgets(lambda display: shell.publish(display))
         warnings.filterwarnings("ignore", "To exit: use 'exit'")  # ranks refuse that too
         multiprocessing.install()
+        dtensor_display.install(shell)
         return shell
 
     def predefine(self, **variables: object) -> None:

@@ -63,7 +63,7 @@ class Loops:
         self._pause = pause = _Pause(rank_set, hosts, ranks)
         try:
             self._check(pause)
-            await self._gather(pause, request.needs_steps)
+            await self._gather(pause, request)
             step = max(rank_set.between_steps[rank] for rank in ranks)
             caller.reply(messages.LoopPaused(ranks, step, tuple(host.number for host in hosts)))
             await self._keep(pause)
@@ -79,8 +79,9 @@ class Loops:
             self._pause.is_wanted = False
             self._changed.set()
 
-    async def _gather(self, pause: _Pause, needs_steps: bool) -> None:
-        rank_set, first_at = pause.rank_set, None
+    async def _gather(self, pause: _Pause, request: messages.PauseLoop) -> None:
+        rank_set, first_at, needs_steps = pause.rank_set, None, request.needs_steps
+        action = StepAction.PAUSE_BEFORE if request.with_gradients else StepAction.PAUSE
         async with self._holding:
             seen = await self._hold(rank_set, pause.ranks, insists=not needs_steps)
             if needs_steps and not (seen and all(result.can_step for result in seen.values())):
@@ -89,7 +90,7 @@ class Loops:
                 self._check(pause)
                 raise SpmdError(f"Nothing was run: {name_ranks(silent)} did not answer. Try again.")
             for host in pause.hosts:
-                self._order(rank_set, host, StepAction.PAUSE, _next_step(seen, host))
+                self._order(rank_set, host, action, _next_step(seen, host))
         while late := pause.ranks - rank_set.between_steps.keys():
             self._check(pause)
             first_at = first_at or (time.monotonic() if late != pause.ranks else None)

@@ -101,7 +101,7 @@ class Resuming:
         raise SpmdError(f"There is no snapshot in {place}. %spmd_keep takes them. {others}")
 
     async def _revive(self, lost: list[int]) -> Ranks:
-        """Returns the ranks that are new. With a node gone, that is all, as their numbers change."""
+        """Returns the new ranks. With a node gone, that is all, as their numbers change."""
         core, ranks = self._core, self._core.state.notebook
         for node in lost:
             self._give_up_on(node)

@@ -1,0 +1,1 @@
+"""The notebook's part in %spmd_diff and %spmd_profile."""

@@ -13,8 +13,9 @@ from pathlib import Path
 
 from tests.harness.kernel import Notebook
 
-PAIRS = 40
+PAIRS = 50
 TURN_S = 1.5
+SETTLE_S = 0.2  # in which the profile's own calls reach the ranks
 
 LOOP = """%%spmd wait=false
 import time, torch, torch.distributed as dist
@@ -40,8 +41,8 @@ def main() -> None:
             for _ in range(PAIRS):
                 began = time.time()
                 time.sleep(TURN_S)
-                notebook.run(f"%spmd_profile {TURN_S}")
-                turns.append((began, began + TURN_S))
+                notebook.run(f"%spmd_profile {TURN_S + SETTLE_S}")
+                turns.append((began, began + TURN_S + SETTLE_S))
             notebook.run("%spmd_interrupt")
             ends = notebook.by_rank("ends")[0]
         finally:

@@ -27,6 +27,8 @@ MAX_SECONDS = 3600
 MAX_TRACED_STEPS = 100
 _DEFAULT_SECONDS = 5
 _DEFAULT_STEPS = 3
+_ASK_EVERY_S = 10
+_PROGRESS_EVERY_S = 0.2
 _RUNNING = (RankState.RUNNING, RankState.WAITING)
 
 
@@ -127,8 +129,17 @@ class _Profiling:
 
     def _wait(self) -> None:
         began = time.monotonic()
-        while not all(each.has_ended for each in self._call(profiling.AwaitProfile()).values()):
+        asked_at = began
+        while True:
             self._steps.progress.say(f"Profiling for {time.monotonic() - began:.0f} s so far…")
+            # Asking takes the ranks' time too.
+            due = min(began + self._extent.seconds, asked_at + _ASK_EVERY_S)
+            if (left := due - time.monotonic()) > 0:
+                time.sleep(min(left, _PROGRESS_EVERY_S))
+            elif all(each.has_ended for each in self._call(profiling.AwaitProfile()).values()):
+                return
+            else:
+                asked_at = time.monotonic()
 
     def _collect(self) -> Profile:
         posted: dict[int, profiling.Posted] = self._call(profiling.PostProfile())

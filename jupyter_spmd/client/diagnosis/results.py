@@ -68,7 +68,7 @@ class Profile:
 
     @property
     def _verdict(self) -> str:
-        if self.seconds < 0.5:
+        if self.seconds < 0.65:
             return "That was too short to tell whether a rank holds the others up."
         return "" if self.findings else "No rank holds the others up, and no memory keeps growing."
 

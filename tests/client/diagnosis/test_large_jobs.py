@@ -44,9 +44,9 @@ def samples(is_slow=False, memory=lambda tick: 0):
 
 
 def test_slow_ranks_share_a_finding_and_the_others_a_row():
-    summary = summarize({rank: samples(rank in (8, 9)) for rank in range(512)}, [0.2])
+    summary = summarize({rank: samples(rank in (8, 9)) for rank in range(512)}, [0.25])
     lines = str(Profile(**vars(summary))).splitlines()
-    assert lines[0] == "ranks 8-9: 120 ms a step more in data.py:41"
+    assert lines[0] == "ranks 8-9: 150 ms a step more in data.py:41"
     assert [line.split()[0] for line in lines[3:]] == ["8", "9", "0-7,10-511"]
     assert lines[-1].split()[1:5] == ["########............", "40%", "60%", "0%"]
 
@@ -57,5 +57,5 @@ def test_only_memory_that_keeps_growing_is_a_leak():
         lambda tick: (tick > 90) * 500 * MIB,
         lambda tick: (tick % 10 * 100 + tick // 10 * 2) * MIB,
     ]
-    summary = summarize({rank: samples(memory=kind) for rank, kind in enumerate(kinds)}, [0.2])
+    summary = summarize({rank: samples(memory=kind) for rank, kind in enumerate(kinds)}, [0.25])
     assert list(map(str, summary.findings)) == ["rank 2: GPU memory grows by 2.0 MiB a step"]

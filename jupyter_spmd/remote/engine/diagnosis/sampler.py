@@ -6,7 +6,6 @@ All ranks look at the same ticks of the wall clock, so that their samples can be
 from __future__ import annotations
 
 import atexit
-import contextlib
 import enum
 import functools
 import os
@@ -24,9 +23,9 @@ from ...common.stacks import Frame, current_frames, is_cell, is_library
 from ...paths import BUNDLE
 from ..recovery.interface import NoRecovery
 
-TICK_S = 0.02
+TICK_S = 0.025
 _MOST_SAMPLES = 1024  # a longer profile keeps every second tick, then every fourth, and so on
-_TICKS_PER_MEMORY = 4
+_TICKS_PER_MEMORY = 5
 _SECOND_LOOK_S = 0.001
 _LOADERS = ("/torch/utils/data/", "/torchdata/", "/accelerate/data_loader.py")
 _COLLECTIVES = ("/distributed/distributed_c10d.py", "/distributed/_functional_collectives.py")
@@ -80,11 +79,18 @@ class Sampler:
         return {"samples": self._samples, "step_time": step_time} if self._samples else None
 
     def _run(self, until: float) -> None:
+        # It stays open, since each further system call would pass the GIL back and forth.
+        stat = f"/proc/self/task/{os.getpid()}/stat" if sys.platform == "linux" else os.devnull
+        with open(stat, "rb", buffering=0) as file:
+            self._sample(until, file.fileno())
+        self.ended.set()
+
+    def _sample(self, until: float, stat: int) -> None:
         tick, process, memory = int(time.time() / TICK_S), psutil.Process(), None
         while not self.ended.wait(_time_of(tick + 1) - time.time()) and time.time() < until:
             # A call that keeps the GIL makes this late, and then counts for all of its ticks.
             ticks = range(tick + 1, max(tick + 1, int(time.time() / TICK_S - 0.5)) + 1)
-            seen, tick = self._look(), ticks[-1]
+            seen, tick = self._look(stat), ticks[-1]
             if not (step := self._steps()):
                 continue
             if not memory or tick % _TICKS_PER_MEMORY == 0:
@@ -97,10 +103,9 @@ class Sampler:
                 self._samples = [each for each in self._samples if each.tick % self._every == 0]
             self._last_step = max(self._last_step, step)
             self._first_step = self._first_step if self._first_step[0] else self._last_step
-        self.ended.set()
 
-    def _look(self) -> tuple[Activity, str, dict[str, int]]:
-        is_asleep = _main_thread_is_asleep()
+    def _look(self, stat: int) -> tuple[Activity, str, dict[str, int]]:
+        is_asleep = os.pread(stat, 128, 0).rpartition(b") ")[2].startswith(b"S")
         counts, uses_gpu = self._recovery().operation_counts()
         with current_frames() as frames:
             frame = frames[threading.main_thread().ident or 0]
@@ -154,12 +159,6 @@ def _is_still_at(spot: tuple[int, int]) -> bool:
     with current_frames() as frames:
         frame = frames[threading.main_thread().ident or 0]
         return spot == (id(frame), frame.f_lasti)
-
-
-def _main_thread_is_asleep() -> bool:
-    with contextlib.suppress(OSError), open(f"/proc/self/task/{os.getpid()}/stat", "rb", 0) as file:
-        return file.read(512).rpartition(b") ")[2][:1] == b"S"
-    return False
 
 
 def _gpu_memory() -> int:

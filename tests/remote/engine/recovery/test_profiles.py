@@ -128,7 +128,7 @@ def test_a_body_or_a_script_is_profiled_too(four):
         "    spmd_step()\n"
     )
     four.run("%spmd_run nodes=1 wait=false late.py\n%spmd at=step pass")
-    first = four.run("%spmd_profile 1500 ms").text.splitlines()[0]
+    first = four.run("%spmd_profile 2000 ms").text.splitlines()[0]
     four.run("%spmd_interrupt")
     assert first.startswith("rank 1: ")
     assert first.endswith(" more in late.py:4")

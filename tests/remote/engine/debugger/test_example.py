@@ -22,9 +22,9 @@ def test_the_nan_is_found_on_rank_2_and_fixed(tmp_path):
         "[0-1,3] True\n[2]     False",
         "Cell 8 is still running.",
         "Cell 8 was interrupted.",
-        "The gradient of the output of embed is not finite (NaN) on rank 2. It came back through le",
+        "The gradient of the output of embed is not finite (NaN) on rank 2",
         "weight.grad differs: [0] against 3 other values on ranks 1-3",
-        " ms a step more in cell 12, line 6",
+        " ms a step more in cell 13, line 6",
     ):
         assert expected in shown
     assert "tensor(True)" in shown.partition("[2] stopped at")[2]

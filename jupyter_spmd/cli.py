@@ -26,8 +26,8 @@ from .protocol.errors import SpmdError
 from .protocol.ranks import select_ranks
 from .terminal import prompt_with_history
 
-_PLACE_OPTIONS = (*PLACE_OPTIONS, "profile")
-_DOCTOR_OPTIONS = ("python", "setup", "partition", "account", "gpus")
+_PLACE_OPTIONS = (*PLACE_OPTIONS, "hosts", "profile")
+_DOCTOR_OPTIONS = ("python", "setup", "partition", "account", "gpus", "scheduler")
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -80,7 +80,7 @@ def _cancel(site: Site, wanted: str) -> None:
 
 
 def _batch_jobs(site: Site, wanted: str | None = None, ended: bool = False) -> list[batch.Run]:
-    return [] if site.local else batch.find_runs(site, wanted, ended)
+    return batch.find_runs(site, wanted, ended) if site.has_slurm else []
 
 
 def _describe_batch_jobs(site: Site) -> Iterator[str]:

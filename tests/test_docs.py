@@ -6,7 +6,7 @@ import pytest
 
 from jupyter_spmd import Allocation
 from jupyter_spmd.notebook.magics.classify_cell import OUR_CELL_MAGICS, OUR_LINE_MAGICS
-from jupyter_spmd.options.request import OPTIONS
+from jupyter_spmd.options.sbatch_script.adopt import OPTIONS
 
 from .harness.paths import CHECKOUT
 

@@ -84,8 +84,17 @@ def _examine_site(site: Site, request: Request) -> Iterator[Finding]:
     over_ssh = bool(request.host) and not site.local
     how = f"{site.name}, with {request.ssh}" if over_ssh else "none is needed on this machine"
     yield Finding("Login", Verdict.OK, how)
-    plan = plan_job(site, replace(request, job=None), "doctor")[1]
-    yield _finding("SLURM", lambda: _slurm(site, plan))
+    try:
+        plan = plan_job(site, replace(request, job=None), "doctor")[1]
+    except SpmdError as error:
+        yield Finding("SLURM", Verdict.FAILED, str(error))
+        plan = plan_job(
+            site,
+            replace(request, job=None, scheduler="none", nodes=1, container=None, mounts=()),
+            "doctor",
+        )[1]
+    else:
+        yield _finding("SLURM", lambda: _slurm(site, plan))
     yield _finding("State folder", lambda: _state_folder(site))
     yield _finding("Python", lambda: _python(site, plan))
     if over_ssh:
@@ -102,6 +111,8 @@ def _finding(subject: str, check: Callable[[], _Outcome]) -> Finding:
 def _slurm(site: Site, plan: Plan) -> _Outcome:
     if site.local:
         return Verdict.NOTE, "not in use, so ranks run on this machine. For a cluster, give HOST."
+    if not plan.has_slurm:
+        return Verdict.NOTE, f"not in use, so ranks run directly on {site.name}"
     version = site.shell.run("sbatch --version")
     if version.status == 127:
         raise SpmdError(
@@ -151,7 +162,7 @@ def _state_folder(site: Site) -> _Outcome:
     probe = f"{site.state_dir}/doctor"
     write_files(site.shell, site.state_dir, {"doctor": "writable"})
     site.shell.run(f"rm -f {shlex.quote(probe)}")
-    if not site.local and f"{site.state_dir}/".startswith(_NODE_LOCAL):
+    if site.has_slurm and f"{site.state_dir}/".startswith(_NODE_LOCAL):
         raise SpmdError(
             f"each node is likely to have its own {site.state_dir}. "
             "Set state_dir to a folder that all of them share."
@@ -198,7 +209,7 @@ def _as_the_job_would(site: Site, plan: Plan, command: str) -> str:
     before, failed, problem = output.partition("spmd-failed|")
     if failed:
         said = "".join(f"{line}\n" for line in before.strip().splitlines()[-5:])
-        elsewhere = "" if site.local else "\nThis was tried on the login node; nodes may differ."
+        elsewhere = "\nThis was tried on the login node; nodes may differ." * plan.has_slurm
         raise SpmdError(f"{said}{problem.strip()}{elsewhere}")
     return output
 

@@ -9,7 +9,7 @@ from ..jobs import known
 from ..jobs.end_reason import how_it_ended
 from ..jobs.find import ended_unnoticed, held_jobs, recent_job
 from ..jobs.job import Job, owner_tag
-from ..jobs.site import Site
+from ..jobs.site import Site, uses_slurm
 from ..options.compare import differences
 from ..options.request import PLACE_OPTIONS, Request
 from ..protocol.errors import SpmdError
@@ -49,7 +49,7 @@ def find(site: Site, request: Request, owner: str | None, ui: UserInterface) -> 
         if last := ended_unnoticed(site, owner):
             ui.tell(_describe_ending(last, request))
             last.forget()
-        _tell_of_lost_jobs(site, owner, ui)
+        _tell_of_lost_jobs(site, uses_slurm(site, request), owner, ui)
     return None
 
 
@@ -60,13 +60,13 @@ def _strays(site: Site, kernel: str) -> list[Job]:
         return []
 
 
-def _tell_of_lost_jobs(site: Site, owner: str, ui: UserInterface) -> None:
+def _tell_of_lost_jobs(site: Site, is_slurm: bool, owner: str, ui: UserInterface) -> None:
     """The owner's jobs that the scheduler knows, when the state folder has none."""
-    for job in site.scheduler.jobs_named(f"{owner_tag(owner)}-"):
+    for job in site.scheduler(is_slurm).jobs_named(f"{owner_tag(owner)}-"):
         if recent_job(site, job):  # it is only slow to end
             continue
         title = f"the local allocation {job}" if site.local else f"job {job} on {site.name}"
-        ending = "It ends by itself once it is idle." if site.local else f"`scancel {job}` ends it."
+        ending = f"`scancel {job}` ends it." if is_slurm else "It ends by itself once it is idle."
         ui.tell(
             f"Warning: {title} is still running for this notebook, but "
             f"{site.state_dir} has no record of it, so it cannot be re-attached. If its state_dir= "
@@ -91,7 +91,7 @@ def remember(job: Job, request: Request) -> None:
 
 
 def _place_of(request: Request) -> list[str]:
-    given = (name for name in (*PLACE_OPTIONS, "profile") if request.typed.get(name))
+    given = (name for name in (*PLACE_OPTIONS, "hosts", "profile") if request.typed.get(name))
     return [f"{name}={shlex.quote(request.typed[name])}" for name in given]
 
 

@@ -6,19 +6,22 @@ import atexit
 import contextlib
 import enum
 import os
+import secrets
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypedDict
 
 from ..jobs import known
 from ..jobs.find import held_jobs
+from ..jobs.further_hosts import further_hosts
 from ..jobs.job import Job, describe_plan, plan_job
 from ..jobs.site import Site, open_site
 from ..jobs.wait_for_start import wait_until_ready
 from ..options.compare import differences, profile_edits
 from ..options.profiles import with_profile
-from ..options.request import Request, make_request
+from ..options.request import Request
+from ..options.sbatch_script import adopt
 from ..protocol.errors import Code, Interrupted, SpmdError
 from ..transport.base import TransportError
 from . import reattach
@@ -38,6 +41,9 @@ class Options(TypedDict, total=False):
     gpus: int | str
     procs: int
     host: str
+    hosts: str | Sequence[str]
+    scheduler: str
+    from_: str | os.PathLike[str]
     ssh_config: str | os.PathLike[str]
     ssh: str
     time: str
@@ -48,6 +54,7 @@ class Options(TypedDict, total=False):
     cpus: int
     mem: str
     sbatch: str
+    srun: str
     python: str | os.PathLike[str]
     cwd: str | os.PathLike[str]
     setup: str
@@ -124,7 +131,7 @@ class Session:
     @property
     def request(self) -> Request | None:
         """What the latest allocation on a cluster was asked for with, also once it has ended."""
-        return self._held.request if self._held and not self._held.link.job.record.local else None
+        return self._held.request if self._held and self._held.link.job.record.has_slurm else None
 
     def release(self) -> str:
         """Returns what happened, as a sentence."""
@@ -180,9 +187,15 @@ class Session:
                 return self._reattach(self._hold(found, request), request)
             job, plan = plan_job(site, request, owner or f"process {uuid.uuid4().hex}")
             job.record = as_ours(job.record)
-            with self._ended_on_failure(job, can_be_found=owner is not None):
-                job.submit(plan)
-                self._wait_for(job, request)
+            # Further hosts are started from here, so a later %allocate could not carry that on.
+            can_be_found = owner is not None and len(request.hosts) < 2
+            with (
+                further_hosts(job, plan) as others,
+                self._ended_on_failure(job, None, can_be_found),
+            ):
+                job.submit(plan, key := secrets.token_hex(32))
+                others.submit(key)
+                self._wait_for(job, request, others.look)
             on_failure.pop_all()
         held = self._hold(job, request)
         if owner is None:  # nothing could ever re-attach to it
@@ -191,11 +204,13 @@ class Session:
             self._take_control(held.link)
         return held, False
 
-    def _wait_for(self, job: Job, request: Request) -> None:
+    def _wait_for(
+        self, job: Job, request: Request, look: Callable[[], None] = lambda: None
+    ) -> None:
         reattach.remember(job, request)
         self.awaited = job
         try:
-            wait_until_ready(job, self.ui.frontend.progress)
+            wait_until_ready(job, self.ui.frontend.progress, look)
         finally:
             self.awaited = None
 
@@ -247,7 +262,8 @@ class Session:
             except (SpmdError, KeyboardInterrupt) as failure:
                 if job.record.job:
                     # scancel with a job's id would end all of a job that is the user's own.
-                    advice = f"`jupyter spmd cancel {job.id}`" if job.record.step else ""
+                    is_ours_to_end = job.record.step or not job.record.has_slurm
+                    advice = f"`jupyter spmd cancel {job.id}`" if is_ours_to_end else ""
                     raise SpmdError(
                         f"{error}\n{job.title} could not be cancelled: {failure}\n"
                         f"Run {advice or f'`scancel {job.id}` on the cluster'}.".lstrip()
@@ -266,7 +282,7 @@ def allocate(**options: Unpack[Options]) -> Allocation:
 
     A process holds one allocation at a time, which `current()` returns and the magics use.
     """
-    request = make_request(options)
+    request = adopt.read_request(options, default.ui.tell)
     if request.dry_run:
         raise SpmdError("dry_run is an option of the %allocate magic only.")
     return default.allocate(request)

@@ -65,6 +65,9 @@ def heading(link: JobLink) -> str:
     ranks, nodes = count(link.world_size, "rank"), count(used, "node")
     if record.local:
         return f"This machine: {ranks}" + (f" on {used} simulated nodes" if used > 1 else "")
+    if record.machine:
+        names = ",".join(node.name for node in link.nodes)
+        return f"{names}: {ranks} directly on the host{'s' * (used > 1)}, without SLURM"
     names = link.monitor.state.nodes or link.nodes[0].name
     part = f" of the {record.nodes} held" if used < record.nodes else ""
     return f"{job.title}: {ranks} on {nodes}{part} ({names})"
@@ -89,7 +92,10 @@ def banner(link: JobLink, found: Status | None, edits: Sequence[str] = ()) -> st
         f"  Ends     {ending}",
     ]
     if link.routes.is_relayed:
-        lines.insert(-1, "  Link     through srun, as the site allows no TCP connection to the job")
+        way = "srun" if record.has_slurm else "a shell"
+        lines.insert(
+            -1, f"  Link     through {way}, as the site allows no TCP connection to the job"
+        )
     if record.profile:
         lines.insert(1, f"  Profile  {record.profile} ({', '.join(record.profile_files)})")
     if snapshot := link.monitor.snapshot:

@@ -29,6 +29,7 @@ _BY_LOG = {
     r"CANCELLED AT \S+ DUE TO PREEMPTION": _PREEMPTED,
     r"CANCELLED AT \S+ DUE TO NODE FAILURE|Node failure on": _NODE_FAILURE,
     r"CANCELLED AT \S+ DUE TO JOB REQUEUE": "it was put back in the queue",
+    r"CANCELLED AT \S+ DUE TO TASK FAILURE": "one of its tasks failed",
     r"CANCELLED AT \S+ (\*\*\*|DUE to SIGNAL)": _CANCELLED,
 }
 _GAPS_S = (0.5, 1, 2, 4, 8, 0)
@@ -36,7 +37,7 @@ _GAPS_S = (0.5, 1, 2, 4, 8, 0)
 
 def how_it_ended(job: Job, state: JobState, hubs_reason: str) -> tuple[str, str]:
     """The cause if one is known, and the end of the log if that may say more."""
-    if job.record.local or hubs_reason not in ("", TOLD_TO_STOP):
+    if not job.record.has_slurm or hubs_reason not in ("", TOLD_TO_STOP):
         return hubs_reason, "" if hubs_reason == TOLD_TO_STOP else job.log_tail()
     for gap in _GAPS_S:
         log = job.log_tail()

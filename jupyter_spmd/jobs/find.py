@@ -67,9 +67,5 @@ def _newest(folders: str, count: int) -> str:
 def _jobs(site: Site, listing: str) -> list[Job]:
     """Of this site, from a command that lists their records."""
     texts = read_files(site.shell, f"{site.state_dir}/allocations", f"$({listing})").values()
-    return [
-        Job(site, record)
-        for record in (records.load(Record, text) for text in texts)
-        if record.local == site.local
-        and (not record.cluster or site.cluster in ("", record.cluster))
-    ]
+    loaded = (records.load(Record, text) for text in texts)
+    return [Job(site, record) for record in loaded if site.has(record)]

@@ -20,6 +20,7 @@ from ..protocol.errors import SpmdError
 from ..protocol.expansion import shell_word
 from ..protocol.records import HubAddress, Record, Secrets
 from ..schedulers.base import JobState, Phase, Scheduler
+from ..schedulers.hosts import guard
 from ..schedulers.job_script.allocation import Plan, choose_python, job_script
 from ..schedulers.job_script.node import AGENT, Program, is_contained
 from ..schedulers.slurm import existing_job
@@ -27,11 +28,11 @@ from ..schedulers.slurm.job_step import Steps
 from ..transport.remote_files import read_files, write_bulk, write_files
 from . import known
 from .bundle import UNFIT_PYTHON, bundle
-from .site import Site
+from .site import Site, uses_slurm
 
 START_TIMEOUT_S = 600.0  # importing torch from a cold network file system can take minutes
 LOOK_GAP_S = 0.025
-_LINGER_ON_SLURM_S = 3600.0
+_LINGER_REMOTELY_S = 3600.0
 _LINGER_LOCALLY_S = 600.0
 _LOG_LINES = 15
 _END_WAIT_TENTHS = 150
@@ -51,9 +52,10 @@ class Progress:
 class Job:
     """Owns an allocation's record. Whichever thread holds the site's login calls it."""
 
-    def __init__(self, site: Site, record: Record) -> None:
+    def __init__(self, site: Site, record: Record, host: int = 0) -> None:
+        """A further plain `host` has a folder of its own, also where the hosts share a home."""
         self.site, self.record = site, record
-        self.folder = _folder(site, record.id)
+        self.folder = _folder(site, record.id) + f"/host-{host}" * bool(host)
         self.was_queued = False  # when the scheduler was last asked
 
     @property
@@ -64,11 +66,15 @@ class Job:
     def title(self) -> str:
         if self.record.step:
             return f"The step in job {self.id} on {self.site.name}"
+        if self.record.machine:
+            return f"The allocation on {self.record.options.get('hosts', self.site.name)}"
         return "The local allocation" if self.record.local else f"Job {self.id} on {self.site.name}"
 
     @property
     def scheduler(self) -> Scheduler:
-        return Steps(self.site.shell, self.folder) if self.record.step else self.site.scheduler
+        if self.record.step:
+            return Steps(self.site.shell, self.folder)
+        return self.site.scheduler(self.record.has_slurm)
 
     def state(self) -> JobState:
         state = self.scheduler.state(self.record)
@@ -130,9 +136,9 @@ class Job:
         mark = f"; : >{records.TOLD}" if user_knows else ""
         self.site.shell.run(f"cd {quote(self.folder)} || exit; rm -f {records.SECRETS}*{mark}")
 
-    def submit(self, plan: Plan) -> None:
+    def submit(self, plan: Plan, key: str) -> None:
         ship(self.site, plan, AGENT)
-        keys = Secrets(secrets.token_hex(32), dict(plan.request.env))
+        keys = Secrets(key, dict(plan.request.env))
         texts = {
             records.RECORD: to_json(self.record),
             records.SCRIPT: job_script(plan),
@@ -206,8 +212,11 @@ def plan_job(site: Site, request: Request, owner: str) -> tuple[Job, Plan]:
     step = None
     if request.job:
         request, step = existing_job.fit(request, _held_by_user(site, request.job))
+    is_plain = not (site.local or uses_slurm(site, request))
+    if is_plain:
+        guard.check(site.shell, request)
     allocation = f"{owner_tag(owner)}-{secrets.token_hex(4)}"
-    default_linger = _LINGER_LOCALLY_S if site.local else _LINGER_ON_SLURM_S
+    default_linger = _LINGER_LOCALLY_S if site.local else _LINGER_REMOTELY_S
     linger = default_linger if request.linger is None else request.linger
     zipped = bundle_path(site)
     record = Record(
@@ -233,18 +242,28 @@ def plan_job(site: Site, request: Request, owner: str) -> tuple[Job, Plan]:
         record = replace(
             record, options=options, job=step.job, step=True, version=records.STEP_RECORD_VERSION
         )
+    if is_plain:
+        record = replace(record, machine=site.machine, version=records.HOSTS_RECORD_VERSION)
     job = Job(site, record)
     plan = Plan(
-        request, allocation, site.local, job.folder, zipped, sys.executable, os.getcwd(), step
+        request,
+        allocation,
+        site.local,
+        job.folder,
+        zipped,
+        sys.executable,
+        os.getcwd(),
+        step,
+        0 if is_plain else None,
     )
     job.scheduler.command(plan)  # refuses what this scheduler cannot run
     return job, plan
 
 
 def _held_by_user(site: Site, job: str) -> existing_job.HeldJob:
-    if site.local:
+    if not site.has_slurm:
         raise SpmdError(
-            f"No allocation on this machine has the id {job}, and SLURM is not in use here. "
+            f"No allocation on {site.name} has the id {job}, and SLURM is not in use there. "
             "For a cluster's job, pass host=."
         )
     return existing_job.look_up(site.shell, job)

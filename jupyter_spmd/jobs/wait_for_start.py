@@ -17,11 +17,14 @@ _LOOKS = 16  # in one command, which an interrupt has to wait for
 _LONGEST_LOOK_GAP_S = 2.0
 _RECONNECT_GAP_S = 5.0
 _MAX_ERRORS_SHOWN = 4
+_UNKNOWN = JobState(Phase.UNKNOWN)
 
 
-def wait_until_ready(job: Job, report: Callable[[str], None]) -> None:
+def wait_until_ready(
+    job: Job, report: Callable[[str], None], look_elsewhere: Callable[[], None] = lambda: None
+) -> None:
     began = next_query = time.monotonic()
-    state, query_gap = JobState(Phase.UNKNOWN), _FIRST_QUERY_GAP_S
+    state, query_gap = _UNKNOWN, _FIRST_QUERY_GAP_S
     is_starting = False
     while True:
         try:
@@ -40,38 +43,38 @@ def wait_until_ready(job: Job, report: Callable[[str], None]) -> None:
             raise TransportError(str(refusal)) from refusal
         if progress.ready:
             return
-        _check(job, state, progress)
+        check_start(job, progress, job.title, state)
+        look_elsewhere()
         report(_describe(job, state, progress))
         gap = min((time.monotonic() - began) / 50, _LONGEST_LOOK_GAP_S)
         is_starting = gap < _LOOKS * LOOK_GAP_S  # later, a moment is not worth so many looks
         time.sleep(LOOK_GAP_S if is_starting else gap)
 
 
-def _check(job: Job, state: JobState, progress: Progress) -> None:
+def check_start(job: Job, progress: Progress, title: str, state: JobState = _UNKNOWN) -> None:
     if state.hopeless:
         raise SpmdError(
-            f"{job.title} could never start ({state.reason}), so it was withdrawn. {state.hopeless}"
+            f"{title} could never start ({state.reason}), so it was withdrawn. {state.hopeless}"
         )
     code = Code.NO_START if progress.stage == LAST_STAGE else None
     if progress.errors:
         errors = "\n".join(progress.errors[:_MAX_ERRORS_SHOWN])
         stage = f" during {progress.stage}" if progress.stage else ""
-        raise SpmdError(f"{job.title} failed{stage}.\n{errors}{job.log_tail()}", code=code)
+        raise SpmdError(f"{title} failed{stage}.\n{errors}{job.log_tail()}", code=code)
     if progress.ended or state.phase is Phase.ENDED:
         how = f" ({state.name})" if state.phase is Phase.ENDED and state.name else ""
         if progress.stage:
             raise SpmdError(
-                f"{job.title} ended{how} during {progress.stage}.{job.log_tail()}", code=code
+                f"{title} ended{how} during {progress.stage}.{job.log_tail()}", code=code
             )
+        log = job.log_tail()
         hint = (
             f" The nodes must be able to write to {job.folder}; "
             "if they cannot, pass a shared state_dir=."
-            if state.name != "CANCELLED"
+            if job.record.has_slurm and state.name != "CANCELLED" and "srun: error" not in log
             else ""
         )
-        raise SpmdError(
-            f"{job.title} ended{how} before it reported anything.{hint}{job.log_tail()}"
-        )
+        raise SpmdError(f"{title} ended{how} before it reported anything.{hint}{log}")
 
 
 def _describe(job: Job, state: JobState, progress: Progress) -> str:

@@ -18,7 +18,7 @@ REQUEUE_AHEAD_S = 10  # of the time limit
 
 _DEFAULT_REQUEUES = 5
 _DEFAULT_WARN_S = 120
-_FOR_ALLOCATIONS = ("job", "linger")
+_FOR_ALLOCATIONS = ("job", "linger", "hosts", "scheduler")
 _SHOWN = ("nodes", "gpus", "procs", "time", "partition", "cwd")
 _SIGNALS = {"10": "USR1", "12": "USR2", "15": "TERM"}
 _SIGNAL_FLAG = re.compile(r"(?:[RB]{1,2}:)?(?:SIG)?(\w+)(?:@([0-9]{1,5}))?", re.IGNORECASE)
@@ -65,7 +65,7 @@ class BatchRequest:
 
 
 def option_name(key: str) -> str:
-    if (name := request.standard_name(key)) in _FOR_ALLOCATIONS:
+    if (name := request.standard_name(key)) in (*_FOR_ALLOCATIONS, "from"):
         raise SpmdError(f"{name}= is for %allocate. A batch job is a new job that ends by itself.")
     return request.option_name(key, OPTIONS, MAGIC)
 

@@ -28,7 +28,7 @@ NO_PROFILE = "none"
 
 _TOP_KEYS = ("version", "default", "trust", "profiles")
 _KEYS = (*(name for name in OPTIONS if name not in ("profile", "dry_run")), "env")
-_LIST_SEPARATORS = {"setup": "\n", "mounts": ",", "partition": ","}
+_LIST_SEPARATORS = {"setup": "\n", "mounts": ",", "partition": ",", "hosts": ","}
 _MISPLACED = {
     **dict.fromkeys(_TOP_KEYS, "It belongs at the top of the file, above the first [table]."),
     **dict.fromkeys(("module", "modules"), 'Write setup = "module load ...".'),

@@ -18,8 +18,9 @@ from .request import ENV_PREFIX, FOR_THE_QUEUE, PLACE_OPTIONS, Origin, Request, 
 FILE_NAME = "spmd.toml"
 FILES_VARIABLE = "JUPYTER_SPMD_CONFIG"
 
-_ADD_UP = {"setup": "\n", "sbatch": " ", "mounts": ","}
-_SHAPE = ("nodes", "gpus", "procs", "cpus")
+_ADD_UP = {"setup": "\n", "sbatch": " ", "srun": " ", "mounts": ","}
+_HOSTS = ("host", "hosts")
+SHAPE = ("nodes", "gpus", "procs", "cpus")
 
 Warn = Callable[[str], None]
 
@@ -40,20 +41,22 @@ def with_profile(
     sources = [file for file in files if name in file.profiles]
     settings: dict[str, str] = {}
     for file in sources:
-        settings = _overlay(settings, file.profiles[str(name)])
+        settings = overlay(settings, file.profiles[str(name)])
     paths = tuple(str(file.path) for file in sources)
     origin = Origin(name, paths, make_request(settings).fingerprint()) if name else None
     _check_taken_back(typed, settings)
     settings = {key: text for key, text in settings.items() if key not in without}
     if place_only:
-        settings = {key: text for key, text in settings.items() if key in PLACE_OPTIONS}
+        settings = {key: text for key, text in settings.items() if key in (*PLACE_OPTIONS, "hosts")}
     # A job that is held already has its shape and its place in the queue.
     if typed.get("job", settings.get("job")):
-        unused = FOR_THE_QUEUE + _SHAPE * ("job" in typed)
+        unused = FOR_THE_QUEUE + SHAPE * ("job" in typed)
         settings = {key: text for key, text in settings.items() if key not in unused}
+    if typed.get("hosts"):
+        settings.pop("nodes", None)
     if not typed.get("container", settings.get("container")):
         settings.pop("mounts", None)
-    merged = make_request(_overlay(settings, typed))
+    merged = make_request(overlay(settings, typed))
     return replace(merged, job=_job_id(merged.job), typed=typed, origin=origin)
 
 
@@ -126,7 +129,8 @@ def _chosen(request: Request, files: list[ProfileFile], warn: Warn) -> str | Non
         name = _known(wanted, known, files, where) if wanted and not _is_none(wanted) else None
     if name is None or request.host is None:
         return name
-    hosts = [f.profiles[name]["host"] for f in files if "host" in f.profiles.get(name, {})]
+    profiles = [file.profiles.get(name, {}) for file in files]
+    hosts = [each[key].split(",")[0] for each in profiles for key in _HOSTS if key in each]
     if not hosts or hosts[-1].strip().lower() in ("", request.host.lower()):
         return name
     # One site's modules and folders would only fail on another.
@@ -173,11 +177,14 @@ def _known(name: str, known: list[str], files: list[ProfileFile], where: str) ->
     raise SpmdError(f"There is no profile {name[:40]!r} in {paths}. {where}{hint}")
 
 
-def _overlay(below: Mapping[str, str], above: Mapping[str, str]) -> dict[str, str]:
+def overlay(below: Mapping[str, str], above: Mapping[str, str]) -> dict[str, str]:
     merged = dict(below)
     for name, text in above.items():
         if not text and not name.startswith(ENV_PREFIX):
             merged.pop(name, None)
+        elif name in _HOSTS:  # either takes the place of the other
+            merged = {key: old for key, old in merged.items() if key in above or key not in _HOSTS}
+            merged[name] = text
         elif name in _ADD_UP and name in merged:
             merged[name] = merged[name].rstrip() + _ADD_UP[name] + text.lstrip("\n")
         else:

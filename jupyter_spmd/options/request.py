@@ -93,6 +93,11 @@ class Request:
         "Ranks per node (default: one per GPU).", values.whole_number(1, 512)
     )
     host: str | None = _option("An SSH alias, user@host[:port], or local.", locates=True)
+    hosts: tuple[str, ...] = _option("Several hosts without SLURM: a,b.", values.hosts, ())
+    scheduler: str | None = _option(
+        "slurm, or none to run on the host itself whatever it looks like.",
+        values.one_of("slurm", "none"),
+    )
     ssh_config: str | None = _option("An SSH config file in place of ~/.ssh/config.", locates=True)
     ssh: str = _option(
         "paramiko (the default), or openssh for the system's client.",
@@ -108,6 +113,7 @@ class Request:
     cpus: int | None = _option("CPUs per rank.", values.whole_number(1, 4096))
     mem: str | None = _option("Memory per node: 64G.", values.memory)
     sbatch: tuple[str, ...] = _option("Any further sbatch flags.", values.sbatch_flags, ())
+    srun: tuple[str, ...] = _option("Further flags for the ranks' srun.", values.srun_flags, ())
     python: str | None = _option("The ranks' interpreter.", expands=True)
     cwd: str | None = _option("The ranks' working folder.", expands=True)
     setup: str = _option("Shell lines to run first, such as `module load`.", values.shell_lines, "")
@@ -155,10 +161,9 @@ class Request:
         }
         if self.procs == (self.gpus.count or 1):
             del shape["procs"]
-        if self.sbatch:
-            shape["sbatch"] = " ".join(self.sbatch)
-        if self.mounts:
-            shape["mounts"] = ",".join(self.mounts)
+        for name, separator in (("sbatch", " "), ("srun", " "), ("mounts", ","), ("hosts", ",")):
+            if name in shape:
+                shape[name] = separator.join(shape[name])
         if self.wrap:
             shape["wrap"] = shlex.join(self.wrap)
         if self.linger is not None:
@@ -176,6 +181,7 @@ _DEFAULTS = Request()
 
 def standard_name(key: str) -> str:
     name = key.lstrip("-").lower().replace("-", "_")
+    name = "from" if name == "from_" else name  # as Python has to spell it
     return _SLURM_AND_TORCHRUN_NAMES.get(name, name)
 
 
@@ -220,6 +226,10 @@ def make_request(options: Mapping[str, Any]) -> Request:
             env[_variable_name(name.removeprefix(ENV_PREFIX))] = text
         elif text or name in _COUNTS:  # an empty one takes back a profile's value
             settings[name] = OPTIONS[name].parse(name, text)
+    if hosts := settings.get("hosts"):
+        for name, implied in (("host", hosts[0]), ("nodes", len(hosts))):
+            if settings.setdefault(name, implied) != implied:
+                raise SpmdError(f"hosts= names {len(hosts)}, one for each node. Leave out {name}=.")
     request = Request(**settings, env=env, given=given, typed=given)
     if (ranks := request.nodes * request.ranks_per_node) > MAX_RANKS:
         raise SpmdError(f"That is {ranks:,} ranks, and the limit is {MAX_RANKS:,}. Ask for fewer.")

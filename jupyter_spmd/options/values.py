@@ -13,6 +13,8 @@ from ..protocol.errors import SpmdError
 
 Value = TypeVar("Value")
 
+MAX_HOSTS = 64  # the notebook logs in to each
+
 _UNIT_SECONDS = {
     **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
     **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
@@ -170,7 +172,7 @@ def variables(*templates: str | None) -> list[str]:
 def shell_lines(text: str) -> str:
     if re.search(r"^\s*#SBATCH\b", text, re.MULTILINE):
         raise ValueError(
-            "no #SBATCH lines, which would have no effect there. "
+            "no #SBATCH lines here, where they would have no effect. "
             'Give them as options, such as time=2h or sbatch="--exclusive"'
         )
     # Lines pasted from a site's web page bring no-break spaces, which bash takes for letters.
@@ -178,16 +180,31 @@ def shell_lines(text: str) -> str:
 
 
 def sbatch_flags(text: str) -> tuple[str, ...]:
+    return _flags(text, 'sbatch="--exclusive --reservation=lab"', _OWN_FLAGS)
+
+
+def srun_flags(text: str) -> tuple[str, ...]:
+    own = _OWN_FLAGS | dict.fromkeys(("-c", "--cpus-per-task"), "use cpus=")
+    return _flags(text, 'srun="--environment=pytorch"', own)
+
+
+def _flags(text: str, example: str, own: dict[str, str]) -> tuple[str, ...]:
     try:
         words = tuple(shlex.split(text))
     except ValueError:
         raise ValueError("flags whose quotes are all closed") from None
     if words and not words[0].startswith("-"):
-        raise ValueError('flags, such as sbatch="--exclusive --reservation=lab"')
+        raise ValueError(f"flags, such as {example}")
     for word in words:
         flag = word.partition("=")[0] if word.startswith("--") else word[:2]
-        if flag in _OWN_FLAGS:
-            raise ValueError(
-                f"flags other than {flag}, which jupyter_spmd controls: {_OWN_FLAGS[flag]}"
-            )
+        if flag in own:
+            raise ValueError(f"flags other than {flag}, which jupyter_spmd controls: {own[flag]}")
     return words
+
+
+def hosts(text: str) -> tuple[str, ...]:
+    names = tuple(re.findall(r"[^\s,'\"()]+", re.sub(r"^\s*\[(.*)\]\s*$", r"\1", text)))
+    is_range = re.search(r"\w\[[0-9]", text)
+    if not 0 < len({*names}) == len(names) <= MAX_HOSTS or is_range or "local" in names:
+        raise ValueError(f"up to {MAX_HOSTS} different SSH hosts, written out, such as a,b")
+    return names

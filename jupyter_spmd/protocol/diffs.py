@@ -70,6 +70,7 @@ class WatchModules(Procedure[None]):
     names: tuple[str, ...]
     reference: str
     tolerance: Tolerance
+    strict: bool
 
 
 @dataclass(frozen=True)

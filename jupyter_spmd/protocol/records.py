@@ -13,11 +13,14 @@ PROTOCOL_VERSION = 2  # ends with different ones cannot talk
 RECORD_VERSION = 1
 # A release that knows no steps would cancel the user's whole job, so it has to refuse the record.
 STEP_RECORD_VERSION = 2
+# One that knows no plain hosts would give a process id to scancel.
+HOSTS_RECORD_VERSION = 3
 
 RECORD = "record.json"
 SECRETS = "secrets.json"  # exists for exactly as long as the allocation is wanted
 SCRIPT = "job.sh"
 LOG = "job.log"
+ON_NODE = "on_node.sh"
 JOURNAL = "journal.jsonl"
 # Start-up reports through small files because NFS holds back a file that is still open, as the
 # log is.
@@ -38,6 +41,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Record:
+    """Its nodes are SLURM's, or plain hosts, or else `local`: played by the notebook's machine."""
+
     id: str
     owner: str
     local: bool
@@ -57,6 +62,16 @@ class Record:
     profile_options: dict[str, str] = field(default_factory=dict)  # as `options`, of it alone
     kernel: str = ""  # the id of its notebook's, which outlasts renaming the notebook
     notebook_file: int = 0  # its inode, which does too
+    machine: str = ""  # of plain hosts, the first one's own name; `job` is a process id there
+
+    @property
+    def has_slurm(self) -> bool:
+        return not (self.local or self.machine)
+
+    @property
+    def is_on_one_machine(self) -> bool:
+        """And is reached through that machine, so that nothing need listen on the network."""
+        return self.local or (bool(self.machine) and self.nodes == 1)
 
     @property
     def world_size(self) -> int:
@@ -87,7 +102,7 @@ class NewerRecord(SpmdError):
 
 def load(cls: type[T], text: str, whose: str = "An allocation's") -> T:
     fields = json.loads(text)
-    if fields["version"] > (STEP_RECORD_VERSION if cls is Record else vars(cls)["version"]):
+    if fields["version"] > (HOSTS_RECORD_VERSION if cls is Record else vars(cls)["version"]):
         raise NewerRecord(
             f"{whose} record has format {fields['version']}, which a newer jupyter_spmd "
             "wrote. Upgrade jupyter_spmd, or pass another state_dir=."

@@ -33,6 +33,22 @@ def problem():  # type: () -> str | None
     return None
 
 
+def deeper_problem():  # type: () -> str | None
+    """These take imports, so only a check looks for them."""
+    from importlib import metadata
+
+    import zmq
+
+    ipython = next((each.version for each in metadata.distributions(name="ipython")), "8")
+    if not zmq.has("curve"):
+        lack = "a pyzmq that was built without CURVE encryption. Install pyzmq from PyPI"
+    elif int(ipython.partition(".")[0]) < 8:
+        lack = "IPython %s, and the ranks need 8 or newer. Upgrade it" % ipython
+    else:
+        return None
+    return "%s has %s there, or pass python=..." % (sys.executable, lack)
+
+
 def name_bytecode_by_its_place(bundle):  # type: (str) -> None
     """Our frames are told from the user's by their files, which the notebook could not know."""
     import _imp
@@ -53,7 +69,7 @@ def main():  # type: () -> None
     for number in (signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
     role, arguments = sys.argv[1], sys.argv[2:]
-    unfit = problem()
+    unfit = problem() or (role == "check" and deeper_problem())
     if unfit:
         # The job script hands this line to the notebook.
         print(unfit)

@@ -1,4 +1,4 @@
-"""What starts and ends jobs: SLURM, or this machine."""
+"""What starts and ends jobs: SLURM, plain hosts, or this machine."""
 
 from __future__ import annotations
 
@@ -40,6 +40,9 @@ class Scheduler(Protocol):
 
     def cancel(self, record: Record) -> None:
         """Also ends a job whose id never reached its record."""
+
+    def on_first_node(self, record: Record, folder: str, command: str) -> str:
+        """Shell that becomes that command there, with its input and output."""
 
 
 class SiteScheduler(Scheduler, Protocol):

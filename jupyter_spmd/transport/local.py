@@ -5,19 +5,11 @@ from __future__ import annotations
 import socket
 import subprocess
 import threading
-from typing import Any
 
 from .base import ByteStream, Route, TransportError
 from .subprocess_stream import SocketStream
 
 _CONNECT_TIMEOUT_S = 5
-
-
-def start_detached(command: list[str], **options: Any) -> int:
-    """Start a process that Jupyter's interrupt, which goes to a whole group, does not reach."""
-    process = subprocess.Popen(command, stderr=subprocess.STDOUT, start_new_session=True, **options)
-    threading.Thread(target=process.wait, name="spmd-reaper", daemon=True).start()
-    return process.pid
 
 
 class LocalTransport:
@@ -33,7 +25,12 @@ class LocalTransport:
         ours, theirs = socket.socketpair()
         with theirs:
             # Given a socket, bash would take itself for a remote login and read ~/.bashrc.
-            start_detached(["bash", "--norc"], stdin=theirs, stdout=theirs)
+            # In a session of its own, it is spared Jupyter's interrupt, which goes to a group.
+            fd = theirs.fileno()
+            bash = subprocess.Popen(
+                ["bash", "--norc"], stdin=fd, stdout=fd, stderr=fd, start_new_session=True
+            )
+        threading.Thread(target=bash.wait, name="spmd-reaper", daemon=True).start()
         return SocketStream(ours)
 
     def route(self, host: str, port: int) -> Route:

@@ -37,7 +37,7 @@ def test_the_public_names():
 
 
 def test_allocate_takes_the_options_of_the_magic():
-    assert Options.__annotations__.keys() == OPTIONS.keys() - {"dry_run"} | {"env"}
+    assert Options.__annotations__.keys() == OPTIONS.keys() - {"dry_run"} | {"env", "from_"}
 
 
 @pytest.mark.usefixtures("no_torch")

@@ -5,7 +5,7 @@ spmd_stage() { echo "$1" >"$spmd_folder/stage"; }
 spmd_fail() { printf '%s\n' "$1" >"$spmd_folder/error-script"; exit 1; }
 spmd_restarts=${SLURM_RESTART_COUNT:-0} spmd_most=0 spmd_warn=120
 spmd_say() { echo "jupyter_spmd: $1"; }
-spmd_path=$PATH
+spmd_path=$PATH spmd_conf=${SLURM_CONF-}
 spmd_slurm() (unset "${!SQUEUE_@}" "${!SCANCEL_@}" SLURM_CLUSTERS; PATH=$spmd_path; "$@")
 spmd_ask() {
     SLURM_TIME_FORMAT=%s spmd_slurm squeue --noheader --all --states=all \
@@ -108,12 +108,15 @@ mounts= bundles=${spmd_bundle%/*}
 [[ $cwd != "$PWD" || $cwd == / ]] || mounts=$cwd:$cwd,
 mounts+=$bundles:$bundles:ro,$spmd_folder:$spmd_folder
 spmd_watch & spmd_watcher=$!
+# The set-up may have unloaded SLURM's module.
+hash srun scontrol 2>/dev/null ||
+    export PATH=$PATH:$spmd_path ${spmd_conf:+SLURM_CONF="$spmd_conf"}
 scontrol show hostnames "$SLURM_JOB_NODELIST" >"$spmd_folder/nodes"
 # A node's tasks have equal shares of the job's CPUs there.
 cpus=$(tr , '\n' <<<"$SLURM_JOB_CPUS_PER_NODE" | cut -d'(' -f1 | sort -n | head -n 1)
 unset SLURM_CPUS_PER_TASK SLURM_TRES_PER_TASK
-srun --nodes=1 --ntasks=4 --ntasks-per-node=4 --cpus-per-task="$((cpus < 4 ? 1 : cpus / 4))" \
-    --export=ALL --kill-on-bad-exit=1 --wait=0 \
+srun --nodes=1 --ntasks=4 --ntasks-per-node=4 \
+    --cpus-per-task="$((cpus < 4 ? 1 : cpus / 4))" --export=ALL --kill-on-bad-exit=1 --wait=0 \
     --container-image=jax.sqsh --container-mounts="$mounts" \
     sh -c "$on_node" sh "$python" "$spmd_bundle" "$spmd_folder" "$cwd" &
 spmd_srun=$!

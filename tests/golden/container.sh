@@ -6,7 +6,7 @@ spmd_fail() { printf '%s\n' "$1" >"$spmd_folder/error-script"; exit 1; }
 trap 'rm -f "$spmd_folder/secrets.json"; : >"$spmd_folder/ended"' EXIT
 trap "" USR1 USR2
 
-spmd_path=$PATH
+spmd_path=$PATH spmd_conf=${SLURM_CONF-}
 spmd_slurm() (unset "${!SQUEUE_@}" "${!SCANCEL_@}" SLURM_CLUSTERS; PATH=$spmd_path; "$@")
 spmd_ask() {
     SLURM_TIME_FORMAT=%s spmd_slurm squeue --noheader --all --states=all \
@@ -58,12 +58,16 @@ mounts+=$bundles:$bundles:ro,$spmd_folder:$spmd_folder
 id=${spmd_folder##*/} && kept=${bundles%/*}/kept/${id%-*}
 (umask 077; mkdir -p "$kept") && mounts+=,$kept:$kept
 spmd_watch & spmd_watcher=$!
+export SLURM_OOM_KILL_STEP=0  # or a site's OOMKillStep would end all ranks for one
+# The set-up may have unloaded SLURM's module.
+hash srun scontrol 2>/dev/null ||
+    export PATH=$PATH:$spmd_path ${spmd_conf:+SLURM_CONF="$spmd_conf"}
 scontrol show hostnames "$SLURM_JOB_NODELIST" >"$spmd_folder/nodes"
 # One task per node holds all of the job's CPUs there, and divides them among its ranks.
 cpus=$(tr , '\n' <<<"$SLURM_JOB_CPUS_PER_NODE" | cut -d'(' -f1 | sort -n | head -n 1)
 unset SLURM_CPUS_PER_TASK SLURM_TRES_PER_TASK
-srun --nodes=1 --ntasks=1 --ntasks-per-node=1 --cpus-per-task="$cpus" \
-    --export=ALL --kill-on-bad-exit=0 --wait=0 --no-kill \
+srun --nodes=1 --ntasks=1 --ntasks-per-node=1 \
+    --cpus-per-task="$cpus" --export=ALL --kill-on-bad-exit=0 --wait=0 --no-kill --mpi=none \
     --container-image='nvcr.io#nvidia/pytorch:25.01-py3' --container-mounts="$mounts" \
     sh -c "$on_node" sh "$python" "$spmd_bundle" "$spmd_folder" "$cwd" &
 # After SIGTERM the ranks may be writing a last snapshot, and this script's end would kill them.

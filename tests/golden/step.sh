@@ -9,12 +9,12 @@ trap "" USR1 USR2
 [ -e "$spmd_folder/secrets.json" ] || exit  # it was given up while this step was starting
 # This script is a step itself, whose shape and CPU binding the next must not inherit.
 for name in $(compgen -e); do case $name in
-    SLURM_CONF* | SLURM_JWT | SLURM_WORKING_CLUSTER | SLURM_JOB*) ;;
+    SLURM_CONF* | SLURM_JWT | SLURM_SACK_* | SLURM_WORKING_CLUSTER | SLURM_JOB*) ;;
     SLURM_* | SRUN_* | PMIX_* | PMI_*) unset "$name" ;;
 esac; done
 export SLURM_JOB_NODELIST=node1,node2 SLURM_JOB_NUM_NODES=2
 
-spmd_path=$PATH
+spmd_path=$PATH spmd_conf=${SLURM_CONF-}
 spmd_slurm() (unset "${!SQUEUE_@}" "${!SCANCEL_@}" SLURM_CLUSTERS; PATH=$spmd_path; "$@")
 spmd_ask() {
     SLURM_TIME_FORMAT=%s spmd_slurm squeue --noheader --all --states=all \
@@ -54,10 +54,17 @@ on_node='
     fail "the agent ended with status $status."
 '
 spmd_watch & spmd_watcher=$!
+export SLURM_OOM_KILL_STEP=0  # or a site's OOMKillStep would end all ranks for one
+# The set-up may have unloaded SLURM's module.
+hash srun scontrol 2>/dev/null ||
+    export PATH=$PATH:$spmd_path ${spmd_conf:+SLURM_CONF="$spmd_conf"}
 printf '%s\n' node1 node2 >"$spmd_folder/nodes"
+# One task per node holds all of the job's CPUs there, and divides them among its ranks.
+cpus=$(tr , '\n' <<<"$SLURM_JOB_CPUS_PER_NODE" | cut -d'(' -f1 | sort -n | head -n 1)
+unset SLURM_CPUS_PER_TASK SLURM_TRES_PER_TASK
 srun --jobid=4711 --job-name=spmd-id --overlap --nodelist=node1,node2 \
-    --nodes=2 --ntasks=2 --ntasks-per-node=1 --cpus-per-task=16 --gpus-per-node=4 \
-    --export=ALL --kill-on-bad-exit=0 --wait=0 --no-kill \
+    --nodes=2 --ntasks=2 --ntasks-per-node=1 --gpus-per-node=4 \
+    --cpus-per-task="$((cpus < 16 ? cpus : 16))" --export=ALL --kill-on-bad-exit=0 --wait=0 --no-kill --mpi=none \
     sh -c "$on_node" sh "$python" "$spmd_bundle" "$spmd_folder" &
 # After SIGTERM the ranks may be writing a last snapshot, and this script's end would kill them.
 spmd_srun=$!; trap : TERM
@@ -65,4 +72,4 @@ while wait $spmd_srun; spmd_status=$?; kill -0 $spmd_srun 2>/dev/null; do :; don
 kill $spmd_watcher 2>/dev/null || :
 (exit $spmd_status)
 
-# srun --clusters=west --jobid=4711 --job-name=spmd-id --overlap --nodelist=node1 --nodes=1 --ntasks=1 --ntasks-per-node=1 --cpus-per-task=16 --gpus-per-node=4 --export=ALL --input=none --immediate=60 bash -l /state/allocations/id/job.sh
+# srun --clusters=west --jobid=4711 --job-name=spmd-id --overlap --nodelist=node1 --nodes=1 --ntasks=1 --ntasks-per-node=1 --gpus-per-node=4 --cpus-per-task=1 --mpi=none --export=ALL --input=none --immediate=60 bash -l /state/allocations/id/job.sh

@@ -6,7 +6,7 @@ spmd_fail() { printf '%s\n' "$1" >"$spmd_folder/error-script"; exit 1; }
 trap 'rm -f "$spmd_folder/secrets.json"; : >"$spmd_folder/ended"' EXIT
 trap "" USR1 USR2
 
-spmd_path=$PATH
+spmd_path=$PATH spmd_conf=${SLURM_CONF-}
 spmd_slurm() (unset "${!SQUEUE_@}" "${!SCANCEL_@}" SLURM_CLUSTERS; PATH=$spmd_path; "$@")
 spmd_ask() {
     SLURM_TIME_FORMAT=%s spmd_slurm squeue --noheader --all --states=all \
@@ -36,6 +36,7 @@ on_node='
     name=$(sed -n "$((node + 1))p" "$folder/nodes")
     fail() { printf "%s\n" "$name: $1" >"$folder/error-$name"; exit 1; }
     cd -- "$cwd" 2>/dev/null
+    [ -z "$6" ] || export CUDA_VISIBLE_DEVICES="${CUDA_VISIBLE_DEVICES-$6}"
     [ -x "$python" ] || python=python3
     command -v "$python" >/dev/null || fail "there is no Python at $python. Pass python=..."
     pass_on() { kill -s "$1" "$2" 2>/dev/null; }
@@ -49,6 +50,7 @@ on_node='
         fail "${problem:-$python does not run. Pass python=...}"
     fail "the agent ended with status $status."
 '
+printf %s "$on_node" >"$spmd_folder/on_node.sh"
 around_wrap='
     trap "" USR1 USR2
     folder=$1 node=$2; shift 2
@@ -64,7 +66,7 @@ around_wrap='
                 cut -d/ -f3); do pass_on "$1" "$pid"; done ;;
         esac
     } 2>/dev/null
-    "$@" "$node" &
+    "$@" "$node" "${CUDA_VISIBLE_DEVICES-}" &
     child=$! stopped=
     for signal in URG USR1 USR2; do trap "heard=yes; pass_on $signal $child" $signal; done
     trap "heard=yes stopped=yes; pass_on TERM $child" TERM
@@ -77,14 +79,18 @@ around_wrap='
 '
 wrap=(apptainer exec --nv "${SCRATCH}"'/my image.sif')
 spmd_watch & spmd_watcher=$!
+export SLURM_OOM_KILL_STEP=0  # or a site's OOMKillStep would end all ranks for one
+# The set-up may have unloaded SLURM's module.
+hash srun scontrol 2>/dev/null ||
+    export PATH=$PATH:$spmd_path ${spmd_conf:+SLURM_CONF="$spmd_conf"}
 scontrol show hostnames "$SLURM_JOB_NODELIST" >"$spmd_folder/nodes"
 # One task per node holds all of the job's CPUs there, and divides them among its ranks.
 cpus=$(tr , '\n' <<<"$SLURM_JOB_CPUS_PER_NODE" | cut -d'(' -f1 | sort -n | head -n 1)
 unset SLURM_CPUS_PER_TASK SLURM_TRES_PER_TASK
-srun --nodes=2 --ntasks=2 --ntasks-per-node=1 --cpus-per-task="$cpus" \
-    --export=ALL --kill-on-bad-exit=0 --wait=0 --no-kill \
+srun --nodes=2 --ntasks=2 --ntasks-per-node=1 \
+    --cpus-per-task="$cpus" --export=ALL --kill-on-bad-exit=0 --wait=0 --no-kill --mpi=none \
     sh -c "$around_wrap" sh "$spmd_folder" slurm "${wrap[@]}" \
-    sh -c "$on_node" sh "$python" "$spmd_bundle" "$spmd_folder" "$cwd" &
+    sh -c '[ -r /state/allocations/id/on_node.sh ] || exit 79; . /state/allocations/id/on_node.sh' sh "$python" "$spmd_bundle" "$spmd_folder" "$cwd" &
 # After SIGTERM the ranks may be writing a last snapshot, and this script's end would kill them.
 spmd_srun=$!; trap : TERM
 while wait $spmd_srun; spmd_status=$?; kill -0 $spmd_srun 2>/dev/null; do :; done

@@ -19,6 +19,7 @@ from .waiting import is_alive
 
 SCRIPT = Path(__file__).parents[1] / "testbed" / "cluster"
 
+IS_MODERN = os.environ.get("SPMD_TEST_PROFILE") == "modern"
 HIDE_TORCH = "import sys; sys.modules['torch'] = None"  # as a sitecustomize.py
 
 
@@ -115,7 +116,8 @@ class Cluster:
         return self.shell("squeue --noheader --format=%i").split()
 
     def secrets(self):
-        return list(self.home.rglob("secrets.json*"))
+        homes = (self.home, *self.state.glob("box*/home"))
+        return [file for home in homes for file in home.rglob("secrets.json*")]
 
     def user_processes(self):
         """Everything that the cluster's user runs, on any host."""

@@ -18,7 +18,7 @@ import pytest
         ("%spmd ranks=0; kept = None", "could be an option or an assignment"),
         ("%spmd rank=0; kept = None", "could be an option or an assignment"),
         ("%spmd rank=0 kept = None", "Did you mean ranks=?"),
-        ("%%allocate\n#SBATCH --time=5", "no #SBATCH lines"),
+        ("%%allocate\n#SBATCH --time=soon", "the cell cannot be followed"),
         ("%allocate dry_run --exclusive", 'sbatch="--exclusive'),
         ("%spmd_pull kept rank=-1", "There is no rank -1"),
         ("%deallocate later=true", "has no option"),

@@ -50,6 +50,13 @@ def test_a_steps_record_is_one_that_releases_without_steps_refuse():
     assert record.version == records.STEP_RECORD_VERSION > 1
 
 
+def test_a_record_of_plain_hosts_is_one_that_releases_without_them_refuse():
+    record = records.load(records.Record, (V1.parent / "v3" / "record.json").read_text())
+    assert (record.machine, record.job, record.has_slurm) == ("gpu-a", "31337", False)
+    assert record.version == records.HOSTS_RECORD_VERSION > records.STEP_RECORD_VERSION
+    assert records.load(records.Record, (V1.parent / "v2" / "record.json").read_text()).has_slurm
+
+
 def test_a_known_allocation(tmp_path, monkeypatch):
     monkeypatch.setenv("JUPYTER_DATA_DIR", str(tmp_path))
     shutil.copytree(GOLDEN / "spmd-allocations", tmp_path / "spmd-allocations")

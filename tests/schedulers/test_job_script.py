@@ -15,9 +15,9 @@ from jupyter_spmd.schedulers.job_script.allocation import (
 from ..harness.paths import GOLDEN
 
 
-def plan(step=None, local=False, **options):
+def plan(step=None, local=False, number=None, **options):
     paths = ("/state/allocations/id", "/state/bundles/a.zip", "/bin/py", "/work")
-    return Plan(make_request(options), "id", local, *paths, step)
+    return Plan(make_request(options), "id", local, *paths, step, number)
 
 
 PLANS = {
@@ -41,13 +41,14 @@ PLANS = {
     "wrap.sh": plan(nodes=2, wrap="apptainer exec --nv '$SCRATCH/my image.sif'"),
     "step.sh": plan(Step("4711;west", ("node1", "node2"), 16), nodes=2, gpus=4),
     "local.sh": plan(local=True, nodes=2),
+    "host.sh": plan(number=1, hosts="a,me@b", gpus=8),
 }
 
 
 @pytest.mark.parametrize("name", PLANS)
 def test_the_job_script(name):
     full = PLANS[name]
-    command = step_command(full) if full.step else [] if full.local else sbatch_command(full)
+    command = step_command(full) if full.step else sbatch_command(full) * full.has_slurm
     text = job_script(full) + f"\n# {shlex.join(command)}\n" * bool(command)
     assert text == (GOLDEN / name).read_text()
     subprocess.run(["bash", "-n", GOLDEN / name], check=True)
@@ -59,3 +60,9 @@ def test_slurm_is_asked_for_nothing_that_the_user_did_not_ask_for():
         "--parsable", "--job-name", "--output", "--no-requeue", "--no-kill", "--nodes",
         "--ntasks-per-node",
     }  # fmt: skip
+
+
+def test_gpus_are_not_asked_for_twice():
+    flags = sbatch_command(plan(gpus=4, sbatch="--gres gpu:2,nvme:1 --gres=gpu:h100:1 -x a"))
+    assert flags[-5:-1] == ["--gpus-per-node=4", "--gres=nvme:1", "-x", "a"]
+    assert "--gres=gpu:2" in sbatch_command(plan(sbatch="--gres=gpu:2"))

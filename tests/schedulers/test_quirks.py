@@ -142,9 +142,7 @@ def test_a_state_that_cannot_be_told_is_no_ending(site, cluster, squeue, said):
     assert "1 rank on 1 node" in cell.finish().text
 
 
-@pytest.mark.parametrize(
-    "reason", ["InvalidAccount", "QOSMaxWallDurationPerJobLimit", "QOSMinGRES"]
-)
+@pytest.mark.parametrize("reason", ["InvalidQOS", "QOSMaxWallDurationPerJobLimit", "QOSMinGRES"])
 def test_a_limit_that_only_accounting_knows_withdraws_the_job(site, cluster, reason):
     site.replace("squeue", f'$real "$@" | sed s/JobHeldUser/{reason}/')
     message = site.notebook.refuse(f"{site.allocate} sbatch=--hold")

@@ -119,11 +119,11 @@ def _visiting(request: Request) -> Iterator[Site]:
     place = tuple(getattr(request, name) for name in PLACE_OPTIONS)
     with session.naming_the_profile(request):
         if not (site := session.default.batch_sites.get(place)):
-            if (site := open_site(request, session.default.ui)).local:
+            if not (site := open_site(request, session.default.ui)).has_slurm:
                 site.close()
                 raise SpmdError(
-                    "Batch jobs need SLURM, which is not in use on this machine. Pass host= a "
-                    "cluster's login node, or run the script here with %spmd_run."
+                    f"Batch jobs need SLURM, which is not in use on {site.name}. Pass host= a "
+                    "cluster's login node, or run the script with %spmd_run."
                 )
             session.default.batch_sites[place] = site
             session.at_exit(site.close)

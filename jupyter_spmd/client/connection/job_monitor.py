@@ -55,7 +55,7 @@ class JobMonitor:
 
     def refresh_state(self) -> None:
         """The time limit may have been changed. A slow controller holds nobody up."""
-        if not (self.job.record.local or self.limit.is_fresh):
+        if self.job.record.has_slurm and not self.limit.is_fresh:
             asking = threading.Thread(target=self.ask_state, name="spmd-state", daemon=True)
             asking.start()
             asking.join(_FRESH_STATE_S)
@@ -117,7 +117,7 @@ class JobMonitor:
 
     def wait_for_end_reason(self) -> None:
         """SLURM signals each process by itself, so ranks may die before the hub has heard why."""
-        deadline = time.monotonic() + (0 if self.job.record.local else _END_REASON_S)
+        deadline = time.monotonic() + _END_REASON_S * self.job.record.has_slurm
         while not self._machine.state.hub_ending and time.monotonic() < deadline:
             time.sleep(_WAKE_S)
 

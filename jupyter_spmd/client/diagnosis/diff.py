@@ -46,7 +46,7 @@ class Comparing:
     def during(self, run_body: Callable[[], object], show: Callable[[Diff], None]) -> Diff:
         """If the body fails, what was found until then is shown, and its error is raised."""
         with _saying_what_failed():
-            self._call(diffs.WatchModules(self.names, self.reference, self.tolerance))
+            self._call(diffs.WatchModules(self.names, self.reference, self.tolerance, self.strict))
         try:
             run_body()
         except BaseException as error:
@@ -62,7 +62,10 @@ class Comparing:
             after, tensors=after.tensors + watched.tensors, notes=watched.notes + after.notes
         )
         like = " from the reference" * bool(self.reference)
-        return self._as_diff(both, f"All is finite, and nothing differs{like}")
+        lead = (
+            "No module goes wrong, and" if watched.tensors else "No module was checked. Otherwise"
+        )
+        return self._as_diff(both, f"{lead} nothing differs{like}")
 
     def _call(self, procedure: Procedure[Any], on_one: bool = False) -> list[Compared]:
         ranks = frozenset({min(self.ranks)}) if on_one else self.ranks

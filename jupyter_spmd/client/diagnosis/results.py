@@ -69,8 +69,14 @@ class Profile:
     @property
     def _verdict(self) -> str:
         if self.seconds < 0.65:
-            return "That was too short to tell whether a rank holds the others up."
-        return "" if self.findings else "No rank holds the others up, and no memory keeps growing."
+            return "That was too short to tell which rank is slow, which takes about a second."
+        if self.findings:
+            return ""
+        if all(each.waiting > 0.5 for each in self.ranks):
+            return "These ranks mostly wait: for the network, or for ranks that were left out."
+        if len(self.ranks) == 1:
+            return "No memory keeps growing."
+        return "No rank holds the others up, and no memory keeps growing."
 
     @property
     def _on_trace(self) -> str:

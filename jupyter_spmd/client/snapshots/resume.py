@@ -35,6 +35,7 @@ from .cell_names import CellNames
 from .setup_recorder import SetupRecorder
 
 _UNHARMED = "Nothing was resumed, and the snapshot is unharmed."
+_MEANWHILE = "Until %spmd_resume succeeds, do not train on: nothing is being kept."
 
 
 class Resume:
@@ -103,7 +104,7 @@ class Resume:
             progress.say(f"Loading the snapshot of step {self.step:,}")
             loaded = self._load()
         except CallFailed as failure:
-            raise SpmdError(f"{_UNHARMED} {failure}") from None
+            raise SpmdError(f"{_UNHARMED} {failure}\n{_MEANWHILE}") from None
         notes = [self._headline(dropped), *self._notes(dropped, loaded)]
         try:
             if settings := prepared.settings:

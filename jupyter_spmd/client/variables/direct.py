@@ -43,7 +43,7 @@ class DirectConnector:
 
     @cached_property
     def identity(self) -> Identity | None:
-        return None if self.is_nearby else make_identity(self.link.job.record.local)
+        return None if self.is_nearby else make_identity(self.link.job.record.is_on_one_machine)
 
     def enter(self, endpoint: Endpoint, rank: int, connection: HubConnection) -> DirectConnection:
         """An endpoint on that rank's node, by a route of its own or else through the hub."""
@@ -56,9 +56,10 @@ class DirectConnector:
             return direct.enter(endpoint, identity.certificate)
 
         is_blocked = self.is_firewalled or routes.is_relayed
-        for host in () if is_blocked else routes.best_first(endpoint.hosts):
+        hosts = [] if is_blocked else routes.best_first(endpoint.hosts)
+        for _, route in routes.open_to(hosts, endpoint.port, []):
             with contextlib.suppress(OSError, TransportError):
-                direct = over(socket.create_connection(routes.route_to(host, endpoint.port)))
+                direct = over(socket.create_connection(route))
                 self._has_got_through = True
                 return direct
         # A firewall would cost each transfer the same wait.

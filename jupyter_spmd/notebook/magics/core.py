@@ -11,7 +11,8 @@ from ...client import session
 from ...client.batch import submit
 from ...client.batch.job import BatchJob
 from ...options.batch_request import OPTIONS as BATCH_OPTIONS
-from ...options.request import ENV_PREFIX, OPTIONS, Option
+from ...options.request import ENV_PREFIX, Option
+from ...options.sbatch_script.adopt import OPTIONS
 from ...protocol.errors import SpmdError
 from ...protocol.ranks import name_ranks
 from ..parsing.magic_options import (
@@ -42,9 +43,11 @@ class SpmdMagics(MagicsWithOptions):
         """Get nodes and start the ranks, or re-attach to them.
 
           %allocate nodes=2 gpus=4 host=mycluster time=2h
+          %allocate from=train.sbatch host=mycluster
+          %allocate hosts=a,b gpus=8
 
-        As %%allocate, the cell's body is shell set-up, such as `module load`. Options are
-        key=value, and {name} in a value is the notebook's variable:
+        As %%allocate, the cell's body is shell set-up, such as `module load`, and may have #SBATCH
+        lines. Options are key=value, and {name} in a value is the notebook's variable:
 
           OPTIONS
         """

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from IPython.core.magic import magics_class
 from IPython.display import display
 
@@ -45,9 +47,10 @@ class DiagnosisMagics(MagicsWithOptions):
         It samples the cell that is running, or as %%spmd_profile the body. With trace=, torch's
         profiler runs too, and all ranks' events go into one file on this machine, for Perfetto.
         """
+        line = re.sub(r"(?i)(?<!\S)-*(time|duration)\s*=", "", line)
         words, options = self._names_and_options("spmd_profile", line)
-        if any(word.lower().endswith((".json", ".gz")) for word in words):
-            raise SpmdError(f"To write a trace, put trace= before the file: trace={words[-1]}")
+        if any(word.lower().endswith((".json", ".gz", "trace")) for word in words):
+            raise SpmdError("To write a trace, name its file as in trace=run.json.")
         found = session.current().profile(" ".join(words) or None, code=cell, **options)  # type: ignore[arg-type]
         self._show(found, diagnosis.of_profile(found))
 

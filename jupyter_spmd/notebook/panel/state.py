@@ -52,7 +52,9 @@ def describe_waiting(session: Session) -> Json:
 
 
 def _names(job: Job) -> Json:
-    name = "Local" if job.record.local else f"Job {job.id}"
+    name = (
+        f"Job {job.id}" if job.record.has_slurm else "Local" if job.record.local else job.site.name
+    )
     return {"id": job.record.id, "name": name, "title": job.title}
 
 

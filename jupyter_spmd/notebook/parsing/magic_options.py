@@ -12,7 +12,9 @@ from IPython.core.magic import Magics
 
 from ...options import request, values
 from ...options.batch_request import OPTIONS as BATCH_OPTIONS
-from ...options.request import ENV_PREFIX, OPTIONS
+from ...options.request import ENV_PREFIX
+from ...options.sbatch_script import adopt
+from ...options.sbatch_script.adopt import OPTIONS
 from ...protocol.errors import SpmdError
 from .words import read_options, split_words
 
@@ -58,7 +60,8 @@ class MagicsWithOptions(Magics):
         names, options = list[str](), dict[str, str]()
         for word in split_words(line):
             if not word.key:
-                names += filter(None, word.value(self._namespace).split(","))
+                text = word.value(self._namespace) if len(word.pieces) == 1 else word.as_typed
+                names += filter(None, re.split(r",(?![^\[(]*[\])])", text))  # as in x[0,1]
                 continue
             option = names_of(magic)(word.key)
             options[option] = word.value(self._namespace, option in _PATHS)
@@ -88,16 +91,16 @@ def read_job_options(
         expands=lambda name: name not in OPTIONS or OPTIONS[name].expands,
     )
     if setup.strip():
-        options["setup"] = f"{options.get('setup', '')}\n{setup}"
+        options["setup"] = f"{options.get('setup', '')}\n{setup}"  # a cell's line 1 is the magic's
     return options
 
 
 def read_request(line: str, setup: str, namespace: Mapping[str, Any]) -> request.Request:
-    options = read_job_options(line, setup, namespace, request.option_name)
+    options = read_job_options(line, setup, namespace, adopt.option_name)
     for name in re.findall(r"^[ \t]*([a-z_]+)=\S*[ \t\r]*$", setup, re.MULTILINE):
         if name in OPTIONS and not re.search(rf"\$\{{?{name}\b", setup):
             print(f"Warning: {name}= in the cell's body is shell. Options go on the first line.")
-    return request.make_request(options)
+    return adopt.read_request(options, print)
 
 
 def read_switch(name: str, options: dict[str, str]) -> bool:

@@ -63,6 +63,10 @@ class Word:
     key: str | None
     pieces: tuple[Piece, ...]
 
+    @property
+    def as_typed(self) -> str:
+        return "".join(f"{_QUOTES[p.quote]}{p.text}{_QUOTES[p.quote]}" for p in self.pieces)
+
     def value(self, namespace: Mapping[str, Any], expands: bool = False) -> str:
         """With `expands`, a template in which only what the user left unquoted will expand."""
         text = "".join(piece.text for piece in self.pieces if piece.quote != "single")
@@ -98,10 +102,7 @@ def split_script_line(
         return f"{_MARK}{len(found) - 1}{_MARK}" if match["found"] else match[0]
 
     marked = _SUBSTITUTION.sub(mark, line[: MAX_LINE_CHARS + 1])
-    words = [
-        "".join(f"{_QUOTES[piece.quote]}{piece.text}{_QUOTES[piece.quote]}" for piece in pieces)
-        for pieces in _split(marked)
-    ]
+    words = [Word(None, (*pieces,)).as_typed for pieces in _split(marked)]
     try:
         options, is_module, command, implied = without_launcher(words, magic, switches)
     except SpmdError as error:

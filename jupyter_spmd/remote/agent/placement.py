@@ -30,13 +30,14 @@ def plan_gpus(record: Record, node: int, found: Warm, inherited: str | None) -> 
         if not found.cuda_built:
             return GpuPlan("CPU, because this build of torch has no CUDA")
         return GpuPlan("CPU, because torch finds no usable GPU" if record.gpus else "CPU")
-    if not record.local:
+    if record.has_slurm:
         return _on_gpus(record, found.gpus, None)
     # GPUs are hidden from CPU ranks, or init_process_group() would choose NCCL.
     if not record.gpus:
         return GpuPlan("CPU; pass gpus= to use this machine's GPUs", visible="")
-    if found.gpus < record.nodes * record.gpus:
-        have = f"this machine has {count(found.gpus, 'GPU')}, not {record.nodes * record.gpus}"
+    node, wanted = (node, record.nodes * record.gpus) if record.local else (0, record.gpus)
+    if found.gpus < wanted:
+        have = f"this machine has {count(found.gpus, 'GPU')}, not {wanted}"
         return GpuPlan(f"CPU, because {have}", visible="")
     names = inherited.split(",") if inherited else list(map(str, range(found.gpus)))
     share = names[node * record.gpus : (node + 1) * record.gpus]
@@ -59,6 +60,11 @@ def usable_cpus() -> list[int]:
     if not hasattr(os, "sched_getaffinity"):
         return []
     return sorted(os.sched_getaffinity(0), key=lambda cpu: (_first_sibling(cpu), cpu))
+
+
+def spans_numa_nodes(cpus: Sequence[int], root: Path = Path("/sys/devices/system/cpu")) -> bool:
+    """Then slice N need not lie beside GPU N, and no pinning is better than the wrong one."""
+    return len({link.name for cpu in cpus for link in root.glob(f"cpu{cpu}/node[0-9]*")}) > 1
 
 
 def _first_sibling(cpu: int) -> int:

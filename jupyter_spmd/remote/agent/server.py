@@ -12,8 +12,11 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
+import time
 from collections.abc import Coroutine, Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, cast
 
 import zmq
@@ -37,11 +40,13 @@ from ..messages.loops import AtStep
 from ..messages.node import ForkEngine
 from ..messages.recovery import CloseConnections, Probe, ProbeResults
 from ..messages.snapshots import Grant, PrepareKeeping, WriteSnapshot, Written
+from ..paths import BUNDLE
 from . import placement
 from .early_start import ForkServerProcess, environment_of
 from .engine_handle import EngineHandle
 from .engine_pool import EnginePool
 from .hub_sender import HubSender
+from .old_files import remove_old_files
 from .script_pool import ScriptPool
 from .snapshot_store import SnapshotStore
 from .streams.fetch import Viewpoint
@@ -50,6 +55,7 @@ from .usage import UsageMeter
 from .variables.push_store import PushStore
 
 _HUB_POLL_S = 0.05  # the shared folder is the only meeting point, and NFS has no notifications
+_LONGEST_HUB_POLL_S = 2.0  # each listing costs a parallel file system's one metadata server
 _HUB_EXIT_GRACE_S = 10
 
 
@@ -141,8 +147,11 @@ class Agent:
 
     async def _connect(self) -> tuple[str, ...]:
         """Returns the first node's addresses that could be MASTER_ADDR."""
+        began = time.monotonic()
         while not self._folder.has(records.HUB):
-            await asyncio.sleep(_HUB_POLL_S)
+            if (waited := time.monotonic() - began) > self._record.start_timeout:
+                raise SpmdError(f"{self._folder.node_names[0]} did not start the hub.")
+            await asyncio.sleep(min(_HUB_POLL_S + waited / 10, _LONGEST_HUB_POLL_S))
         hub = records.load(HubAddress, self._folder.read(records.HUB))
         wanted = (
             self._environment.for_fork_server()["MASTER_ADDR"] if self._own_master_addr else None
@@ -234,6 +243,8 @@ class Agent:
                 requests = [request for request in requests if request.rank in launch.replaces]
                 await self._pool.end_engines([request.rank for request in requests])
             await self._pool.launch(launch, requests)
+        if not self._has_launched and (self._node == 0 or self._record.machine):
+            threading.Thread(target=remove_old_files, args=[Path(BUNDLE)], daemon=True).start()
         self._has_launched = True
         return messages.Done()
 
@@ -266,6 +277,7 @@ class Agent:
         environment, gpus = replace(environment, record=record), self._plan_gpus(self._record)
         master, has_store = (launch.master_addr, launch.master_port), bool(self._warm.torch_version)
         cpus, sharers = placement.usable_cpus(), record.world_size if record.local else record.procs
+        cpus = [] if gpus.gpus and placement.spans_numa_nodes(cpus) else cpus
         interface = network.gloo_interface(launch.master_addr)
         for local_rank, rank in enumerate(record.ranks_of(self._node)):
             env = environment.for_rank(rank, master, has_store)

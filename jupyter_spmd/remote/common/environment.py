@@ -86,7 +86,7 @@ class NodeEnvironment:
 
     def for_rank(self, rank: int, master: tuple[str, int], has_store: bool) -> dict[str, str]:
         base = self._jax(rank, master[1]) | self._base() | self._torchrun(rank, master, has_store)
-        slurm = {} if self.record.local else self._slurm(rank, master[0])
+        slurm = self._slurm(rank, master[0]) if self.record.has_slurm else {}
         return self._with_requested(base | slurm)
 
     def _with_requested(self, base: dict[str, str]) -> dict[str, str]:

@@ -67,6 +67,10 @@ class Torch(Patch):
     START_PROCESSES = "torch.multiprocessing.spawn:start_processes"
     # Profiles leave out our threads.
     PROFILE_EVENTS = "torch.autograd.profiler:profile._parse_kineto_results"
+    # A trace of ours ends before the user's own profiler begins, since two would crash the rank.
+    PREPARE_TRACE = "torch.autograd.profiler:profile._prepare_trace"
+    # A diff knows which models may have gradients that were not summed.
+    NO_SYNC = "torch.nn.parallel:DistributedDataParallel.no_sync"
     # A save that waits for the GPU can be released.
     SAVE = "torch.serialization:save"
     # Healing knows the models, optimizers and schedulers, and what a DDP model was made with.

@@ -39,8 +39,8 @@ def listen(context: zmq.asyncio.Context, folder: Folder) -> zmq.Socket[bytes]:
     socket: zmq.Socket[bytes] = context.socket(zmq.ROUTER, socket_class=zmq.Socket)  # type: ignore[arg-type,assignment]
     curve.secure_server(socket, folder.secrets.key)
     socket.backlog = _BACKLOG
-    socket.bind(f"tcp://{network.LOOPBACK if record.local else '*'}:*")
+    socket.bind(f"tcp://{network.LOOPBACK if record.is_on_one_machine else '*'}:*")
     port = int(socket.last_endpoint.rpartition(b":")[2])  # type: ignore[union-attr,arg-type]
-    hosts = [network.LOOPBACK] if record.local else network.own_addresses()
+    hosts = [network.LOOPBACK] if record.is_on_one_machine else network.own_addresses()
     folder.write(records.HUB, to_json(records.HubAddress(tuple(hosts), port)))
     return socket

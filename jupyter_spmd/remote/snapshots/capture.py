@@ -34,6 +34,7 @@ class Capture:
         self._paths: dict[str, Path] = {}
         self._like: dict[str, str] = {}  # an optimizer's tensor is laid out as its parameter is
         self._parameters: dict[int, tuple[str, str]] = {}  # by id: the plain name, and the key
+        self._of_modules: dict[int, Any] = {}  # their states, by id
         self.tree: dict[str, Any] = {}
         for add in (self._note_parameters, self._add_variable):
             for name, value in variables.items():
@@ -65,6 +66,8 @@ class Capture:
 
     def _note_parameters(self, path: Path, value: Any) -> None:
         if isinstance(value, torch.nn.Module):
+            # This comes first, as it puts back the shards that FSDP has gathered for an evaluation.
+            self._of_modules[id(value)] = self._state_of(path, value)
             for name, parameter in value.named_parameters():
                 plain = plain_name(value, name)
                 self._parameters.setdefault(id(parameter), (plain, key_of((*path, plain))))
@@ -97,6 +100,8 @@ class Capture:
         return key
 
     def _state_of(self, path: Path, value: Any) -> Any:
+        if id(value) in self._of_modules:
+            return self._of_modules[id(value)]
         if isinstance(value, torch.Generator):
             return value.get_state()
         if isinstance(value, torch.nn.Module):

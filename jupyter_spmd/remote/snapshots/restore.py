@@ -26,13 +26,19 @@ class Restore:
         self.names: list[str] = list(layout["tree"])
 
     def into(self, variables: Mapping[str, Any]) -> dict[str, Any]:
-        """Returns each name's value. A model that has changed is refused before any is filled."""
+        """Returns each name's value. What has changed its shape is refused before any is filled."""
         self._live, tree = Capture(variables), self._layout["tree"]
+        self._groups_of: dict[str, tuple[Path, Any]] = {}
         keys = [key for name, node in tree.items() for key in self._checked((name,), node)]
         targets = {
             key: self._target(key, *it) for key in keys if (it := self._source.describe(key))
         }
         self._items = self._source.values([key for key in keys if key not in targets]) | targets
+        for key, (path, node) in self._groups_of.items():
+            if _members(self._build(path, node)) != _members(
+                self._live.states[key]["param_groups"]
+            ):
+                raise SpmdError(f"`{key}` has other parameters or groups than in the snapshot")
         with torch.no_grad():
             self._source.fill({key: tensor.detach() for key, tensor in targets.items()})
         return {name: self._build((name,), node) for name, node in tree.items()}
@@ -51,6 +57,11 @@ class Restore:
                 )
             if isinstance(self._live.stateful[key], torch.nn.Module):
                 self._check_module(key, node)
+            elif (
+                isinstance(self._live.stateful[key], torch.optim.Optimizer)
+                and "param_groups" in node
+            ):
+                self._groups_of[key] = (*path, "param_groups"), node["param_groups"]
         if isinstance(node, str):
             yield node
             return
@@ -109,8 +120,6 @@ class Restore:
             own.update({name: state[plain_name(live, name)] for name in own})
             live.load_state_dict(own)
         elif isinstance(live, torch.optim.Optimizer):
-            if _groups(state) != _groups(self._live.states[key]):
-                raise SpmdError(f"`{key}` has other parameters or groups than in the snapshot")
             live.load_state_dict(state)
         else:
             live.load_state_dict(state)
@@ -118,5 +127,5 @@ class Restore:
             live.state_dict()
 
 
-def _groups(state: Mapping[str, Any]) -> list[Any]:
-    return [group["params"] for group in state.get("param_groups", ())]
+def _members(groups: list[dict[str, Any]]) -> list[Any]:
+    return [group["params"] for group in groups]

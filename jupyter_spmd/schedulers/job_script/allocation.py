@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from shlex import quote
 
@@ -19,7 +19,7 @@ _STEP_PATIENCE_S = 60
 
 # It goes before the set-up, which may take SLURM off the PATH.
 ASKING_SLURM = """\
-spmd_path=$PATH
+spmd_path=$PATH spmd_conf=${SLURM_CONF-}
 spmd_slurm() (unset "${!SQUEUE_@}" "${!SCANCEL_@}" SLURM_CLUSTERS; PATH=$spmd_path; "$@")
 spmd_ask() {
     SLURM_TIME_FORMAT=%s spmd_slurm squeue --noheader --all --states=all \\
@@ -58,6 +58,17 @@ class Plan:
     notebook_python: str
     notebook_cwd: str
     step: Step | None = None
+    host: int | None = None  # its number among plain hosts, each of which runs a script of its own
+
+    @property
+    def has_slurm(self) -> bool:
+        return not self.local and self.host is None
+
+
+def start_in_background(command: list[str], folder: str) -> str:
+    """Bash that starts it in a process group of its own, and prints its process id."""
+    log = quote(f"{folder}/{records.LOG}")
+    return f"set -m; nohup {shlex.join(command)} </dev/null >>{log} 2>&1 & echo $!"
 
 
 def sbatch_command(
@@ -84,9 +95,21 @@ def sbatch_command(
         f"--nodes={request.nodes}",
         f"--ntasks-per-node={request.ranks_per_node}",
         *(f"--{flag}={value}" for flag, value in asked_for.items() if value),
-        *request.sbatch,
+        *(_without_gpus(request.sbatch) if request.gpus.count else request.sbatch),
         f"{plan.folder}/{records.SCRIPT}",
     ]
+
+
+def _without_gpus(flags: Sequence[str]) -> Iterator[str]:
+    """From SLURM 26.05, --gres may not name GPUs beside --gpus-per-node."""
+    words = iter(flags)
+    for word in words:
+        if word.partition("=")[0] != "--gres":
+            yield word
+            continue
+        resources = (word.partition("=")[2] or next(words, "")).split(",")
+        if others := [each for each in resources if each.partition(":")[0] != "gpu"]:
+            yield f"--gres={','.join(others)}"
 
 
 def step_command(plan: Plan) -> list[str]:
@@ -97,6 +120,8 @@ def step_command(plan: Plan) -> list[str]:
         "srun",
         *[f"--clusters={cluster}"] * bool(cluster),
         *_step_flags(plan, plan.step, plan.step.nodes[:1]),
+        "--cpus-per-task=1",  # SLURM's count of a job's CPUs includes unusable threads
+        "--mpi=none",
         "--export=ALL",
         "--input=none",
         f"--immediate={_STEP_PATIENCE_S}",
@@ -114,7 +139,6 @@ def _step_flags(plan: Plan, step: Step, nodes: tuple[str, ...]) -> list[str]:
         f"--nodes={len(nodes)}",
         f"--ntasks={len(nodes)}",
         "--ntasks-per-node=1",
-        f"--cpus-per-task={step.cpus}",
         # Left to itself, a task of a job with --gpus-per-task sees only one.
         f"--gpus-per-node={gpus}" if gpus.count else "--gres=none",
     ]
@@ -149,14 +173,16 @@ spmd_fail() {{ printf '%s\\n' "$1" >"$spmd_folder/{records.ERROR_PREFIX}script";
 
 
 def _preamble(plan: Plan) -> str:
+    # With no scheduler, nothing else would end what the set-up has left in the background.
+    leftovers = '; trap "" TERM; kill 0' * (plan.host is not None)
     return f"""{opening(plan)}\
-trap 'rm -f "$spmd_folder/{records.SECRETS}"; : >"$spmd_folder/{records.ENDED}"' EXIT
+trap 'rm -f "$spmd_folder/{records.SECRETS}"; : >"$spmd_folder/{records.ENDED}"{leftovers}' EXIT
 {node.IGNORE_WARNINGS}
 """
 
 
 def _helpers(plan: Plan) -> str:
-    return "" if plan.local else f"{ASKING_SLURM}\n{_WATCH}"
+    return f"{ASKING_SLURM}\n{_WATCH}" if plan.has_slurm else ""
 
 
 def _leave_outer_step(plan: Plan) -> str:
@@ -167,7 +193,7 @@ def _leave_outer_step(plan: Plan) -> str:
 [ -e "$spmd_folder/{records.SECRETS}" ] || exit  # it was given up while this step was starting
 # This script is a step itself, whose shape and CPU binding the next must not inherit.
 for name in $(compgen -e); do case $name in
-    SLURM_CONF* | SLURM_JWT | SLURM_WORKING_CLUSTER | SLURM_JOB*) ;;
+    SLURM_CONF* | SLURM_JWT | SLURM_SACK_* | SLURM_WORKING_CLUSTER | SLURM_JOB*) ;;
     SLURM_* | SRUN_* | PMIX_* | PMI_*) unset "$name" ;;
 esac; done
 export SLURM_JOB_NODELIST={names} SLURM_JOB_NUM_NODES={plan.request.nodes}
@@ -234,24 +260,35 @@ def _agents(plan: Plan) -> str:
     request = plan.request
     lines = [
         before_tasks(plan, node.AGENT),
-        _launch_here(request) if plan.local else _launch_and_wait(plan),
+        _launch_and_wait(plan) if plan.has_slurm else _launch_here(plan),
         *[node.explain_container_failure()] * bool(request.container),
     ]
     return "\n".join(lines) + "\n"
 
 
-def _launch_here(request: Request) -> str:
+def _launch_here(plan: Plan) -> str:
+    request = plan.request
+    if plan.host is not None:
+        names = (
+            f"printf '%s\\n' {shlex.join(host_names(request))} >\"$spmd_folder/{records.NODES}\""
+        )
+        return f"{names}\n{node.command(request, plan.folder, str(plan.host))}"
     return f"""\
 printf 'local%s\\n' {{0..{request.nodes - 1}}} >"$spmd_folder/{records.NODES}"
 for node in {{0..{request.nodes - 1}}}; do
-    {node.command(request, '"$node"')} &
+    {node.command(request, plan.folder, '"$node"')} &
 done
 wait"""
+
+
+def host_names(request: Request) -> tuple[str, ...]:
+    return request.hosts or (str(request.host),)
 
 
 def _launch_and_wait(plan: Plan) -> str:
     return f"""\
 spmd_watch & spmd_watcher=$!
+export SLURM_OOM_KILL_STEP=0  # or a site's OOMKillStep would end all ranks for one
 {launch_with_srun(plan)} &
 # After SIGTERM the ranks may be writing a last snapshot, and this script's end would kill them.
 spmd_srun=$!; trap : TERM
@@ -260,31 +297,41 @@ kill $spmd_watcher 2>/dev/null || :
 (exit $spmd_status)"""
 
 
-def launch_with_srun(plan: Plan, per_node: int = 1, ends_together: bool = False) -> str:
+def launch_with_srun(plan: Plan, tasks_are_ranks: bool = False, ends_together: bool = False) -> str:
     request, nodes, nodes_file = plan.request, plan.request.nodes, f'"$spmd_folder/{records.NODES}"'
+    per_node = request.ranks_per_node if tasks_are_ranks else 1
     if step := plan.step:
-        before = f"printf '%s\\n' {shlex.join(step.nodes)} >{nodes_file}"
-        flags = _step_flags(plan, step, step.nodes)
+        names = f"printf '%s\\n' {shlex.join(step.nodes)}"
+        flags, cpus = (
+            _step_flags(plan, step, step.nodes),
+            f"$((cpus < {step.cpus} ? cpus : {step.cpus}))",
+        )
         shape = [shlex.join(flags[:4]), shlex.join(flags[4:])]
     else:
-        sharing = (
-            "One task per node holds all of the job's CPUs there, and divides them among its ranks"
-            if per_node == 1
-            else "A node's tasks have equal shares of the job's CPUs there"
-        )
-        before = f"""\
-scontrol show hostnames "$SLURM_JOB_NODELIST" >{nodes_file}
-# {sharing}.
-cpus=$(tr , '\\n' <<<"$SLURM_JOB_CPUS_PER_NODE" | cut -d'(' -f1 | sort -n | head -n 1)
-unset SLURM_CPUS_PER_TASK SLURM_TRES_PER_TASK"""
+        names = 'scontrol show hostnames "$SLURM_JOB_NODELIST"'
         cpus = "$cpus" if per_node == 1 else f"$((cpus < {per_node} ? 1 : cpus / {per_node}))"
-        tasks = f"--ntasks={nodes * per_node} --ntasks-per-node={per_node}"
-        shape = [f'--nodes={nodes} {tasks} --cpus-per-task="{cpus}"']
+        shape = [f"--nodes={nodes} --ntasks={nodes * per_node} --ntasks-per-node={per_node}"]
+    sharing = (
+        "One task per node holds all of the job's CPUs there, and divides them among its ranks"
+        if per_node == 1
+        else "A node's tasks have equal shares of the job's CPUs there"
+    )
     rows = [
         *shape,
-        f"--export=ALL --kill-on-bad-exit={ends_together:d} --wait=0"
-        + " --no-kill" * (not ends_together),
+        f'--cpus-per-task="{cpus}" --export=ALL --kill-on-bad-exit={ends_together:d} --wait=0'
+        + " --no-kill" * (not ends_together)
+        # A site's default MPI would give all ranks of a node their task's one identity.
+        + " --mpi=none" * (not tasks_are_ranks),
         " ".join(node.container_flags(request)),
-        node.command(request),
+        shlex.join(request.srun),
+        node.command(request, plan.folder),
     ]
-    return f"{before}\nsrun " + " \\\n    ".join(filter(None, rows))
+    return f"""\
+# The set-up may have unloaded SLURM's module.
+hash srun scontrol 2>/dev/null ||
+    export PATH=$PATH:$spmd_path ${{spmd_conf:+SLURM_CONF="$spmd_conf"}}
+{names} >{nodes_file}
+# {sharing}.
+cpus=$(tr , '\\n' <<<"$SLURM_JOB_CPUS_PER_NODE" | cut -d'(' -f1 | sort -n | head -n 1)
+unset SLURM_CPUS_PER_TASK SLURM_TRES_PER_TASK
+srun """ + " \\\n    ".join(filter(None, rows))

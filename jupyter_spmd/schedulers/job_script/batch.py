@@ -131,11 +131,11 @@ export {batch_records.FOLDER_VARIABLE}=$spmd_folder
 
 def _tasks(plan: Plan, batch: BatchRequest) -> str:
     request = plan.request
-    per_node = request.ranks_per_node if batch.launcher is Launcher.SRUN else 1
     lines = [
         allocation.before_tasks(plan, program(batch.launcher)),
         "spmd_watch & spmd_watcher=$!",
-        allocation.launch_with_srun(plan, per_node, ends_together=True) + " &",
+        allocation.launch_with_srun(plan, batch.launcher is Launcher.SRUN, ends_together=True)
+        + " &",
         "spmd_srun=$!",
         'wait "$spmd_srun"',
     ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import shlex
 from dataclasses import dataclass
 
 from ...options.request import Request
@@ -53,15 +54,23 @@ def definitions(request: Request, program: Program = AGENT) -> str:
     """Shell that defines what `command` and `container_flags` use."""
     parts = [_on_node(request, program)]
     if request.wrap:
+        parts.append(f'printf %s "$on_node" >"$spmd_folder/{records.ON_NODE}"')
         parts.append(_around_wrap(request))
     if request.container:
         parts.append(_mounts(request, program))
     return "\n".join(parts)
 
 
-def command(request: Request, node: str = "") -> str:
+def command(request: Request, folder: str, node: str = "") -> str:
     """`node` is shell for the node's number. Without it, SLURM's is used."""
-    inner = 'sh -c "$on_node" sh "$python" "$spmd_bundle" "$spmd_folder"'
+    # `apptainer run` evaluates its arguments once more, so these have no `$` and no `"`.
+    file = shlex.quote(f"{folder}/{records.ON_NODE}")
+    script = (
+        shlex.quote(f"[ -r {file} ] || exit {_NO_FOLDER}; . {file}")
+        if request.wrap
+        else '"$on_node"'
+    )
+    inner = f'sh -c {script} sh "$python" "$spmd_bundle" "$spmd_folder"'
     inner += ' "$cwd"' if is_contained(request) else ""
     if not request.wrap:
         return f"{inner} {node}".rstrip()
@@ -103,6 +112,8 @@ def _on_node(request: Request, program: Program) -> str:
             _FAIL,
             f'cd -- "$cwd" ||\n        {hidden}' if request.cwd else 'cd -- "$cwd" 2>/dev/null',
         ]
+        if request.wrap:  # or the ranks would take other jobs' GPUs
+            lines.append('[ -z "$6" ] || export CUDA_VISIBLE_DEVICES="${CUDA_VISIBLE_DEVICES-$6}"')
         if not (request.python or request.container):
             lines.append('[ -x "$python" ] || python=python3')
     else:
@@ -138,7 +149,7 @@ def _waiting_for(command: str) -> list[str]:
 
 
 def _around_wrap(request: Request) -> str:
-    # The node's number goes in as an argument, because a container may clear the environment.
+    # The node's number and its GPUs are arguments, because a container may clear the environment.
     lines = [
         IGNORE_WARNINGS,
         "folder=$1 node=$2; shift 2",
@@ -149,7 +160,7 @@ def _around_wrap(request: Request) -> str:
         'command -v "$1" >/dev/null ||',
         '    fail "there is no command $1. Correct wrap=, or load it in setup=."',
         *_SIGNAL_INSIDE,
-        *_waiting_for('"$@" "$node"'),
+        *_waiting_for('"$@" "$node" "${CUDA_VISIBLE_DEVICES-}"'),
         f'[ ! -e "$folder/{records.ERROR_PREFIX}$name" ] || exit 1',
         f"[ $status != {_NO_FOLDER} ] ||",
         '    fail "the state folder ${folder%/*/*} cannot be read and '

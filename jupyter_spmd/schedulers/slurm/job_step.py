@@ -32,7 +32,8 @@ class Steps:
         # A step that is killed runs no trap and leaves the agents' step, so both are seen to here.
         job, cluster = split_id(plan.step.job)
         watch = f"""{shlex.join(self.command(plan))}
-{shlex.join(_listing(job, cluster))} | grep '|{JOB_NAME_PREFIX}{plan.id}$' | cut -d'|' -f2 |
+{shlex.join(_listing(job, cluster))} |
+    sed -n 's/^StepId=\\([^ ]*\\) .* Name={JOB_NAME_PREFIX}{plan.id}\\b.*/\\1/p' |
     xargs -r {shlex.join(["scancel", *cluster])}
 cd {shlex.quote(self._folder)} && rm -f {records.SECRETS} && : >{records.ENDED}"""
         command = ["setsid", "sh", "-c", watch]  # which outlives the login and the kernel
@@ -73,10 +74,15 @@ cd {shlex.quote(self._folder)} && rm -f {records.SECRETS} && : >{records.ENDED}"
             raise SpmdError(f"SLURM failed, so the step may still run:\n{answer.output.strip()}")
         self._note(records.ENDED, "")
 
+    def on_first_node(self, record: Record, folder: str, command: str) -> str:
+        return Slurm(self._shell).on_first_node(record, folder, command)
+
     def _steps(self, record: Record) -> tuple[dict[str, str], Result]:
         """The nodes of each of our steps, by its id."""
         answer = self._run(_listing(*split_id(record.job)))
-        row = rf"^spmd-step\|([^|]+\.[0-9]+)\|([^|]*)\|{JOB_NAME_PREFIX}{record.id}\s*$"
+        if re.search(r"not found|No steps", answer.output):
+            answer = Result(0, "")
+        row = rf"^StepId=(\S+\.[0-9]+) .* NodeList=(\S*) .* Name={JOB_NAME_PREFIX}{record.id}\b"
         return dict(re.findall(row, answer.output, re.MULTILINE)), answer
 
     def _note(self, name: str, text: str) -> None:
@@ -88,5 +94,5 @@ cd {shlex.quote(self._folder)} && rm -f {records.SECRETS} && : >{records.ENDED}"
 
 
 def _listing(job: str, cluster: list[str]) -> list[str]:
-    flags = ["--noheader", "--all", "--steps", "--format=spmd-step|%i|%N|%j"]
-    return ["squeue", *flags, f"--jobs={job}", *cluster]
+    """Under stepmgr, `squeue --steps` lists none."""
+    return ["scontrol", *cluster, "--oneliner", "show", "step", job]

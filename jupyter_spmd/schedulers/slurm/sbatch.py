@@ -7,7 +7,7 @@ import shlex
 
 from ...options import values
 from ...protocol.errors import SpmdError
-from ...protocol.records import Record
+from ...protocol.records import NODES, Record
 from ...transport.shell import Result, Shell
 from ..base import JobState, Phase
 from ..job_script.allocation import JOB_NAME_PREFIX, Plan, sbatch_command
@@ -20,12 +20,12 @@ PHASES = {
         ("NODE_FAIL", "BOOT_FAIL", "PREEMPTED", "OUT_OF_MEMORY", "DEADLINE"), Phase.ENDED
     ),
 }
-# SLURM accepts these requests and then leaves them pending.
+# SLURM accepts these requests and then leaves them pending. InvalidAccount is not among them, since
+# 23.11 and 24.05 give it to good jobs where there is no accounting.
 _HOPELESS = {
     "PartitionTimeLimit": "Ask for less time=, or for another partition=.",
     "PartitionNodeLimit": "Ask for another number of nodes=, or for another partition=.",
     "PartitionConfig": "Ask for less time= or fewer nodes=, or for another partition=.",
-    "InvalidAccount": "Pass an account= that you may use.",
     "InvalidQOS": "Pass a qos= that you may use.",
     "AccountNotAllowed": "Pass an account= that this partition allows, or another partition=.",
     "QOSNotAllowed": "Pass a qos= that this partition allows, or another partition=.",
@@ -40,7 +40,7 @@ _TOO_LITTLE = re.compile(r"QOSMin\w+")
 CLEAN_ENVIRONMENT = """[ -z "${SLURM_JOB_ID-}" ] || unset TMPDIR ZE_AFFINITY_MASK \\
     CUDA_VISIBLE_DEVICES ROCR_VISIBLE_DEVICES GPU_DEVICE_ORDINAL
 for name in $(compgen -e); do case $name in
-    SLURM_CONF | SLURM_CONF_SERVER | SLURM_CLUSTERS | SLURM_JWT) ;;
+    SLURM_CONF | SLURM_CONF_SERVER | SLURM_CLUSTERS | SLURM_JWT | SLURM_SACK_*) ;;
     SLURM_* | SLURMD_* | SRUN_* | PMIX_* | PMI_* | SQUEUE_* | SCANCEL_* | SCONTROL_* | \\
     SBATCH_WAIT | SBATCH_ARRAY_INX | SBATCH_ERROR | SBATCH_CPU_BIND* | SBATCH_MEM_BIND*)
         unset "$name" ;;
@@ -54,6 +54,11 @@ _SUBMITTED = re.compile(
     r"^(?:Submitted batch job )?([0-9]+)(?:(?:;| on cluster )(\S+))?\s*$", re.MULTILINE
 )
 SHOW_NAME = "scontrol show config | grep ^ClusterName"
+_RELAY_FLAGS = (
+    *("--overlap", "--nodes=1", "--ntasks=1", "--gres=none", "--mem=0", "--cpu-bind=none"),
+    *("--mpi=none", "--chdir=/", "--job-name=spmd-relay", "--quiet"),
+    "--unbuffered",  # or srun holds bytes back until a newline
+)
 _ROW = "spmd-job|%A|%T|%S|%N|%l|%L|%P|%r"
 
 
@@ -150,6 +155,12 @@ class Slurm:
         if answer.status and self.state(record).phase is not Phase.ENDED:
             raise SpmdError(f"scancel failed, so the job may still run:\n{answer.output.strip()}")
 
+    def on_first_node(self, record: Record, folder: str, command: str) -> str:
+        first = f'"$(head -n 1 {shlex.quote(f"{folder}/{NODES}")})"'
+        job, cluster = split_id(record.job)
+        srun = shlex.join(["srun", f"--jobid={job}", *cluster, *_RELAY_FLAGS])
+        return f"{CLEAN_ENVIRONMENT}exec {srun} --nodelist={first} {command}"
+
     def _squeue(self, selection: list[str]) -> Result:
         flags = ["--noheader", "--all", "--states=all", f"--format={_ROW}"]  # hidden partitions too
         return self._run(["squeue", *flags, *selection])
@@ -162,12 +173,6 @@ def remedy_for(reason: str) -> str:
     if _TOO_LITTLE.fullmatch(reason):
         return "Ask for more, such as gpus=, or for another partition= or qos=."
     return "Ask for less." if _TOO_MUCH.fullmatch(reason) else _HOPELESS.get(reason, "")
-
-
-def job_flags(record: Record) -> list[str]:
-    """What makes an srun start a step in the allocation's job."""
-    job, cluster = split_id(record.job)
-    return [f"--jobid={job}", *cluster]
 
 
 def _by_name(allocation: str) -> list[str]:

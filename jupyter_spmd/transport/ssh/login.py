@@ -105,7 +105,7 @@ class SshTransport:
         self._lock = threading.Lock()  # for the two below
         self._kept: _Kept | None = None
         self._closings = 0
-        self._needs_user = False
+        self._needs_user = self._is_users_turn = False
 
     def log_in(self) -> None:
         try:
@@ -127,6 +127,7 @@ class SshTransport:
 
     def _log_in(self) -> None:
         closings, old = self._closings, self._kept
+        self._is_users_turn &= not self._user.is_present()
         if old and (old.answers() or (self._needs_user and self._recovers(old))):
             return
         if (borrowed := self._client.borrow()) and (new := _Kept(borrowed)).answers():
@@ -136,7 +137,8 @@ class SshTransport:
         if borrowed:
             borrowed.close()
         if self._needs_user and not self._user.is_present():
-            check_reachable(self._destination)
+            self._check_reachable()
+            self._is_users_turn = True
             raise needs_user(self.name, "your password, code or approval again")
         conversation = Conversation(self.name, self._user)
         try:
@@ -147,16 +149,21 @@ class SshTransport:
         self._needs_user = conversation.needs_user_again
         self._keep(_Kept(login), closings)
 
+    def _check_reachable(self) -> None:
+        """From OpenSSH 9.8, sshd blocks an address that keeps connecting without logging in."""
+        if not self._is_users_turn:
+            check_reachable(self._destination)
+
     def _recovers(self, old: _Kept) -> bool:
         """Gives a silent login its chance, as a new one would cost another second factor."""
         if not old.login.is_open():
             return False
         if (due := old.due) is None:
-            check_reachable(self._destination)
+            self._check_reachable()
             due = old.note_network_is_back()
         if (left := due - time.monotonic()) <= 0:
             try:
-                check_reachable(self._destination)
+                self._check_reachable()
             except TransportError:
                 old.due = None  # cut again
                 raise

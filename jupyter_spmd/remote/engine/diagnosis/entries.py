@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import builtins
 import dataclasses
 import enum
 import numbers
 import os
 import sys
 import types
+from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +20,7 @@ from torch.nn.modules.batchnorm import _NormBase
 from ....protocol.errors import SpmdError
 from ...common.model_names import plain_name
 from ...snapshots.items import is_dtensor
+from ..recovery.instances import have_used_no_sync
 from .peers import Peers, shard_key
 
 MAX_ENTRIES = 100_000
@@ -43,8 +46,10 @@ class Entry(NamedTuple):
 
 
 def look_up(name: str) -> Any:
+    """During a loop, its function's own variables count too."""
+    variables, loop = vars(sys.modules["__main__"]), vars(builtins).get("loop_frame")
     try:
-        return eval(name, vars(sys.modules["__main__"]))
+        return eval(name, variables, ChainMap(variables, loop.f_locals if loop else {}))
     except NameError as error:
         hint = "A variable of the notebook needs %spmd_push first"
         raise SpmdError(f"`{error.name}` is not defined. {hint}") from None
@@ -120,8 +125,9 @@ class Entries:
         yield Entry(name, parameter, peers + shard_key(parameter), Role.TRAINED, allowed)
         if not parameter.requires_grad:
             return
-        # DDP clears the second flag in a forward pass that it does not reduce.
-        if ddp and not (ddp.require_backward_grad_sync and ddp.require_forward_param_sync):
+        # DDP clears this flag in a forward pass that it does not reduce, an evaluation's too.
+        has_skipped = ddp and ddp in have_used_no_sync and not ddp.require_forward_param_sync
+        if has_skipped or (ddp and not ddp.require_backward_grad_sync):
             allowed = allowed or "DDP does not sum gradients under no_sync"
         gradient = "None" if parameter.grad is None else parameter.grad
         peers += shard_key(parameter if parameter.grad is None else gradient)

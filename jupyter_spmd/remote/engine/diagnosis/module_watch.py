@@ -12,6 +12,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.modules.dropout import _DropoutNd
 from torch.utils._pytree import tree_leaves
 
 from ....output.findings import not_finite_on, unlike_reference
@@ -25,6 +26,8 @@ from .entries import look_up
 from .notes import Notes
 
 MAX_HELD_BYTES = 4 * 2**30
+_DROPOUT = "Dropout is on, and draws other numbers for each model. Call eval() on both."
+_FLIPPED = 0.03  # of a gradient's values, where rounding has put a ReLU's input across zero
 
 
 class _Key(NamedTuple):
@@ -61,6 +64,7 @@ class ModuleWatch:
         self._order = itertools.count(1)
         self._first: tuple[int, Finding] | None = None
         self._last_output: tuple[Any, int] = (lambda: None, 0)
+        self._has_dropout = any(map(_drops_out, self._models.values()))
         self._last_backward, self._is_on = "", False
         self.coarsest = torch.float64
 
@@ -92,7 +96,9 @@ class ModuleWatch:
             if name and is_reference not in called:
                 self._notes.skip(name, "the body did not call it")
         order, found = (self._first[0], (self._first[1],)) if self._first else (0, ())
-        return Compared(found, len(found), self._checked, self._notes.sentences(), order=order)
+        may_be_chance = self._has_dropout and any(each.kind == "reference" for each in found)
+        notes = (*[_DROPOUT] * may_be_chance, *self._notes.sentences())
+        return Compared(found, len(found), self._checked, notes, order=order)
 
     def _after_forward(self, is_reference: bool, name: str, _: Any, inputs: Any, out: Any) -> None:
         if torch._C._current_graph_task_id() != -1:  # checkpointing is computing it again
@@ -120,7 +126,11 @@ class ModuleWatch:
             return
         try:
             seen = _Seen(tensors.local_values(tensor), tensors.place_of(tensor), order, context)
-            if not is_reference and (found := _not_finite(seen.values)):
+            found = "" if is_reference else _not_finite(seen.values)
+            if found == "-inf" and not (key.is_gradient or self._call.strict):
+                self._notes.allow(key.module, "an output with -inf may be a mask")
+                found = ""
+            if found:
                 if any(map(_not_finite, _readable(inputs))):
                     seen = seen._replace(context=". So is its input")
                 self._note(seen, not_finite_on(key.module, _subject(key), found, self._ranks))
@@ -146,8 +156,9 @@ class ModuleWatch:
         # A mean loss over a part of the reference's batch has larger gradients.
         batch = (ours.place[0] if ours.place else ours.values.shape)[:1]
         scales = {1.0, *(len(whole) / n for n in batch if n and whole.ndim and key.is_gradient)}
+        outliers = _FLIPPED * key.is_gradient
         amount = min(
-            tensors.excess(ours.values, part, self._call.tolerance, self.coarsest, scale)
+            tensors.excess(ours.values, part, self._call.tolerance, self.coarsest, scale, outliers)
             for part in tensors.parts_like(whole, ours.values.shape, ours.place)
             for scale in scales
         )
@@ -158,6 +169,10 @@ class ModuleWatch:
     def _note(self, seen: _Seen, finding: Finding) -> None:
         if not self._first or seen.order < self._first[0]:
             self._first = seen.order, replace(finding, text=finding.text + seen.context)
+
+
+def _drops_out(model: torch.nn.Module) -> bool:
+    return any(isinstance(m, _DropoutNd) and m.training and m.p > 0 for m in model.modules())
 
 
 def _subject(key: _Key) -> str:

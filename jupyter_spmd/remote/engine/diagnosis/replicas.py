@@ -58,7 +58,7 @@ def _digest(entry: Entry, digests: tensors.Digests) -> Digest:
         return known._replace(skipped=str(why))
     with tensors.unnoticed():
         found = tensors.not_finite(values)
-        is_mask = found == "inf" and entry.role is Role.OTHER
+        is_mask = found != "NaN" and entry.role is Role.OTHER
         return known._replace(
             outline=f"{str(entry.value.dtype).removeprefix('torch.')}{list(values.shape)}",
             digest=digests.of(values),
@@ -148,7 +148,9 @@ class Comparison:
             sides = list(map(in_brackets, groups))
         else:
             sides = [f"{o} on {in_brackets(g)}" for o, g in zip(outlines, groups, strict=False)]
-        if len(groups) > _MOST_GROUPS_NAMED:
+        if len(groups) > _MOST_GROUPS_NAMED and len(groups[0]) == len(groups[-1]):
+            sides = [f"{len(groups)} values on {name_ranks(odd | groups[0])}"]
+        elif len(groups) > _MOST_GROUPS_NAMED:
             sides[1:] = [f"{len(groups) - 1} other values on {name_ranks(odd)}"]
         where = f" along {' and '.join(along)}" if along else ""
         text = f"{name} differs{where}: {' against '.join(sides)}"

@@ -89,7 +89,7 @@ def not_finite(tensor: torch.Tensor) -> str:
         return ""
     if math.isfinite(tensor.sum()):  # the usual case, in one pass
         return ""
-    for word, test in (("NaN", torch.isnan), ("inf", torch.isinf)):
+    for word, test in (("NaN", torch.isnan), ("inf", torch.isposinf), ("-inf", torch.isneginf)):
         if any(test(chunk).any() for chunk in chunks(tensor)):
             return word
     return ""
@@ -130,21 +130,26 @@ def excess(
     tolerance: Tolerance,
     computed_in: torch.dtype | None = None,
     scale: float = 1,
+    outliers: float = 0,
 ) -> float:
     """The largest difference, or 0 if all are within the tolerance.
 
     Rounding errors of a sum follow its terms and not its result. So for what was computed, `rtol`
-    goes by the largest value.
+    goes by the largest value. `outliers` is the share of values that may lie beyond.
     """
     types = (ours.dtype, theirs.dtype, computed_in or ours.dtype)
     rtol, atol = _TOLERANCES.get(coarsest(*types), (0, 0))
     rtol = rtol * (_ROUNDINGS if computed_in else 1) if tolerance.rtol is None else tolerance.rtol
     atol = atol if tolerance.atol is None else tolerance.atol
     wide = torch.float32 if ours.is_floating_point() and ours.itemsize < 8 else torch.float64
-    worst, largest, is_beyond = 0.0, 0.0, False
+
+    def sizes(chunk: torch.Tensor) -> torch.Tensor:
+        return (chunk.to(ours.device, wide) * scale).abs_().nan_to_num_(0, 0)
+
+    largest = max((float(sizes(each).max()) for each in chunks(theirs) if computed_in), default=0)
+    worst, beyond = 0.0, 0
     for our, their in zip(chunks(ours), chunks(theirs), strict=True):
-        expected = their.to(our.device, wide) * scale
-        found, sizes = differences(our.to(wide), expected), expected.abs().nan_to_num_(0, 0)
-        worst, largest = max(worst, float(found.max())), max(largest, float(sizes.max()))
-        is_beyond |= bool((found > atol + rtol * sizes).any())
-    return worst * (worst > atol + rtol * largest if computed_in else is_beyond)
+        found = differences(our.to(wide), their.to(our.device, wide) * scale)
+        beyond += int((found > atol + rtol * (largest if computed_in else sizes(their))).sum())
+        worst = max(worst, float(found.max()))
+    return worst if beyond > outliers * ours.numel() else 0

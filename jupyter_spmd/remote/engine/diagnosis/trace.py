@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import socket
 import tempfile
@@ -12,12 +13,14 @@ import zlib
 from collections.abc import Iterator
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
 from ....protocol.errors import SpmdError
 from ....protocol.profiling import PackTrace, Traced
+from ..distributed.wrapping import around
+from ..patches import Torch
 
 _ROUNDS = 7
 _MEETING_PATIENCE = timedelta(seconds=3)
@@ -31,7 +34,10 @@ Event = dict[str, Any]
 class Trace:
     """The main thread starts and stops it, since torch profiles the thread that asks."""
 
+    _running: ClassVar[list[Any]] = []  # torch's profiler, of which there can be only one
+
     def __init__(self, rank: int) -> None:
+        _give_way_to_users_profiler()
         if torch._C._autograd._profiler_enabled():
             raise SpmdError("torch's profiler is already running, and there can be only one")
         self._rank, self._marks = rank, list[int]()
@@ -54,11 +60,13 @@ class Trace:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of schedules, which this has none of
             self._profiler.start()
+        self._running.append(self._profiler)
 
-    def stop(self) -> None:
-        with contextlib.suppress(RuntimeError):  # a profiler of the user's own has stopped it
-            if self._profiler:
-                self._profiler.stop()
+    @classmethod
+    def stop(cls) -> None:
+        with contextlib.suppress(RuntimeError):  # it must not reach the user's loop
+            while cls._running:
+                cls._running.pop().stop()
 
     def read(self) -> Traced | None:
         if not self._profiler:
@@ -75,6 +83,15 @@ class Trace:
         shift = (self._base - call.origins[socket.gethostname()]) / 1000
         moved = (e | {"ts": round(e["ts"] + shift, 3)} if "ts" in e else e for e in self._events)
         return zlib.compress(",\n".join(map(_compact, moved)).encode(), 1)
+
+
+@functools.cache
+def _give_way_to_users_profiler() -> None:
+    def prepare(original: Any, *arguments: Any, **options: Any) -> Any:
+        Trace.stop()
+        return original(*arguments, **options)
+
+    Torch.PREPARE_TRACE.wrap(around(prepare))
 
 
 def _compact(event: Event) -> str:

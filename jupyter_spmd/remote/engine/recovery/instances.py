@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import gc
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
 from ..hooks.after_import import after_import
 from ..patches import Torch
 from ..runtime import heap
 
 _made: dict[Torch, WeakValueDictionary[int, Any]] = {}
+have_used_no_sync = WeakSet[Any]()  # DDP models
 
 
 def watch(constructor: Torch) -> None:
@@ -30,6 +31,17 @@ def watch(constructor: Torch) -> None:
         constructor.wrap(lambda _: staticmethod(functools.wraps(base.__init__)(new)))
 
     after_import(constructor.module, install)
+
+
+def watch_no_sync() -> None:
+    def wrap(original: Any) -> Any:
+        def no_sync(ddp: Any) -> Any:
+            have_used_no_sync.add(ddp)
+            return original(ddp)
+
+        return no_sync
+
+    Torch.NO_SYNC.wrap(wrap)
 
 
 def made_by(constructor: Torch) -> list[Any]:

@@ -42,6 +42,7 @@ class RankRecovery(NoRecovery):
         models = (kind.constructor for kind in KINDS)
         for constructor in (*models, Torch.NEW_OPTIMIZER, Torch.NEW_SCHEDULER):
             instances.watch(constructor)
+        instances.watch_no_sync()
         self._gate, self._gpu = gate, Gpu(gpu)
         self._groups = Groups(gate, self._gpu, rebuild_groups.hand_over)
         self._connections = self._groups.connections

@@ -23,7 +23,7 @@ def test_the_nan_is_found_on_rank_2_and_fixed(tmp_path):
         "Cell 8 is still running.",
         "Cell 8 was interrupted.",
         "The gradient of the output of embed is not finite (NaN) on rank 2",
-        "weight.grad differs: [0] against 3 other values on ranks 1-3",
+        "weight.grad differs: 4 values on ranks 0-3",
         " ms a step more in cell 13, line 6",
     ):
         assert expected in shown

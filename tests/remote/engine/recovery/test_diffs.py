@@ -28,7 +28,9 @@ def test_a_sound_model_gets_no_finding(lab, kind):
         for batch in ("", ", batch"):  # the reference sees the rank's own batch, or all of it
             lab.run("%spmd model.zero_grad(); plain.zero_grad()")
             said = lab.run(BOTH.format(batch)).text
-            assert said.startswith("All is finite, and nothing differs from the reference"), said
+            assert said.startswith(
+                "No module goes wrong, and nothing differs from the reference"
+            ), said
             assert "Not compared" not in said
             assert first_line(lab, "%spmd_diff model ref=plain").startswith(
                 "Nothing differs from the reference, in 24 values on ranks 0-3."
@@ -125,7 +127,7 @@ def test_what_ddp_allows_is_a_finding_only_if_asked_for(lab):
     assert "own batches: 1.running_mean, 1.running_var." in said
     assert "DDP does not sum gradients under no_sync: 0.blocks.0.q.weight.grad, " in said
     assert first_line(lab, "%spmd_diff model strict").startswith("1.running_")
-    assert " [0] against 3 other values on ranks 1-3" in first_line(
+    assert " differs: 4 values on ranks 0-3" in first_line(
         lab, "%spmd_diff model.module[1].running_mean"
     )
     lab.run("%spmd model.module.register_buffer('noise', ones() * (rank == 3))")
@@ -174,9 +176,37 @@ def test_the_first_module_that_differs_from_the_reference(lab):
     )
 
 
+@on_gloo
+def test_what_only_looks_like_a_bug_hides_none(lab):
+    lab.run("""
+        %%spmd
+        build("ddp"); backward(model); model.zero_grad()
+        with torch.no_grad():
+            model(x)
+        backward(model.module)
+        masked = nn.Sequential(nn.Threshold(0, -torch.inf), nn.Sigmoid(), nn.Threshold(-1, 0))
+        masked[2].forward = lambda h: h / (rank != 2)
+    """)
+    assert ".grad differs: 4 values on ranks 0-3" in first_line(lab, "%spmd_diff model")
+    said = first_line(lab, "%%spmd_diff masked\nmasked(x);")
+    assert said == "The output of 2 is not finite (NaN) on rank 2"
+    assert first_line(lab, "%spmd_diff opt.param_groups[0]['lr'],batch[0,1]").startswith("Nothing")
+
+    lab.run("""
+        %%spmd
+        layer = nn.TransformerEncoderLayer(WIDTH, 2, 32, 0.0, batch_first=True)
+        plain = nn.Sequential(layer, copy.deepcopy(layer), nn.Linear(WIDTH, 4))
+        model, x = copy.deepcopy(plain), torch.randn(4, 8, WIDTH) + rank / 10
+        fully_shard(model, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
+    """)
+    assert first_line(lab, BOTH.format("")).startswith("No module goes wrong")
+    lab.run("%spmd plain[0].dropout.p = 0.5")
+    assert "Dropout is on" in lab.run(BOTH.format("")).text
+
+
 def test_mixed_precision_is_judged_by_the_coarser_type(lab):
     lab.run("%spmd build('fsdp', computes_in=torch.bfloat16)")
-    assert first_line(lab, BOTH.format("")).startswith("All is finite, and nothing differs")
+    assert first_line(lab, BOTH.format("")).startswith("No module goes wrong, and nothing differs")
     assert first_line(lab, "%spmd_diff model ref=plain").startswith("Nothing differs")
     assert "differs from" in first_line(lab, "%spmd_diff model ref=plain rtol=1e-6 atol=0")
 

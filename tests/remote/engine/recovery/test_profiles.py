@@ -161,4 +161,6 @@ def test_bad_input(four):
         assert reason in four.refuse(f"%spmd_profile {line}")
     assert "as long as its body" in four.refuse("%%spmd_profile 5s\npass")
     assert four.fail("%%spmd_profile trace=a.json\n1 / 0").error_name == "CellError"
+    own = "ones() + 1\nwith torch.profiler.profile():\n    ones() * 2"
+    assert "a.json has the trace" in four.run(f"%%spmd_profile trace=a.json\n{own}").text
     assert four.by_rank("torch.autograd._profiler_enabled()") == [False] * 4

@@ -1,4 +1,4 @@
-"""Reaching the hub through `srun`, where the site allows no TCP connection to it."""
+"""Reaching the hub through a command's input and output, where TCP to it is not allowed."""
 
 from __future__ import annotations
 
@@ -7,18 +7,11 @@ import secrets
 import shlex
 import threading
 
-from ..protocol import records
-from ..schedulers.slurm.sbatch import CLEAN_ENVIRONMENT, job_flags
 from ..transport.base import ByteStream, Route, TransportError
 from ..transport.loopback_bridge import bridge
 from .job import Job
 
 _START_TIMEOUT_S = 30
-_FLAGS = (
-    *("--overlap", "--nodes=1", "--ntasks=1", "--gres=none", "--mem=0", "--cpu-bind=none"),
-    *("--mpi=none", "--chdir=/", "--job-name=spmd-relay", "--quiet"),
-    "--unbuffered",  # or srun holds bytes back until a newline
-)
 # bash alone, since the ranks' Python may exist only in their container. A closed SSH connection
 # sends the task no signal, so the end of its input has to end it.
 _ON_NODE = """trap '' USR1 USR2  # which sbatch --signal sends to every step
@@ -32,12 +25,10 @@ def relay(job: Job, port: int) -> Route:
     job.site.shell.close()  # a site may allow only one session
     mark = secrets.token_hex(8)
     task = shlex.join(["bash", "--norc", "-c", _ON_NODE, "relay", str(port), mark])
-    first_node = f'"$(head -n 1 {shlex.quote(f"{job.folder}/{records.NODES}")})"'
-    srun = shlex.join(["srun", *job_flags(job.record), *_FLAGS])
     with contextlib.ExitStack() as on_failure:
         stream = job.site.shell.transport.open_shell()
         on_failure.callback(stream.close)
-        _start(stream, f"{CLEAN_ENVIRONMENT}exec {srun} --nodelist={first_node} {task}\n", mark)
+        _start(stream, job.scheduler.on_first_node(job.record, job.folder, task) + "\n", mark)
         on_failure.pop_all()
     return bridge(stream)
 
@@ -57,4 +48,4 @@ def _start(stream: ByteStream, script: str, mark: str) -> None:
     finally:
         timer.cancel()
     last_lines = said.decode(errors="replace").strip().splitlines()[-2:]
-    raise TransportError(f"srun: {' '.join(last_lines) or 'no answer'}")
+    raise TransportError(f"relay: {' '.join(last_lines) or 'no answer'}")

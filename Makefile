@@ -7,12 +7,14 @@ FRAMEWORKS := $(VENV)/frameworks
 BENCH ?= $(VENV)/bench
 TORCH := torch==2.13.0
 # pdb and the garbage collector differ between these, so some tests run on each that is installed.
-MINORS := 3.10 3.11 3.12 3.13
+MINORS := 3.10 3.11 3.12 3.13 3.14
 # With the newest torch, CI keeps this one, the last whose "nccl" is the first ProcessGroupNCCL.
 OLDER_TORCH := 2.14.1
 TORCH_RANGE ?= 2.9.1 2.10.0 2.11.0 2.12.1 2.13.0 $(OLDER_TORCH) 2.15.0 newest
 RECOVERY := tests/remote/engine/recovery
 ON_ONE_CARD := tests/gpu/test_devices.py $(RECOVERY)/test_nccl_*.py $(RECOVERY)/test_interrupts.py
+ON_MODERN := $(addprefix tests/schedulers/test_,modern_sites.py held_jobs.py hosts.py slurm.py) \
+    tests/client/batch/test_requeue.py tests/remote/snapshots/test_cluster.py
 RANKS_ENVIRONMENT := $(BIN)/python -m tests.simgpu.environments
 # The test cluster installs its own packages.
 SYSTEM_PACKAGES := bubblewrap chromium fonts-dejavu-core
@@ -32,7 +34,7 @@ export SPMD_LABEXTENSION := require
 endif
 
 .PHONY: demo lab test-fast test test-all test-main test-slow test-cluster test-frameworks bytecode
-.PHONY: test-gpu test-gpu-all test-gpu-ci test-torch
+.PHONY: test-modern test-gpu test-gpu-all test-gpu-ci test-torch
 .PHONY: bench bench-scale lint lint-fast lint-js system-packages
 
 demo: $(VENV)/demo.installed
@@ -48,7 +50,7 @@ test-fast: lint-fast bytecode
 
 test: lint test-main
 
-test-all: test test-slow test-frameworks test-gpu-all
+test-all: test test-slow test-modern test-frameworks test-gpu-all
 
 test-main: system-packages bytecode
 	$(BIN)/pytest $(REPORT) $(SPREAD) -m 'not slow and not gpu' $(ARGS)
@@ -58,6 +60,10 @@ test-slow: system-packages bytecode $(VENV)/pythons.installed
 
 test-cluster: system-packages bytecode
 	$(BIN)/pytest $(REPORT) $(SPREAD) -m 'cluster and not gpu' $(ARGS)
+
+test-modern: system-packages bytecode
+	SPMD_TEST_PROFILE=modern $(BIN)/pytest $(REPORT) $(SPREAD) -m 'cluster and not (gpu or slow)' \
+	    $(ON_MODERN) $(ARGS)
 
 test-frameworks: system-packages $(FRAMEWORKS)/installed
 	@# Compiling all of the frameworks would take minutes, so Python keeps just what it imports.

@@ -155,7 +155,7 @@ def four(bare):
     return bare
 
 
-@pytest.fixture(scope="module", params=["3.10", "3.11", "3.12", "3.13"])
+@pytest.fixture(scope="module", params=["3.10", "3.11", "3.12", "3.13", "3.14"])
 def each_python(request, tmp_path_factory):
     """A notebook with one rank, on each Python in turn. Only the tests' own has torch."""
     found = [Path(sys.prefix, "bin", f"python{request.param}")]

@@ -417,12 +417,17 @@ class Allocation:
 
     @interruptible
     def status(self) -> Status:
+        return self._status(grouped=False)
+
+    def _status(self, grouped: bool) -> Status:
+        """`grouped`, it is only for showing, and its size does not grow with the ranks."""
         self._link.monitor.refresh_state()
         with self._link.connected() as connection:
-            report = connection.call(messages.GetStatus(), messages.StatusReport)
+            report = connection.call(messages.GetStatus(grouped=grouped), messages.StatusReport)
         left, title = self._link.monitor.limit.left, heading(self._link)
         no_limit = describe_no_limit(self._link)
-        return Status(self.job, left, report.ranks, title, report.stacks, no_limit, report.snapshot)
+        shown = title, report.stacks, no_limit, report.snapshot, report.groups
+        return Status(self.job, left, report.ranks, *shown)
 
     @interruptible
     def release(self) -> None:

@@ -107,7 +107,7 @@ def _describe_ending(job: Job, request: Request) -> str:
 
 def check_not_anothers(job: Job, request: Request, ui: UserInterface) -> None:
     """Or the advice to %deallocate would end ranks that another notebook is working with."""
-    if not ((changes := differences(job.record, request, request)) and job.progress().ready):
+    if not ((changes := differences(job.record, request, request)) and job.is_ready()):
         return
     onlooker = JobLink(job, ui, in_control=False)
     with contextlib.suppress(SpmdError), onlooker.connected() as connection:

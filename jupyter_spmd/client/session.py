@@ -165,7 +165,7 @@ class Session:
                     held, reattached = self._reattach(self._held, request)
                 else:
                     held, reattached = self._acquire(request)
-            status = held.allocation.status() if reattached else None
+            status = held.allocation._status(grouped=True) if reattached else None
             edits = profile_edits(held.link.job.record, request)
             text = banner(held.link, status, edits)
         finally:
@@ -226,7 +226,7 @@ class Session:
     def _reattach(self, held: _Held, request: Request) -> tuple[_Held, bool]:
         job = held.link.job
         _check_same(held, request)
-        if started := bool(held.link.nodes) or job.progress().ready:
+        if started := bool(held.link.nodes) or job.is_ready():
             self._take_control(held.link)
             reattach.remember(job, held.request)
             known.note_deadline(job.record, held.link.monitor.limit.deadline)

@@ -7,12 +7,10 @@ from dataclasses import dataclass
 
 from ..output.wording import count, describe_snapshot, duration, size
 from ..protocol.events import RankState
-from ..protocol.messages import NodeInfo, RankStatus
+from ..protocol.messages import NodeInfo, RankGroup, RankStatus, group_ranks
 from ..protocol.ranks import format_ranks
 from ..protocol.snapshots import SnapshotInfo
 from .connection.job_link import JobLink
-
-_MAX_UNGROUPED_RANKS = 32
 
 
 @dataclass(frozen=True, repr=False)
@@ -26,15 +24,11 @@ class Status:
     _stacks: str
     _no_limit: str = "no time limit"
     _snapshot: SnapshotInfo | None = None
+    _groups: tuple[RankGroup, ...] = ()  # where only the text is wanted, in place of `ranks`
 
     def __repr__(self) -> str:
-        groups: dict[object, list[RankStatus]] = {}
-        for status in self.ranks:
-            alike = (status.state, status.detail)
-            groups.setdefault(
-                alike if len(self.ranks) > _MAX_UNGROUPED_RANKS else status, []
-            ).append(status)
-        rows = [("rank", "node", "state", "memory", ""), *map(_row, groups.values())]
+        groups = self._groups or group_ranks(self.ranks)
+        rows = [("rank", "node", "state", "memory", ""), *map(_row, groups)]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
         left = self._no_limit if self.time_left is None else f"{duration(self.time_left)} left"
@@ -42,15 +36,13 @@ class Status:
         return "\n".join((f"{self._heading}, {left}", *kept, *lines, self._stacks)).rstrip()
 
 
-def _row(group: list[RankStatus]) -> tuple[str, ...]:
-    nodes = {status.node for status in group}
-    amounts = sorted(status.memory for status in group if status.memory is not None)
+def _row(group: RankGroup) -> tuple[str, ...]:
     return (
-        format_ranks(status.rank for status in group),
-        group[0].node if len(nodes) == 1 else count(len(nodes), "node"),
-        group[0].state.value,
-        "…".join(dict.fromkeys(map(size, amounts[:1] + amounts[-1:]))),
-        group[0].detail,
+        format_ranks(group.ranks),
+        group.first_node if group.nodes == 1 else count(group.nodes, "node"),
+        group.state.value,
+        "…".join(dict.fromkeys(map(size, group.memory))),
+        group.detail,
     )
 
 
@@ -121,9 +113,9 @@ def banner(link: JobLink, found: Status | None, edits: Sequence[str] = ()) -> st
 
 def _reattached(found: Status) -> str:
     ranks_in: dict[RankState, list[int]] = {}
-    for status in found.ranks:
-        if status.state not in (RankState.IDLE, RankState.DONE):
-            ranks_in.setdefault(status.state, []).append(status.rank)
+    for group in found._groups or group_ranks(found.ranks):
+        if group.state not in (RankState.IDLE, RankState.DONE):
+            ranks_in.setdefault(group.state, []).extend(group.ranks)
     whose = "The living ranks'" if RankState.DEAD in ranks_in else "The"
     states = ", ".join(f"[{format_ranks(r)}] {state.value}" for state, r in ranks_in.items())
     news = f" Last cell: {states}; see %spmd_status and %spmd_output." if states else ""

@@ -29,7 +29,9 @@ def held_jobs(
     for job in _jobs(site, listing):
         if (with_id and not is_job(job.record, with_id)) or not only(job.record):
             continue
-        if (state := job.state()).phase is not Phase.ENDED:
+        with site.shell.reading_ahead(job.state, job.is_ready):
+            state, _ = job.state(), job.is_ready()
+        if state.phase is not Phase.ENDED:
             if owner and state.job and not job.record.job:  # sbatch's answer was lost
                 job.note_id(state.job)
             held.append(job)

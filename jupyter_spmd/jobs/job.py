@@ -57,6 +57,7 @@ class Job:
         self.site, self.record = site, record
         self.folder = _folder(site, record.id) + f"/host-{host}" * bool(host)
         self.was_queued = False  # when the scheduler was last asked
+        self._is_ready = False
 
     @property
     def id(self) -> str:
@@ -105,6 +106,11 @@ class Job:
             tuple(filter(None, errors)),
             files.get(records.REASON, ""),
         )
+
+    def is_ready(self) -> bool:
+        """Whether its ranks have started, which is asked only until they have."""
+        self._is_ready = self._is_ready or self.progress().ready
+        return self._is_ready
 
     def credentials(self) -> tuple[HubAddress, str] | None:
         """Where the hub listens and the key to it, while the allocation lasts."""

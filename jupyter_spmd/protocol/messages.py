@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from .codec import Message
@@ -17,6 +18,8 @@ from .work import Work
 # Reasons for a hub's ending, which its folder also stores.
 RELEASED = "it was released"
 TOLD_TO_STOP = "it was told to stop"
+
+_MAX_UNGROUPED = 32
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,34 @@ class RankStatus:
     detail: str = ""
     gpu_use: int | None = None
     gpu_memory: int | None = None
+
+
+@dataclass(frozen=True)
+class RankGroup:
+    """One row of the status: one rank or, in a large job, all that are in one state and place."""
+
+    ranks: Ranks
+    nodes: int
+    first_node: str
+    state: RankState
+    detail: str
+    memory: tuple[int, ...]  # the least and the most, if any is known
+
+
+def group_ranks(ranks: Sequence[RankStatus]) -> tuple[RankGroup, ...]:
+    groups: dict[object, list[RankStatus]] = {}
+    for status in ranks:
+        alike = (status.state, status.detail)
+        groups.setdefault(alike if len(ranks) > _MAX_UNGROUPED else status, []).append(status)
+    return tuple(map(_as_group, groups.values()))
+
+
+def _as_group(alike: list[RankStatus]) -> RankGroup:
+    first, amounts = alike[0], sorted(each.memory for each in alike if each.memory is not None)
+    ranks, nodes = frozenset(each.rank for each in alike), len({each.node for each in alike})
+    return RankGroup(
+        ranks, nodes, first.node, first.state, first.detail, (*amounts[:1], *amounts[-1:])
+    )
 
 
 # Notebook to hub, each followed by its reply.
@@ -176,6 +207,7 @@ class GetStatus(Message):
     places: bool = True
     stacks: bool = True
     pooled: bool = False  # only the usage is wanted, in bands
+    grouped: bool = False  # only the rows of %spmd_status are
 
 
 class StatusReport(Message):
@@ -184,6 +216,7 @@ class StatusReport(Message):
     sources: tuple[str, ...] = ()  # by rank, the line of a cell that it is running
     pooled: Usage | None = None  # in place of the ranks
     snapshot: SnapshotInfo | None = None
+    groups: tuple[RankGroup, ...] = ()  # in place of the ranks too
 
     def usage(self) -> Usage:
         return self.pooled or Usage(

@@ -13,6 +13,8 @@ for name in $(compgen -e); do case $name in
     SLURM_* | SRUN_* | PMIX_* | PMI_*) unset "$name" ;;
 esac; done
 export SLURM_JOB_NODELIST=node1,node2 SLURM_JOB_NUM_NODES=2
+# In a step, SLURM 22.05 gives this the second name.
+: "${SLURM_JOB_CPUS_PER_NODE:=${SLURM_JOB_CPUS_PER_NODE_PACK_GROUP_0:-16}}"
 
 spmd_path=$PATH spmd_conf=${SLURM_CONF-}
 spmd_slurm() (unset "${!SQUEUE_@}" "${!SCANCEL_@}" SLURM_CLUSTERS; PATH=$spmd_path; "$@")

@@ -264,12 +264,13 @@ class Notebook:
 class NotebookOnCluster(Notebook):
     """A kernel on the cluster's login node or, with an srun as `launcher`, inside a job.
 
-    Only SSH gets through to the cluster, so its sockets are files in the shared home folder.
+    Only SSH gets through to the cluster, so its sockets are files in the shared home folder,
+    which /var/home shows with no cache in between.
     """
 
     def __init__(self, cluster, launcher=(), env=None):
         name = f"kernel-{secrets.token_hex(4)}"
-        info = {"transport": "ipc", "ip": f"{cluster.HOME}/{name}", "key": secrets.token_hex(16)}
+        info = {"transport": "ipc", "ip": f"/var/home/{name}", "key": secrets.token_hex(16)}
         for port, channel in enumerate(("shell", "iopub", "stdin", "control", "hb"), 1):
             info[f"{channel}_port"] = port
         file = cluster.write(f"{name}.json", json.dumps(info))

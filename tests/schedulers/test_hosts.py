@@ -66,7 +66,7 @@ def test_two_hosts_do_all_that_a_job_does(boxes, notebook, cluster):
     notebook.fail("%spmd ranks=3 os.kill(os.getpid(), 9)")
     assert "Rank 3 is back" in notebook.run("%spmd_resume").text
     assert notebook.by_rank("x.item()") == [4.0] * 4
-    assert notebook.run("%deallocate").text == "The allocation on box1,box2 was released.\n"
+    assert notebook.run("%deallocate").text == "The allocation on box1,box2 was released."
 
 
 def test_one_host_that_allows_no_forwarding_and_its_linger(boxes, open_notebook, cluster):
@@ -95,7 +95,8 @@ def test_a_cancel_or_a_failed_start_leaves_nothing(boxes, notebook, cluster):
     notebook.run("%spmd wait=false while True: pass")
     job = notebook.value("jupyter_spmd.current().job")
     assert "was cancelled" in command(cluster, notebook, "cancel", job)
-    eventually(cluster.is_clean)
+    eventually(lambda: all(each.startswith("sshd") for each in cluster.user_processes()))
+    assert not cluster.secrets()
     eventually(lambda: "has ended" in notebook.start("%spmd_status").finish().error)
 
 

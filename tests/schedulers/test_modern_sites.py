@@ -1,17 +1,24 @@
 """What production sites do. `make test-modern` runs these on SLURM 24.11 and OpenSSH 10 too."""
 
+import contextlib
 import os
 import sys
+import threading
 import time
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
+from jupyter_spmd.client.connection.routes import Routes
 from jupyter_spmd.remote.agent.old_files import KEPT_FOR_S, remove_old_files
 from jupyter_spmd.remote.agent.placement import spans_numa_nodes
+from jupyter_spmd.transport.base import NeedsUser, Route, TransportError
+from jupyter_spmd.transport.factory import make_transport
 
+from ..client.connection.faults import drop_logins, logins
 from ..harness.cluster import IS_MODERN
-from ..harness.waiting import eventually
+from ..harness.waiting import PATIENCE_S, eventually
 
 SCRIPT = """#!/bin/bash
 #SBATCH -N 2 --ntasks-per-node=1 --gres=gpu:2 -t 10
@@ -42,7 +49,7 @@ def test_a_held_job_with_one_thread_on_each_core(tidy, notebook, cluster):
     job = cluster.shell(f"sbatch --parsable {flags} --wrap 'sleep 999'")
     try:
         eventually(lambda: cluster.shell("squeue --noheader --format=%T") == "RUNNING")
-        line = f"%allocate job={job} {cluster.options} {cluster.without_torch}"
+        line = f"%allocate job={job} {cluster.options} {cluster.without_torch} gpus=1"
         assert "2 ranks on 2 nodes (node[1-2])" in notebook.run(line).text
         notebook.restart()
         assert "Re-attached" in notebook.run(line).text
@@ -92,6 +99,58 @@ def test_local_ranks_outlast_a_restart_that_kills_the_kernels_descendants(notebo
     notebook.restart()
     assert "Re-attached" in notebook.run("%allocate host=local").text
     assert notebook.by_rank("x") == [1]
+
+
+class Away:
+    """A user who types the password once, and then is not at the notebook."""
+
+    def __init__(self, password):
+        self.password, self.is_there = password, True
+
+    def is_present(self):
+        return self.is_there
+
+    def ask(self, prompt, secret):
+        return self.password
+
+    def tell(self, text):
+        pass
+
+
+def test_waiting_for_the_user_does_not_get_the_laptop_blocked(tidy, cluster):
+    user, log = (
+        Away((cluster.state / "password").read_text().strip()),
+        cluster.state / "login/var/log/sshd.log",
+    )
+    transport = make_transport("testbed-password", str(cluster.ssh_config), "paramiko", user)
+    with contextlib.closing(transport):
+        transport.log_in()
+        drop_logins(cluster)
+        eventually(lambda: not (logins(cluster) or transport.answers()))
+        user.is_there, before = False, log.read_text().count("onnection")
+        for _ in range(40):
+            with pytest.raises(NeedsUser):
+                transport.log_in()
+        user.is_there = True
+        transport.log_in()
+        assert transport.answers()
+    assert log.read_text().count("onnection") - before < 10
+
+
+def test_a_nodes_addresses_time_out_together():
+    hosts, all_are_tried = list("abcdefghi"), threading.Barrier(9)
+
+    def route(host, port):
+        all_are_tried.wait(PATIENCE_S)
+        if host != "h":
+            raise TransportError(host)
+        return Route((host, port))
+
+    job = SimpleNamespace(
+        site=SimpleNamespace(shell=SimpleNamespace(transport=SimpleNamespace(route=route)))
+    )
+    assert list(Routes(job).open_to(hosts, 1, problems := [])) == [("h", ("h", 1))]
+    assert problems == list("abcdefgi")
 
 
 def test_only_what_is_old_and_has_ended_is_removed(tmp_path):

@@ -114,9 +114,9 @@ class JobLink:
 
     def _attach(self) -> HubConnection:
         job = self.job
-        with job.site.shell.reading_ahead(job.state, job.progress, job.credentials):
+        with job.site.shell.reading_ahead(job.state, job.is_ready, job.credentials):
             self.monitor.note_state(job.state())
-            credentials = job.credentials() if job.progress().ready else None
+            credentials = job.credentials() if job.is_ready() else None
         if not credentials:
             self.monitor.check_alive()
             raise SpmdError(

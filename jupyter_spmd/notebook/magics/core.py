@@ -163,7 +163,7 @@ class SpmdMagics(MagicsWithOptions):
     def spmd_status(self, line: str) -> None:
         """Show the job, its time left, and each rank's state, memory and (if busy) where it is."""
         self._options("spmd_status", line)
-        print(session.current().status())
+        print(session.current()._status(grouped=True))
 
     @line_magic
     def spmd_interrupt(self, line: str) -> None:

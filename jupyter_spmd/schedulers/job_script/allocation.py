@@ -197,6 +197,8 @@ for name in $(compgen -e); do case $name in
     SLURM_* | SRUN_* | PMIX_* | PMI_*) unset "$name" ;;
 esac; done
 export SLURM_JOB_NODELIST={names} SLURM_JOB_NUM_NODES={plan.request.nodes}
+# In a step, SLURM 22.05 gives this the second name.
+: "${{SLURM_JOB_CPUS_PER_NODE:=${{SLURM_JOB_CPUS_PER_NODE_PACK_GROUP_0:-{plan.step.cpus}}}}}"
 """
 
 

@@ -229,3 +229,20 @@ def test_a_lost_node_a_lost_hub_and_the_next_job(notebook):
     assert f"no snapshot of job 1, but of {job}" in notebook.refuse("%spmd_resume job=1")
     assert f"Resumed from step 6 of job {job}" in notebook.run(f"%spmd_resume job={job}").text
     assert state(notebook) == [expected]
+
+
+def test_a_snapshot_after_an_evaluation_with_fsdp(two):
+    """Which leaves the outermost module's parameters gathered."""
+    two.run("""
+        %%spmd setup
+        import torch, torch.distributed as dist
+        from torch.distributed.fsdp import fully_shard
+        dist.init_process_group()
+        model = fully_shard(torch.nn.Linear(4, 4))
+        opt = torch.optim.AdamW(model.parameters())
+    """)
+    evaluate = "%spmd with torch.no_grad(): y = model(torch.ones(4)).tolist()"
+    two.run(f"%spmd model(torch.ones(4)).sum().backward(); opt.step()\n{evaluate}")
+    before = two.by_rank("y")
+    two.run(f"%spmd_keep model opt dir=none\n%spmd_resume\n{evaluate}\n%spmd_resume setup=false")
+    assert two.by_rank("y, len(opt.state)") == [(each, 2) for each in before]

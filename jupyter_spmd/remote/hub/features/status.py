@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ....protocol.events import RankState
-from ....protocol.messages import GetStatus, RankStatus, StatusReport
+from ....protocol.messages import GetStatus, RankStatus, StatusReport, group_ranks
 from ....protocol.snapshots import SnapshotInfo
 from ....protocol.usage import pool
 from ...common.stacks import describe_place
@@ -60,4 +60,5 @@ async def gather_status(
     if rank_set.is_script:
         notes.append("These are the script's ranks. The notebook's are back with its next cell.")
     notes += (explain_pause(rank_set, task) for task in rank_set.running_tasks())
-    return StatusReport(tuple(ranks), "\n".join(filter(None, notes)), snapshot=snapshot())
+    report = StatusReport(tuple(ranks), "\n".join(filter(None, notes)), snapshot=snapshot())
+    return replace(report, ranks=(), groups=group_ranks(ranks)) if request.grouped else report

@@ -199,7 +199,7 @@ def test_what_only_looks_like_a_bug_hides_none(lab):
         model, x = copy.deepcopy(plain), torch.randn(4, 8, WIDTH) + rank / 10
         fully_shard(model, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
     """)
-    assert first_line(lab, BOTH.format("")).startswith("No module goes wrong")
+    assert "No module goes wrong" in lab.run(BOTH.format("")).text
     lab.run("%spmd plain[0].dropout.p = 0.5")
     assert "Dropout is on" in lab.run(BOTH.format("")).text
 

@@ -71,7 +71,9 @@ def check_start(job: Job, progress: Progress, title: str, state: JobState = _UNK
         hint = (
             f" The nodes must be able to write to {job.folder}; "
             "if they cannot, pass a shared state_dir=."
-            if job.record.has_slurm and state.name != "CANCELLED" and "srun: error" not in log
+            if job.record.has_slurm
+            and state.name != "CANCELLED"
+            and "Unable to create step" not in log
             else ""
         )
         raise SpmdError(f"{title} ended{how} before it reported anything.{hint}{log}")

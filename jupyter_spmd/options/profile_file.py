@@ -182,7 +182,7 @@ def _as_text(name: str, value: object) -> str:
         items = list(map(str, value))
         if name in _LIST_SEPARATORS:
             return _LIST_SEPARATORS[name].join(items)
-        if name == "sbatch":  # "--reservation lab" is two words, and "--comment=a b" is one
+        if name in ("sbatch", "srun"):  # "--reservation lab" is two words, and "--comment=a b" one
             split = (i.split(None, 1) if re.match(r"-[\w-]+\s", i) else [i] for i in items)
             return shlex.join(word for words in split for word in words)
         if name == "wrap":

@@ -68,10 +68,11 @@ def read_files(shell: Shell, folder: str, patterns: str, first: str = "") -> dic
 
     `first` is shell to run there before.
     """
-    # Listing the folder makes NFS notice new files. Opening one that is absent would be cached.
+    # A pattern lists the file's folder, which makes NFS notice new files. Opening one that is
+    # still absent would have that remembered.
     script = f"""cd {quote(folder)} 2>/dev/null || exit
-    {first}listed=$(ls -A) && for file in {patterns}; do
-        [[ $file == */* || $'\\n'$listed$'\\n' == *$'\\n'"$file"$'\\n'* ]] || continue
+    {first}for file in {patterns}; do
+        set -- "${{file%?}}"["${{file: -1}}"] && [ "$1" = "$file" ] || continue
         if text=$(cat "$file" 2>/dev/null); then printf '%s\\0%s\\0' "$file" "$text"; fi
     done"""
     fields = shell.run(script).output.split("\0")

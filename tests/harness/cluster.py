@@ -20,6 +20,7 @@ from .waiting import is_alive
 SCRIPT = Path(__file__).parents[1] / "testbed" / "cluster"
 
 IS_MODERN = os.environ.get("SPMD_TEST_PROFILE") == "modern"
+SLURMS_OWN = ("slurmstepd", "sleep")  # the second holds the extern step open
 HIDE_TORCH = "import sys; sys.modules['torch'] = None"  # as a sitecustomize.py
 
 
@@ -105,7 +106,7 @@ class Cluster:
         """Under proctrack/cgroup, only slurmstepd's own children get anything but SIGKILL."""
         for process in self._processes():
             with contextlib.suppress(psutil.NoSuchProcess):
-                if process.parent().name() == "slurmstepd" and process.name() != "slurmstepd":
+                if process.parent().name() == "slurmstepd" and process.name() not in SLURMS_OWN:
                     process.send_signal(signal.Signals[f"SIG{name}"])
 
     def _processes(self):

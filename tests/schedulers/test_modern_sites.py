@@ -125,6 +125,7 @@ def test_waiting_for_the_user_does_not_get_the_laptop_blocked(tidy, cluster):
     transport = make_transport("testbed-password", str(cluster.ssh_config), "paramiko", user)
     with contextlib.closing(transport):
         transport.log_in()
+        eventually(lambda: logins(cluster))
         drop_logins(cluster)
         eventually(lambda: not (logins(cluster) or transport.answers()))
         user.is_there, before = False, log.read_text().count("onnection")

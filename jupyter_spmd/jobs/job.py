@@ -112,6 +112,17 @@ class Job:
         self._is_ready = self._is_ready or self.progress().ready
         return self._is_ready
 
+    def failed_first_node(self, state: JobState) -> str:
+        """Its name, if the job runs on without it. SLURM allows that with --no-kill."""
+        record = self.record
+        if not (record.has_slurm and record.nodes > 1 and state.nodes) or record.step:
+            return ""
+        answer = self.site.shell.run(
+            f"held=$(scontrol show hostnames {quote(state.nodes)}) && "
+            f'head -n 1 {quote(f"{self.folder}/{records.NODES}")} | grep -vxF "$held"'
+        )
+        return "" if answer.status else answer.output.strip()
+
     def credentials(self) -> tuple[HubAddress, str] | None:
         """Where the hub listens and the key to it, while the allocation lasts."""
         files = read_files(self.site.shell, self.folder, f"{records.HUB} {records.SECRETS}")

@@ -159,9 +159,10 @@ def test_all_that_is_wrong_comes_at_once_with_the_line_to_write(adopt):
         ("#!/bin/tcsh\nsetenv A 1", "written for tcsh"),
         ("#PBS -l nodes=2", "another scheduler"),
         ("true\necho 'a", "line 2: what begins there is never closed by '"),
+        ("\n", "is empty"),
         ("x" * 200_000, "at most 100,000 characters"),
     ],
-    ids=range(4),
+    ids=range(5),
 )
 def test_what_is_no_job_script(adopt, script, reason):
     with pytest.raises(SpmdError, match=reason):

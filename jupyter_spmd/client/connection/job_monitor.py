@@ -101,6 +101,9 @@ class JobMonitor:
             self._note_ending(*ending)
         elif state.phase is base.Phase.RUNNING:
             self.note_state(state)
+            if progress.ready and (failed := self.job.failed_first_node(state)):
+                self.job.end()
+                self._note_ending(f"a node failed ({failed})", "")
 
     def _note_ending(self, cause: str, log: str) -> None:
         """The login stays, since reading the output would otherwise cost another."""

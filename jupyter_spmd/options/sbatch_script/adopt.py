@@ -59,6 +59,8 @@ def _read_file(name: str) -> str:
         raise SpmdError(
             f"{name} is not a job script of at most {MAX_VALUE_CHARS:,} characters of UTF-8."
         )
+    if not text.strip():
+        raise SpmdError(f"{name} is empty. Pass from= a job script.")
     return text
 
 

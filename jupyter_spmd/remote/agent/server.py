@@ -47,6 +47,7 @@ from .engine_handle import EngineHandle
 from .engine_pool import EnginePool
 from .hub_sender import HubSender
 from .old_files import remove_old_files
+from .orphaned_job import end_if_first_node_failed
 from .script_pool import ScriptPool
 from .snapshot_store import SnapshotStore
 from .streams.fetch import Viewpoint
@@ -64,7 +65,9 @@ def run(folder: Folder, node: int, fork_server: ForkServerProcess | None) -> Non
     if node == 0:  # no sooner, as it would take a core from the fork server
         hub = subprocess.Popen(processes.command("hub", folder.path), start_new_session=True)
     try:
-        asyncio.run(Agent(folder, node, hub).run(fork_server))
+        asyncio.run((agent := Agent(folder, node, hub)).run(fork_server))
+        if agent.lost_hub and node and folder.record.has_slurm and not folder.record.step:
+            end_if_first_node_failed(folder, agent.lost_hub)
     finally:
         if hub:
             with contextlib.suppress(subprocess.TimeoutExpired):
@@ -79,6 +82,7 @@ class Agent:
         self._name = folder.node_names[node]
         self._environment = environment_of(folder, node)
         self._has_launched = False
+        self.lost_hub: tuple[str, int] | None = None  # its address, if it went without a word
         self._rank_envs: dict[int, dict[str, str]] = {}
         self._usage = UsageMeter(self._name)
         self._push_store = PushStore(self._name)
@@ -171,7 +175,7 @@ class Agent:
             self._socket, (routes[0], hub.port), self._folder.secrets.key, curve.NODE_PATIENCE_S
         )
         self._sender.connected = True
-        self._spawn(self._stop_when_lost(monitor))
+        self._spawn(self._stop_when_lost(monitor, (routes[0], hub.port)))
         return tuple([wanted] if wanted else routes)
 
     async def _check_restart(self, cold: bool) -> messages.Done:
@@ -210,9 +214,9 @@ class Agent:
     def _own_master_addr(self) -> bool:
         return "MASTER_ADDR" in self._folder.secrets.env
 
-    async def _stop_when_lost(self, monitor: zmq.asyncio.Socket) -> None:
+    async def _stop_when_lost(self, monitor: zmq.asyncio.Socket, hub: tuple[str, int]) -> None:
         await monitor.recv_multipart()
-        self._sender.connected = False
+        self._sender.connected, self.lost_hub = False, hub
         if self._hub:
             with contextlib.suppress(subprocess.TimeoutExpired, OSError):
                 if code := self._hub.wait(1):

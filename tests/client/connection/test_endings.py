@@ -2,8 +2,12 @@
 
 import re
 import shlex
+import socket
+from types import SimpleNamespace
 
 import pytest
+
+from jupyter_spmd.remote.agent import orphaned_job
 
 from ...harness.command import jupyter_spmd
 from ...harness.waiting import eventually
@@ -124,3 +128,27 @@ def test_a_job_that_ended_with_no_kernel_is_explained_once(allocate, open_notebo
     command = shlex.split(re.search("`jupyter spmd (.*)`", text)[1])
     assert jupyter_spmd(*command) == (0, "── rank 0 ──\nover night\n")
     assert "has ended" not in second.run(f"%deallocate\n{line}").text
+
+
+def test_an_agent_ends_the_job_only_once_slurm_has_given_up_the_first_node(tmp_path, monkeypatch):
+    commands = {
+        "squeue": f"[ -e {tmp_path}/asked ] && echo b || echo a b; touch {tmp_path}/asked",
+        "scontrol": 'shift 2; echo "$@"',
+        "scancel": f'echo "$@" >>{tmp_path}/cancelled',
+    }
+    for name, script in commands.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:/usr/bin")
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    folder = SimpleNamespace(node_names=["a", "b"], write=(written := {}).__setitem__)
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        orphaned_job.end_if_first_node_failed(folder, closed.getsockname())
+    assert not (tmp_path / "asked").exists()
+
+    monkeypatch.setattr(orphaned_job, "_answers", lambda _: False)
+    monkeypatch.setattr(orphaned_job, "_GAP_S", 0)
+    orphaned_job.end_if_first_node_failed(folder, ("a", 1))
+    assert (tmp_path / "cancelled").read_text() == "7\n"
+    assert written == {"reason": "a node failed (a)"}

@@ -9,6 +9,7 @@ from jupyter_spmd import cli
 from jupyter_spmd.schedulers.slurm import existing_job
 from jupyter_spmd.transport.shell import Result
 
+from ..harness.cluster import IS_MODERN
 from ..harness.waiting import eventually
 
 PLACE = "[os.environ.get(n) for n in ('SLURMD_NODENAME', 'SLURM_JOB_ID', 'CUDA_VISIBLE_DEVICES')]"
@@ -32,7 +33,8 @@ def test_ranks_come_and_go_in_a_job_that_stays(hold, open_notebook, cluster):
     assert first.by_rank(PLACE) == [[f"node{n}", job, "0,1"] for n in (1, 1, 2, 2)]
     seen = first.by_rank("os.environ['SET_UP_ON'], os.environ['SLURM_CPUS_PER_TASK']")
     assert seen == [("node1", "3")] * 4
-    cluster.shell(f"scancel --signal=USR1 {job}.0 {job}.1")  # as the job's own --signal would
+    # As the job's own --signal would. With no cgroups, that kills the modern cluster's stepmgr.
+    cluster.shell(f"scancel --signal=USR1 {job}{'.1' * IS_MODERN}")
     first.kill()
 
     assert "it has nodes=2 where this has nodes=1" in second.refuse(f"{line} nodes=1")

@@ -61,7 +61,7 @@ class Routes:
         self, hosts: Sequence[str], port: int, problems: list[str]
     ) -> Iterator[tuple[str, Route]]:
         """Those that answer, in order. Behind a firewall that drops, all time out together."""
-        route, unused = self._job.site.shell.transport.route, dict[str, Attempt[Route]]()
+        route, unused = self.route_to, dict[str, Attempt[Route]]()
         try:
             for at, host in enumerate(hosts):
                 attempt = unused[host] = unused.get(host) or Attempt(partial(route, host, port))
@@ -70,11 +70,14 @@ class Routes:
                         unused[later] = Attempt(partial(route, later, port))
                 try:
                     yield host, unused.pop(host).result()
-                except TransportError as error:
+                except (OSError, TransportError) as error:
                     problems.append(str(error))
         finally:
             for attempt in unused.values():
                 attempt.abandon(_close)
+
+    def route_to(self, host: str, port: int) -> Route:
+        return self._job.site.shell.transport.route(host, port)
 
     def best_first(self, hosts: Sequence[str]) -> list[str]:
         """A node's addresses. Its networks are most likely in the order of the first node's."""

@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 from ...protocol import batch_records, records
@@ -19,6 +20,7 @@ from . import imports, rank, rendezvous, script_processes
 from .failure import ending, fail
 
 _LATE_HANDLER_GAP_S = 1.0
+_SIGNAL_LAG_S = 2.0  # where SLURM signals each process, the child's may come before our own
 _ACCELERATORS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dri/renderD128", "/dev/accel", "/dev/accel0")
 
 
@@ -60,6 +62,8 @@ class _Task:
             signal.signal(number, self._pass_on)
         status = self._child.wait()
         signal.setitimer(signal.ITIMER_REAL, 0)
+        if status == -signal.SIGTERM and not self._is_stopped:
+            time.sleep(_SIGNAL_LAG_S)
         if status and not self._warned:  # else srun would kill ranks that are still saving
             who = f"rank {env['RANK']}" if self._is_rank else "torchrun"
             fail(self._folder, name, "" if self._is_stopped else ending(who, status), status)

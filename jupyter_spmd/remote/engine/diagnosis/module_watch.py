@@ -156,9 +156,10 @@ class ModuleWatch:
         # A mean loss over a part of the reference's batch has larger gradients.
         batch = (ours.place[0] if ours.place else ours.values.shape)[:1]
         scales = {1.0, *(len(whole) / n for n in batch if n and whole.ndim and key.is_gradient)}
+        limits = self._call.tolerance, self.coarsest, tensors.largest_in(whole)
         outliers = _FLIPPED * key.is_gradient
         amount = min(
-            tensors.excess(ours.values, part, self._call.tolerance, self.coarsest, scale, outliers)
+            tensors.excess(ours.values, part, *limits, scale, outliers)
             for part in tensors.parts_like(whole, ours.values.shape, ours.place)
             for scale in scales
         )

@@ -83,7 +83,8 @@ def _compare(
         if not parts or (place and len(parts) > 1):
             what = f"The shape of {our.name}, {list(our.value.shape)},"
             return unlike_reference(our.name, what, frozenset({rank}))
-        amount = min(tensors.excess(values, part, call.tolerance, precision) for part in parts)
+        limits = call.tolerance, precision, tensors.largest_in(whole) if precision else 0
+        amount = min(tensors.excess(values, part, *limits) for part in parts)
     return unlike_reference(our.name, our.name, frozenset({rank}), amount) if amount else None
 
 

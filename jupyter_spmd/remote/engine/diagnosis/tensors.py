@@ -101,6 +101,10 @@ def differences(ours: torch.Tensor, theirs: torch.Tensor) -> torch.Tensor:
     return (ours - theirs).abs_().nan_to_num_(math.inf, math.inf).masked_fill_(is_same, 0)
 
 
+def largest_in(tensor: torch.Tensor) -> float:
+    return max((float(c.float().abs().nan_to_num_(0, 0).max()) for c in chunks(tensor)), default=0)
+
+
 def coarsest(*types: torch.dtype) -> torch.dtype:
     return max(types, key=lambda each: _TOLERANCES.get(each, (0, 0)))
 
@@ -129,27 +133,25 @@ def excess(
     theirs: torch.Tensor,
     tolerance: Tolerance,
     computed_in: torch.dtype | None = None,
+    largest: float = 0,
     scale: float = 1,
     outliers: float = 0,
 ) -> float:
     """The largest difference, or 0 if all are within the tolerance.
 
     Rounding errors of a sum follow its terms and not its result. So for what was computed, `rtol`
-    goes by the largest value. `outliers` is the share of values that may lie beyond.
+    goes by the whole tensor's `largest` value.
+    `outliers` is the share of values that may lie beyond.
     """
     types = (ours.dtype, theirs.dtype, computed_in or ours.dtype)
     rtol, atol = _TOLERANCES.get(coarsest(*types), (0, 0))
     rtol = rtol * (_ROUNDINGS if computed_in else 1) if tolerance.rtol is None else tolerance.rtol
     atol = atol if tolerance.atol is None else tolerance.atol
     wide = torch.float32 if ours.is_floating_point() and ours.itemsize < 8 else torch.float64
-
-    def sizes(chunk: torch.Tensor) -> torch.Tensor:
-        return (chunk.to(ours.device, wide) * scale).abs_().nan_to_num_(0, 0)
-
-    largest = max((float(sizes(each).max()) for each in chunks(theirs) if computed_in), default=0)
     worst, beyond = 0.0, 0
     for our, their in zip(chunks(ours), chunks(theirs), strict=True):
-        found = differences(our.to(wide), their.to(our.device, wide) * scale)
-        beyond += int((found > atol + rtol * (largest if computed_in else sizes(their))).sum())
+        found = differences(our.to(wide), expected := their.to(our.device, wide) * scale)
+        size = largest * scale if computed_in else expected.abs_().nan_to_num_(0, 0)
+        beyond += int((found > atol + rtol * size).sum())
         worst = max(worst, float(found.max()))
     return worst if beyond > outliers * ours.numel() else 0

@@ -30,14 +30,17 @@ def broadcast(objects: Sequence[Any], src: int, group: Any) -> None:
         Restore(source).into(variables)
 
 
+def device_for(tensor: torch.Tensor, group: Any = None) -> torch.device:
+    """Its own, unless the group has no backend for that, as NCCL has none for the CPU."""
+    served = (group or dist.group.WORLD)._device_types  # type: ignore[union-attr]
+    return tensor.device if tensor.device.type in (each.type for each in served) else served[0]
+
+
 class _Broadcast:
     """A source of items, in whose `fill` the sender takes part too."""
 
     def __init__(self, capture: Capture, src: int, group: Any) -> None:
         self._src, self._group = src, group
-        self._device = (
-            "cuda" if "nccl" in dist.get_backend(group) and torch.cuda.is_available() else "cpu"
-        )
         listing: list[Any] = [capture.items() if dist.get_rank() == src else None]
         dist.broadcast_object_list(listing, src, group)
         (self._items,) = listing
@@ -52,6 +55,6 @@ class _Broadcast:
 
     def fill(self, targets: dict[str, torch.Tensor]) -> None:
         for _, target in sorted(targets.items()):
-            travelling = target.detach().to(self._device).contiguous()
+            travelling = target.detach().to(device_for(target, self._group)).contiguous()
             dist.broadcast(travelling, self._src, self._group)
             target.detach().copy_(travelling)

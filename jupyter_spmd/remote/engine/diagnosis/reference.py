@@ -13,6 +13,7 @@ from ....output.findings import in_order, unlike_reference
 from ....protocol.diffs import MAX_FINDINGS, Compared, CompareToReference
 from ....protocol.errors import SpmdError
 from ....protocol.findings import Finding
+from ...snapshots.broadcast import device_for
 from ...snapshots.items import is_dtensor
 from . import tensors
 from .entries import Entries, Entry, Role, look_up
@@ -55,7 +56,7 @@ def _expected(their: Entry, call: CompareToReference) -> Any:
         return their.value
     if not (call.has_all_ranks and dist.is_initialized()):
         raise tensors.NotComparable("the mean of the reference's gradients needs all ranks")
-    device = "cuda" if dist.get_backend() == "nccl" else their.value.device
+    device = device_for(their.value)
     total = their.value.detach().to(device, copy=True, memory_format=torch.contiguous_format)
     dist.all_reduce(total)
     return total.div_(dist.get_world_size())

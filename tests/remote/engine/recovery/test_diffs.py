@@ -39,6 +39,12 @@ def test_a_sound_model_gets_no_finding(lab, kind):
         assert lab.value("jupyter_spmd.current().diff(['model', 'opt']).findings") == ()
 
 
+@on_nccl
+def test_the_reference_may_be_on_the_cpu(lab):
+    lab.run("%spmd build('ddp'); plain.cpu();")
+    assert first_line(lab, BOTH.format(", x.cpu()")).startswith("No module goes wrong")
+
+
 def test_a_norms_gradient_that_is_not_summed_over_tp(lab):
     lab.run("%spmd build('fsdp_with_tp', reduces_norms=False); backward(model)")
     cell = lab.run("%spmd_diff model")

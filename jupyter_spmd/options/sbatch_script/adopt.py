@@ -161,7 +161,7 @@ def _report(
     if launch := body.launch:
         unknown = "%spmd_run FILE ARGS, with the Python script that its launcher starts"
         rows["Run it"] = [launch.run_line() if launch.command else unknown]
-        rows["Run it"] += [f"That has none of {launch.foreign}'s own flags."] * bool(launch.foreign)
+        rows["Run it"] += [f"That lacks {each}." for each in launch.lost]
     yield f"From {name}:"
     for label, texts in rows.items():
         for at, text in enumerate(filter(None, texts)):

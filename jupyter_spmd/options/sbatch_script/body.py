@@ -23,12 +23,15 @@ _CHANGES_THE_SHELL = re.compile(r"set\s+[-+]|trap\s")
 _ACTIVATES = re.compile(
     r"\b(activate|module|ml|workon|spack|source)\s|/activate\b|\bPATH=|^\. ", re.M
 )
-_BLOCK = re.compile(r"(if|for|while|until|case|function)\s|[{(]|[\w-]+\s*\(\)")
+_BLOCK = re.compile(r"(if|for|while|until|case|function)\s|[{(]|[\w-]+\s*\(\)|srun .*<<")
+_FUNCTION = re.compile(r"function\s+([\w-]+)|([\w-]+)\s*\(\)")
+_TRAINS = re.compile(r"train|tun(e|ing)|main", re.IGNORECASE)
 _LONGEST_VALUE = 10_000  # which values that double each other would soon pass
 
 _MEETING = "as each rank is told where to meet the others"
 _PRINTING = "as it only prints"
 _SHELL = "as the job's own script handles errors and signals"
+_PROGRAM = "as it runs a program of yours"
 _LAUNCHER = "the launcher"
 _LATER = "as it comes after the launcher"
 
@@ -47,20 +50,28 @@ class Body:
 
 def read_body(script: str) -> Body:
     listed, body = list(statements(script)), Body()
-    launches, known = dict[int, Launch](), dict[str, str]()
-    for at, statement in enumerate(listed):
-        if launch := _launch_in(statement.text, known):
+    launches, known, functions = dict[int, Launch](), dict[str, str](), dict[str, Launch]()
+    for at, (_, text) in enumerate(listed):
+        launch = functions.get(text.split()[0]) or _launch_in(text, known)
+        if launch and (function := _FUNCTION.match(text)):
+            functions[function[1] or function[2]] = launch
+        elif launch:
             launches[at] = launch
-    # Programs that run before a distributed one prepare for it.
-    distributed = (at for at, launch in launches.items() if launch.is_distributed)
-    end = next(distributed, max(launches, default=len(listed)))
-    before, body.launch = listed[:end], launches.get(end)
+
+    def likelihood(at: int) -> tuple[int, bool]:
+        return launches[at].spread, bool(_TRAINS.search(listed[at].text))
+
+    end = max(launches, key=likelihood, default=len(listed))
+    before, body.launch = list[Statement](), launches.get(end)
+    for at, statement in enumerate(listed):
+        if at >= end:
+            body.leave_out(statement, _LATER if at > end else _LAUNCHER)
+        elif at in launches:  # which may be the training after all, and take hours
+            body.leave_out(statement, _PROGRAM)
+        else:
+            before.append(statement)
     if body.launch:
-        chained = _chain(listed[end].text)[:-1]
-        before += (Statement(listed[end].line, text) for text in chained)
-        body.leave_out(listed[end], _LAUNCHER)
-    for statement in listed[end + 1 :]:
-        body.leave_out(statement, _LATER)
+        before += (Statement(listed[end].line, text) for text in _chain(listed[end].text)[:-1])
     _choose_setup(body, before)
     is_contained = body.launch and body.launch.options.keys() & {"wrap", "container", "srun"}
     is_activated = is_contained or _ACTIVATES.search("\n".join(body.setup))
@@ -94,10 +105,12 @@ def _launch_in(text: str, known: dict[str, str]) -> Launch | None:
             None if text.startswith("export ") else read_launch(_expanded(_chain(text)[-1], known))
         )
     for name in _ASSIGNED.findall(text):
-        known.pop(name, None)
+        if not read_launch(known.get(name, "")):  # a launcher stays one, whatever is added to it
+            known.pop(name, None)
     lines = re.split(r"[\n;]", _expanded(text, known).replace("\\\n", " "))
-    inner_launches = (read_launch(re.sub(r"^\s*(do|then|else)\s", "", e).strip()) for e in lines)
-    return next((each for each in inner_launches if each and each.is_distributed), None)
+    commands = (re.sub(r"^\s*(do|then|else)\s|^.*\{\s", "", line).strip() for line in lines)
+    inner_launches = (read_launch(e) for e in commands if not _ASSIGNMENT.match(e))
+    return max(filter(None, inner_launches), key=lambda each: each.spread, default=None)
 
 
 def _expanded(text: str, known: dict[str, str]) -> str:
@@ -113,7 +126,7 @@ def _choose_setup(body: Body, before: list[Statement]) -> None:
     meeting, optional = set[str](), set[int]()
     for at, statement in enumerate(before):
         if (found := _ASSIGNMENT.fullmatch(statement.text)) and (
-            _SET_FOR_RANKS.fullmatch(found[1])
+            all(map(_SET_FOR_RANKS.fullmatch, _ASSIGNED.findall(statement.text)))
             or _ASKS_FOR_NODES.search(found[3])
             or meeting & {*_MENTION.findall(found[3])}
         ):

@@ -29,13 +29,13 @@ _SPACE = "\0"  # within a substitution, while the command is split into words
 class Launch:
     """`command` is the script and its arguments, and is empty if they cannot be told."""
 
-    is_distributed: bool
+    spread: int  # 2 with a launcher such as torchrun, 1 with only srun or mpirun, and else 0
     command: list[str] = field(default_factory=list)
     options: dict[str, str] = field(default_factory=dict)
     env: list[str] = field(default_factory=list)
     per_node: int | None = None
     python: str = ""
-    foreign: str = ""  # a launcher whose own flags are lost
+    lost: list[str] = field(default_factory=list)  # what the line for %spmd_run lacks
 
     def run_line(self) -> str:
         words = (*(f"env.{each}" for each in self.env), *self.command)
@@ -43,41 +43,53 @@ class Launch:
 
 
 def words_of(text: str) -> list[str]:
-    """Of a command, and of the text that it gives to `bash -c`."""
     guarded = _SUBSTITUTION.sub(lambda found: re.sub(r"\s", _SPACE, found[0]), text)
-    words: list[str] = []
     with contextlib.suppress(ValueError):  # quotes within quotes
         words = shlex.split(guarded.replace("\\\n", " ").replace("\\$", "$"))
+        return [word.replace(_SPACE, " ") for word in words]
+    return []
+
+
+def _without_shell(words: list[str]) -> tuple[list[str], bool]:
+    """With the launching command in place of `bash -c TEXT`, and whether the text had others."""
     for at, word in enumerate(words[1:-1], 1):
         if re.fullmatch(r"-l?c", word) and {"bash", "sh"} & {*map(posixpath.basename, words[:at])}:
             before = itertools.takewhile(lambda w: not re.search(r"(^|/)(ba)?sh$", w), words)
-            return [*before, *words_of(words[at + 1])]
-    return [word.replace(_SPACE, " ") for word in words]
+            parts = re.split(r"&&|;|\n", words[at + 1].replace("\\\n", " ").strip())
+            launching = next(filter(read_launch, map(str.strip, reversed(parts))), "")
+            # A leading variable is a prefix such as a profiler, and usually empty.
+            inner = itertools.dropwhile(re.compile(r"\$\{?\w+\}?").fullmatch, words_of(launching))
+            return [*before, *inner], len(parts) > 1
+    return words, False
 
 
 def read_launch(text: str) -> Launch | None:
     """None unless the command runs a program of the user's."""
-    words = words_of(text)
+    words, has_more = _without_shell(words_of(text))
     names = [posixpath.basename(word) for word in words]
     if not names or names[0] in ("echo", "printf", "which", "type", "command", "pip", "module"):
         return None
     at = next((at for at, n in enumerate(names) if n in _LAUNCHERS or _PYTHON.fullmatch(n)), None)
     is_spread = any(name in _SPREADERS for name in names[:at])
     if at is None:
-        return Launch(False) if is_spread or re.match(r"(bash|sh) +[^-]|\./", text) else None
+        is_program = is_spread or re.match(r"(bash|sh) +[^-]|\./", text)
+        has_launcher = bool(re.search(r"--nproc[-_]per[-_]node", text))
+        return Launch(2 * has_launcher) if is_program or has_launcher else None
     rest = list(itertools.takewhile(lambda word: not _SHELLS_OWN.fullmatch(word), words[at + 1 :]))
     start = _start_of_command(rest)
     flags = " ".join(rest[:start])
     has_launcher = names[at] in _LAUNCHERS or bool(_LAUNCHING_MODULE.search(flags))
     if start is None and not (is_spread or (has_launcher and "install" not in names)):
         return None
-    launch = Launch(is_spread or has_launcher, [] if start is None else rest[start:])
+    launch = Launch(2 * has_launcher or is_spread, [] if start is None else rest[start:])
+    launch.command = [word for word in launch.command if word not in ("$@", "$*")]
     if number := re.search(r"--nproc[-_]per[-_]node[= ]([0-9]{1,3})\b", flags):
         launch.per_node = int(number[1])
     if "/" in words[at]:
         launch.python = posixpath.join(posixpath.dirname(words[at]), "python")
         launch.python = words[at] if _PYTHON.fullmatch(names[at]) else launch.python
-    launch.foreign = names[at] * (names[at] in _LAUNCHERS[1:])
+    launch.lost += [f"{names[at]}'s own flags"] * (names[at] in _LAUNCHERS[1:])
+    launch.lost += ["the other commands in its bash -c"] * has_more
     _read_prefix(launch, words[:at], names[:at])
     return launch
 

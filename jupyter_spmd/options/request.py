@@ -229,7 +229,7 @@ def make_request(options: Mapping[str, Any]) -> Request:
     if hosts := settings.get("hosts"):
         for name, implied in (("host", hosts[0]), ("nodes", len(hosts))):
             if settings.setdefault(name, implied) != implied:
-                raise SpmdError(f"hosts= names {len(hosts)}, one for each node. Leave out {name}=.")
+                raise SpmdError(f"hosts= gives the nodes, one for each name. Leave out {name}=.")
     request = Request(**settings, env=env, given=given, typed=given)
     if (ranks := request.nodes * request.ranks_per_node) > MAX_RANKS:
         raise SpmdError(f"That is {ranks:,} ranks, and the limit is {MAX_RANKS:,}. Ask for fewer.")

@@ -76,7 +76,7 @@ def test_the_usual_script(adopt):
         "           lines 19-22, as each rank is told where to meet the others",
         "           line 26, as it only prints",
         "           lines 28-30, the launcher",
-        "           line 31, as it comes after the launcher",
+        "           line 31, after the launcher",
         "  Run it   %spmd_run train.py --lr 3e-4 --out ${OUT} --name 'two words'",
     ]
     line = split_script_line(said.rpartition("%spmd_run")[2], {}, "spmd_run")
@@ -139,6 +139,19 @@ def test_launchers(adopt, body, run, options):
     assert (
         typed == {"gpus": "4", **options} if options is not None else "srun" not in typed["setup"]
     )
+
+
+def test_what_the_run_line_lacks_is_said(adopt):
+    typed, said = adopt(
+        "source activate $1\nif true; then\nsrun --chdir=/p deepspeed --num_gpus 2 t.py\nfi"
+    )
+    assert typed["procs"] == "2"
+    assert [line.strip() for line in said.splitlines()[-4:]] == [
+        "That lacks deepspeed's own flags.",
+        "That lacks srun's --chdir.",
+        "That lacks the rest of the block or function that it stands in.",
+        "Warning  $1 is an argument of the script, and is empty here.",
+    ]
 
 
 def test_all_that_is_wrong_comes_at_once_with_the_line_to_write(adopt):

@@ -25,6 +25,7 @@ OPTIONS = {
 _DIRECTIVE = re.compile(r"^\s*#SBATCH\b", re.MULTILINE)
 _OTHER_SCHEDULER = re.compile(r"^#(PBS|BSUB|\$) ", re.MULTILINE)
 _OTHER_LANGUAGE = re.compile(r"#!.*\b(t?csh|fish|python[0-9.]*|perl)\b")
+_ARGUMENT = re.compile(r"\$[1-9]|\$\{[1-9]\}")
 _UNFILLED = re.compile(r"\$|<.*>|\{\{")
 
 
@@ -162,6 +163,8 @@ def _report(
         unknown = "%spmd_run FILE ARGS, with the Python script that its launcher starts"
         rows["Run it"] = [launch.run_line() if launch.command else unknown]
         rows["Run it"] += [f"That lacks {each}." for each in launch.lost]
+    if used := _ARGUMENT.search("\n".join([*body.setup, *rows.get("Run it", ())])):
+        rows["Warning"] = [f"{used[0]} is an argument of the script, and is empty here."]
     yield f"From {name}:"
     for label, texts in rows.items():
         for at, text in enumerate(filter(None, texts)):

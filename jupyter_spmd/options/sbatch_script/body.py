@@ -33,7 +33,7 @@ _PRINTING = "as it only prints"
 _SHELL = "as the job's own script handles errors and signals"
 _PROGRAM = "as it runs a program of yours"
 _LAUNCHER = "the launcher"
-_LATER = "as it comes after the launcher"
+_LATER = "after the launcher"
 
 
 @dataclass
@@ -58,8 +58,9 @@ def read_body(script: str) -> Body:
         elif launch:
             launches[at] = launch
 
-    def likelihood(at: int) -> tuple[int, bool]:
-        return launches[at].spread, bool(_TRAINS.search(listed[at].text))
+    def likelihood(at: int) -> tuple[int, bool, bool]:
+        launch = launches[at]
+        return launch.spread, bool(_TRAINS.search(listed[at].text)), bool(launch.command)
 
     end = max(launches, key=likelihood, default=len(listed))
     before, body.launch = list[Statement](), launches.get(end)
@@ -110,7 +111,9 @@ def _launch_in(text: str, known: dict[str, str]) -> Launch | None:
     lines = re.split(r"[\n;]", _expanded(text, known).replace("\\\n", " "))
     commands = (re.sub(r"^\s*(do|then|else)\s|^.*\{\s", "", line).strip() for line in lines)
     inner_launches = (read_launch(e) for e in commands if not _ASSIGNMENT.match(e))
-    return max(filter(None, inner_launches), key=lambda each: each.spread, default=None)
+    if launch := max(filter(None, inner_launches), key=lambda each: each.spread, default=None):
+        launch.lost.append("the rest of the block or function that it stands in")
+    return launch
 
 
 def _expanded(text: str, known: dict[str, str]) -> str:

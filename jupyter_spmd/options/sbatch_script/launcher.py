@@ -83,13 +83,15 @@ def read_launch(text: str) -> Launch | None:
         return None
     launch = Launch(2 * has_launcher or is_spread, [] if start is None else rest[start:])
     launch.command = [word for word in launch.command if word not in ("$@", "$*")]
-    if number := re.search(r"--nproc[-_]per[-_]node[= ]([0-9]{1,3})\b", flags):
+    if number := re.search(r"--(?:nproc[-_]per[-_]node|num_gpus)[= ]([0-9]{1,3})\b", flags):
         launch.per_node = int(number[1])
     if "/" in words[at]:
         launch.python = posixpath.join(posixpath.dirname(words[at]), "python")
         launch.python = words[at] if _PYTHON.fullmatch(names[at]) else launch.python
     launch.lost += [f"{names[at]}'s own flags"] * (names[at] in _LAUNCHERS[1:])
     launch.lost += ["the other commands in its bash -c"] * has_more
+    for flag in filter(re.compile(r"--(export=ALL,|chdir)").match, words[:at]):
+        launch.lost.append(f"srun's {flag.partition('=')[0]}")
     _read_prefix(launch, words[:at], names[:at])
     return launch
 
